@@ -1,0 +1,29 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint setup
+
+demo: .venv/installed
+	$(BIN)/daliclip demo
+
+test: .venv/installed-dev
+	$(BIN)/pytest -q
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+setup: .venv/installed-dev
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: setup.cfg | $(BIN)/pip
+	$(BIN)/pip install --no-compile -e .
+	touch $@
+
+.venv/installed-dev: setup.cfg | $(BIN)/pip
+	$(BIN)/pip install --no-compile -e '.[dev]'
+	touch $@ .venv/installed

@@ -1,0 +1,31 @@
+"""From bytes on disk to batches on the device. Usable alone: see docs/data.md."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from dali_pipe.batch import Batch
+    from dali_pipe.dataset import Dataset
+    from dali_pipe.errors import InputError, StorageError
+    from dali_pipe.image_transform import ImageTransform
+    from dali_pipe.loader import Loader
+    from dali_pipe.sources.record import SourceOptions
+
+__all__ = ["Batch", "Dataset", "ImageTransform", "InputError", "Loader", "SourceOptions", "StorageError"]
+
+_HOMES = {
+    "Batch": "batch",
+    "Dataset": "dataset",
+    "ImageTransform": "image_transform",
+    "InputError": "errors",
+    "Loader": "loader",
+    "SourceOptions": "sources.record",
+    "StorageError": "errors",
+}
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that --help and the feed process load neither torch nor DALI.
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
