@@ -1,0 +1,35 @@
+"""What a loader yields."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from dali_pipe.feed import BadSample, SampleInfo
+
+
+@dataclass
+class Batch:
+    """Tensors are on the loader's device. NumPy arrays and lists are on the host, so reading them never waits."""
+
+    media: Any  # float32 images [batch, 3, height, width], or for audio a dict of tensors
+    tokens: torch.Tensor  # int64 [batch, context]
+    lengths: np.ndarray  # tokens in each caption, its end token included
+    pair_ids: torch.Tensor  # equal for samples that are each other's positives
+    samples: np.ndarray  # each sample's number in the data set
+    info: list[SampleInfo] = field(default_factory=list)  # keys, captions and labels, if the loader describes
+    bad: list[BadSample] = field(default_factory=list)  # what was replaced (training) or left out (evaluation)
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def tensors(self) -> list[torch.Tensor]:
+        media = self.media.values() if isinstance(self.media, dict) else [self.media]
+        return [*media, self.tokens, self.pair_ids]
+
+
+def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    """Copy from the host without waiting for the device's queue, as a copy from unpinned memory would."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

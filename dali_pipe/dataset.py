@@ -1,0 +1,171 @@
+"""An indexed set: the parts of one or more sources, with their samples numbered straight through."""
+
+import bisect
+import contextlib
+import dataclasses
+import fcntl
+import functools
+import itertools
+import json
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from dali_pipe import index_file, storage
+from dali_pipe.errors import InputError
+from dali_pipe.hashing import digest
+from dali_pipe.index_file import ID_BITS, Entry, Summary
+from dali_pipe.indexing import Indexer, default_index_dir, index_path
+from dali_pipe.sources.discover import Found, discover
+from dali_pipe.sources.record import SourceOptions
+from dali_pipe.tokens import TokenCodec, Tokenizer
+
+Sources = str | os.PathLike | Sequence[str | os.PathLike]
+_PROBLEMS_SHOWN = 30
+_MAX_SOURCES = 1 << (62 - ID_BITS)
+
+
+class Part(NamedTuple):
+    source: int
+    found: Found
+    summary: Summary
+
+
+def split_sources(sources: Sources) -> list[str]:
+    """Several sources come as a list, or joined by '::' as open_clip takes them."""
+    given = [sources] if isinstance(sources, str | os.PathLike) else sources
+    return [storage.absolute(source) for joined in given for source in os.fspath(joined).split("::")]
+
+
+def make_indexer(tokenizer: Tokenizer, options: SourceOptions | None, index_dir: str | os.PathLike | None) -> Indexer:
+    options = options or SourceOptions()
+    if options.media_root:
+        options = dataclasses.replace(options, media_root=storage.absolute(options.media_root))
+    return Indexer(Path(index_dir or default_index_dir()).absolute(), options, TokenCodec(tokenizer))
+
+
+def report_problems(problems: list[str]) -> None:
+    problems = list(dict.fromkeys(problems))
+    if len(problems) == 1:
+        raise InputError(problems[0])
+    if problems:
+        more = [f"and {len(problems) - _PROBLEMS_SHOWN} more"] if len(problems) > _PROBLEMS_SHOWN else []
+        raise InputError("\n  ".join([f"{len(problems)} files cannot be used:", *problems[:_PROBLEMS_SHOWN], *more]))
+
+
+class Dataset:
+    """Finds, indexes and tokenizes `sources`, or opens what the cache already has for them.
+
+    A process that was told the `fingerprint` by another, which has just checked the files, skips that check.
+    """
+
+    def __init__(
+        self,
+        sources: Sources,
+        tokenizer: Tokenizer,
+        options: SourceOptions | None = None,
+        index_dir: str | os.PathLike | None = None,
+        *,
+        fingerprint: str | None = None,
+    ) -> None:
+        self.sources = split_sources(sources)
+        if not 0 < len(self.sources) <= _MAX_SOURCES:
+            raise InputError(f"give between 1 and {_MAX_SOURCES} sources; a pattern or folder counts as one")
+        indexer = make_indexer(tokenizer, options, index_dir)
+        self.context_length, self.pad_id = indexer.codec.context_length, indexer.codec.pad_id
+        self.tokenizer_fingerprint = indexer.codec.fingerprint
+        self._folder, self._recipe = indexer.folder, indexer.recipe
+        # The catalogue lists all parts' summaries in one file, which spares opening every index.
+        self._catalogue = self._folder / f"{digest(self._recipe, self.sources)}.catalogue"
+        self._adopt(self._read_catalogue())
+        if fingerprint != self.fingerprint:
+            with self._building():
+                self._refresh(indexer)
+
+    def __len__(self) -> int:
+        return self._firsts[-1]
+
+    def source_sizes(self) -> list[int]:
+        sizes = [0] * len(self.sources)
+        for part in self.parts:
+            sizes[part.source] += part.summary.samples
+        return sizes
+
+    def total(self, count: str) -> int:
+        """The sum of one of `Summary`'s counts."""
+        return sum(getattr(part.summary, count) for part in self.parts)
+
+    def labels(self) -> list[str]:
+        summaries = (index_file.read_summary(self.index_of(part)) for part in self.parts)
+        return sorted({label for summary in summaries if summary for label in summary[1]})
+
+    def index_of(self, part: Part) -> Path:
+        return index_path(self._folder, self._recipe, part.found)
+
+    def entries(self, start: int, stop: int) -> Iterator[tuple[Part, list[Entry]]]:
+        """The index entries of a range of samples, part by part."""
+        while start < stop:
+            number = bisect.bisect_right(self._firsts, start) - 1
+            part, first, end = self.parts[number], self._firsts[number], min(stop, self._firsts[number + 1])
+            path = str(self.index_of(part))
+            read = functools.partial(index_file.read_entries, path, part.summary.records_at, start - first, end - first)
+            yield part, storage.with_retries(path, read)
+            start = end
+
+    def identities(self, number: int, part: Part, entry: Entry) -> tuple[int, int]:
+        """Ids of a sample's image and of its positives. The source's number in the top bits keeps sources apart."""
+        scope = part.source << (ID_BITS + 1)
+        named = scope | 1 << ID_BITS
+        folder = self._bases[part.summary.base] if entry.place == index_file.OWN_FILE else 0
+        media = named | entry.media_id ^ folder if entry.media_id else scope | number
+        return media, named | entry.pair_id if entry.pair_id else media
+
+    def _adopt(self, parts: list[Part]) -> None:
+        self.parts = parts
+        self._firsts = list(itertools.accumulate((part.summary.samples for part in parts), initial=0))
+        self._bases = {base: number for number, base in enumerate(dict.fromkeys(part.summary.base for part in parts))}
+        self.fingerprint = digest(self.tokenizer_fingerprint, [(part.source, part.summary.digest) for part in parts])
+
+    def _read_catalogue(self) -> list[Part]:
+        try:
+            with open(self._catalogue, encoding="ascii") as file:
+                if json.loads(file.readline()) != {"version": index_file.VERSION}:
+                    return []
+                rows = map(json.loads, file)
+                return [Part(row[0], Found(*row[1]), Summary._make([*row[2][:-1], tuple(row[2][-1])])) for row in rows]
+        except (OSError, ValueError):
+            return []
+
+    @contextlib.contextmanager
+    def _building(self) -> Iterator[None]:
+        """Processes that share a cache take turns, so that only the first one builds."""
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError):  # a read-only cache, or one without locks, still works
+                self._folder.mkdir(parents=True, exist_ok=True)
+                fcntl.lockf(stack.enter_context(open(self._catalogue.with_suffix(".lock"), "w")), fcntl.LOCK_EX)
+            yield
+
+    def _refresh(self, indexer: Indexer) -> None:
+        listed, problems = [], []
+        for number, source in enumerate(self.sources):
+            found, missing = discover(source)
+            listed += [(number, part) for part in found]
+            problems += missing
+        present = {path.name for path in self._folder.glob("*/*.index")} if len(listed) > 1000 else None
+
+        def is_intact(part: Part) -> bool:
+            path = self.index_of(part)
+            return path.name in present if present is not None else index_file.read_summary(path) is not None
+
+        known: dict[Found, Summary | str] = {part.found: part.summary for part in self.parts if is_intact(part)}
+        known |= indexer.build_missing([found for _, found in listed if found not in known])
+        report_problems(problems + [result for _, found in listed if isinstance(result := known[found], str)])
+        parts = [
+            Part(number, found, summary) for number, found in listed if isinstance(summary := known[found], Summary)
+        ]
+        if parts != self.parts:
+            self._adopt(parts)
+            with contextlib.suppress(OSError), storage.atomic_write(self._catalogue) as file:
+                for row in ({"version": index_file.VERSION}, *parts):
+                    file.write(json.dumps(row).encode() + b"\n")

@@ -1,0 +1,101 @@
+"""Running encoded batches through DALI, and surviving the samples that it fails on."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from nvidia.dali import Pipeline, fn, types
+
+from dali_pipe.batch import Batch, to_device
+from dali_pipe.feed import EncodedBatch, FeedPlan
+
+
+def define_pipeline(plan: FeedPlan, device: torch.device, threads: int, hardware_share: float) -> Pipeline:
+    on_gpu = device.type == "cuda"
+    # One batch at a time, so that a failure is known to be this batch's. The loader overlaps several decoders.
+    pipeline = Pipeline(plan.batch_size, threads, device.index if on_gpu else None, prefetch_queue_depth=1)
+    with pipeline:
+        encoded = fn.external_source(name="encoded", dtype=types.UINT8, ndim=1, no_copy=not on_gpu)
+        tokens = fn.external_source(name="tokens", dtype=types.INT64, ndim=1)
+        media = plan.transform.define_graph(encoded, on_gpu, plan.order is not None and plan.augment, hardware_share)
+        pipeline.set_outputs(*([media.gpu(), tokens.gpu()] if on_gpu else [media, tokens]))
+    return pipeline
+
+
+class Decoder:
+    """One DALI pipeline, for one thread. `redraw` makes a batch again with some of its slots distrusted."""
+
+    def __init__(
+        self,
+        plan: FeedPlan,
+        device: torch.device,
+        threads: int,
+        hardware_share: float,
+        redraw: Callable[[int, frozenset[int]], EncodedBatch],
+    ) -> None:
+        self._plan, self._device, self._redraw = plan, device, redraw
+        self._define = lambda: define_pipeline(plan, device, threads, hardware_share)
+        self._pipeline: Pipeline | None = None
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def decode(self, batch: EncodedBatch) -> Batch:
+        """The batch, complete on the device: any stream may read it."""
+        distrusted: frozenset[int] = frozenset()
+        while True:
+            everything = np.arange(len(batch.encoded_rows))
+            try:
+                outputs = self._run(batch, everything) if len(everything) else ()
+                break
+            except RuntimeError:
+                culprits = {batch.slots[batch.encoded_rows[at]] for at in self._failing(batch, everything)}
+                if culprits <= distrusted:  # not the samples' fault
+                    raise
+                distrusted |= culprits
+                batch = self._redraw(batch.number, distrusted)
+        with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
+            result = self._to_torch(batch, outputs)
+        if self._stream:
+            # Only this thread waits. DALI may reuse its buffers once `outputs` is dropped, so the copies must be done.
+            self._stream.synchronize()
+        return result
+
+    def _run(self, batch: EncodedBatch, chosen: np.ndarray) -> tuple[Any, ...]:
+        pipeline, self._pipeline = self._pipeline or self._define(), None  # a failure leaves a pipeline unusable
+        data = np.frombuffer(batch.encoded, np.uint8)
+        ends = [0, *batch.encoded_ends.tolist()]
+        outputs = pipeline.run(
+            encoded=[data[ends[at] : ends[at + 1]] for at in chosen.tolist()],
+            tokens=batch.tokens[batch.encoded_rows[chosen]],
+            **{name: values[chosen] for name, values in batch.parameters.items()},
+        )
+        self._pipeline = pipeline
+        return outputs
+
+    def _failing(self, batch: EncodedBatch, suspects: np.ndarray) -> list[int]:
+        """Bisect for the samples that DALI rejects."""
+        culprits = []
+        for half in np.array_split(suspects, min(2, len(suspects))):
+            try:
+                self._run(batch, half)
+            except RuntimeError:
+                culprits += half.tolist() if len(half) == 1 else self._failing(batch, half)
+        return culprits
+
+    def _to_torch(self, batch: EncodedBatch, outputs: tuple[Any, ...]) -> Batch:
+        device = self._device
+        media: Any = torch.empty(0, device=device)
+        if outputs:
+            media, tokens = (torch.from_dlpack(output.as_tensor()) for output in outputs)
+            if self._stream:  # torch's allocator knows when the training stream is done with memory; DALI's does not
+                media, tokens = media.clone(), tokens.clone()
+            media = self._plan.transform.finish(media, batch.parameters)
+        if batch.ready or not outputs:
+            tokens = to_device(batch.tokens, device)
+        if batch.ready:
+            ready = to_device(np.stack(list(batch.ready.values())), device)
+            rows = np.argsort([*batch.encoded_rows, *batch.ready])
+            media = torch.cat([media, ready])[to_device(rows, device)] if outputs else ready
+        pair_ids = to_device(batch.pair_ids, device)
+        return Batch(media, tokens, batch.lengths, pair_ids, batch.samples, batch.info, batch.bad)

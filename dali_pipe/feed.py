@@ -1,0 +1,198 @@
+"""Choosing, reading and screening the samples of each batch. Imports neither DALI nor torch."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from dali_pipe.dataset import Dataset, Part
+from dali_pipe.errors import InputError, Unusable
+from dali_pipe.hashing import below, mix
+from dali_pipe.index_file import Entry
+from dali_pipe.order import Draws, Order
+from dali_pipe.reader import DEFAULT_BUFFER, Reader, Stored
+from dali_pipe.screening import Bytes
+from dali_pipe.transform import Transform
+
+_MAX_ATTEMPTS = 200
+_PLANNED_AT_ONCE = 8192
+_AUGMENTATION, _CAPTION = 101, 102
+
+
+class BadSample(NamedTuple):
+    file: str
+    key: str
+    reason: str
+
+
+class SampleInfo(NamedTuple):
+    number: int
+    key: str
+    captions: list[str]
+    labels: list[str]
+    tokens: list[list[int]]
+    media_id: int
+    pair_id: int
+
+
+@dataclass
+class EncodedBatch:
+    number: int
+    samples: np.ndarray
+    encoded: bytes  # the media of the rows in `encoded_rows`, end to end
+    encoded_ends: np.ndarray
+    encoded_rows: np.ndarray
+    parameters: dict[str, np.ndarray]  # for those rows
+    ready: dict[int, np.ndarray]  # the other rows, which were stored as floats
+    tokens: np.ndarray
+    lengths: np.ndarray
+    pair_ids: np.ndarray
+    slots: list[int]  # each row's place in the batch as planned; evaluation leaves gaps where it drops a sample
+    info: list[SampleInfo]
+    bad: list[BadSample]
+
+
+@dataclass(frozen=True)
+class FeedPlan:
+    """One rank's share. Without an `order`, that is the samples in `span`, once, as they are stored."""
+
+    dataset: Dataset
+    transform: Transform
+    batch_size: int
+    order: Order | None = None
+    span: range = range(0)  # with an order: this rank's slots of the global batch
+    augment: bool = True
+    needs_captions: bool = True
+    describe: bool = False
+    buffer_bytes: int = DEFAULT_BUFFER
+
+
+# sample number, part, entry, and what screening gave: bytes (or ready-made pixels) and their extent
+_Row = tuple[int, Part, Entry, Bytes | np.ndarray, int, int]
+
+
+@dataclass
+class Feed:
+    plan: FeedPlan
+    reader: Reader = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.reader = Reader(self.plan.dataset, self.plan.buffer_bytes)
+
+    def batches(self, first: int) -> Iterator[EncodedBatch]:
+        plan = self.plan
+        if plan.order is None:
+            yield from map(self.batch, range(first, -(-len(plan.span) // plan.batch_size)))
+            return
+        count = _PLANNED_AT_ONCE // plan.batch_size + 1
+        for start in itertools.count(first, count):
+            positions = self._positions(plan.order, np.arange(start, start + count))
+            draws = [column.reshape(positions.shape) for column in plan.order.draw(positions.ravel())]
+            for at in range(count):
+                planned = Draws(*(column[at] for column in draws))
+                yield self._draw(plan.order, start + at, positions[at], planned, frozenset())
+
+    def batch(self, number: int, distrusted: frozenset[int] = frozenset()) -> EncodedBatch:
+        """Any one batch. `distrusted` are slots whose sample DALI failed on."""
+        plan = self.plan
+        if plan.order is not None:
+            positions = self._positions(plan.order, np.array([number]))[0]
+            samples = plan.order.draw(positions).samples
+            draws = Draws(samples, samples, samples + 1, np.ones(len(samples), bool))
+            return self._draw(plan.order, number, positions, draws, distrusted)
+        wanted = plan.span[number * plan.batch_size : (number + 1) * plan.batch_size]
+        bad: list[BadSample] = []
+        stored = self.reader.read_range(wanted.start, wanted.stop)
+        rows = {slot: self._screen(wanted[slot], item, slot in distrusted, bad) for slot, item in enumerate(stored)}
+        return self._assemble(number, {slot: row for slot, row in rows.items() if row}, None, bad)
+
+    def _positions(self, order: Order, numbers: np.ndarray) -> np.ndarray:
+        size, slots = self.plan.batch_size, self.plan.span
+        steps, micro_batches = np.divmod(numbers, len(slots) // size)
+        return (steps * order.slots + slots.start + micro_batches * size)[:, None] + np.arange(size)
+
+    def _draw(
+        self, order: Order, number: int, positions: np.ndarray, draws: Draws, distrusted: frozenset[int]
+    ) -> EncodedBatch:
+        rows: dict[int, _Row] = {}
+        bad: list[BadSample] = []
+        pending = list(range(len(positions)))
+        for attempt in range(1, _MAX_ATTEMPTS):
+            # Only planned draws are reported, so that the bad share is the data's own.
+            found = bad if attempt == 1 else []
+            for slot, sample, stored in zip(pending, draws.samples.tolist(), self.reader.read(draws), strict=True):
+                if row := self._screen(sample, stored, slot in distrusted, found):
+                    rows[slot] = row
+            pending = [slot for slot in pending if slot not in rows]
+            if not pending:
+                return self._assemble(
+                    number, dict(sorted(rows.items())), mix(order.seed, _AUGMENTATION, positions), bad
+                )
+            if not rows and attempt * len(pending) > 2000:
+                break
+            draws = order.replace(positions[pending], attempt)
+        raise InputError(f"{bad[0].file}: found almost no usable samples. For example {bad[0].key}: {bad[0].reason}.")
+
+    def _screen(self, sample: int, stored: Stored, distrust: bool, bad: list[BadSample]) -> _Row | None:
+        part, entry, data = stored
+        try:
+            if isinstance(data, str):
+                raise Unusable(data)
+            if self.plan.needs_captions and not entry.caption_count:
+                raise Unusable("no caption")
+            if shape := part.summary.pixel_shape:
+                return sample, part, entry, ready_pixels(data, shape), shape[1], shape[2]
+            return sample, part, entry, *self.plan.transform.screen(data, distrust)
+        except Unusable as reason:
+            bad.append(BadSample(part.found.path, entry.texts().key, str(reason)))
+            return None
+
+    def _assemble(
+        self, number: int, by_slot: dict[int, _Row], keys: np.ndarray | None, bad: list[BadSample]
+    ) -> EncodedBatch:
+        plan, dataset, rows = self.plan, self.plan.dataset, list(by_slot.values())
+        counts = np.array([row[2].caption_count for row in rows], np.int64)
+        choices = counts * 0 if keys is None else below(np.maximum(counts, 1), keys, _CAPTION)
+        captions = [
+            row[2].tokens(c) if row[2].caption_count else () for row, c in zip(rows, choices.tolist(), strict=True)
+        ]
+        lengths = np.array([len(caption) for caption in captions], np.int64)
+        tokens = np.full((len(rows), dataset.context_length), dataset.pad_id, np.int64)
+        ids = np.fromiter(itertools.chain.from_iterable(captions), np.int64, lengths.sum())
+        tokens[np.arange(dataset.context_length) < lengths[:, None]] = ids
+
+        ready = {at: row[3] for at, row in enumerate(rows) if isinstance(row[3], np.ndarray)}
+        encoded_rows = np.array([at for at in range(len(rows)) if at not in ready], np.int64)
+        encoded = [row for row in rows if not isinstance(row[3], np.ndarray)]
+        extents = np.array([row[4:] for row in encoded], np.int64).reshape(-1, 2)
+        keys = keys[encoded_rows] if keys is not None and plan.augment else None
+        return EncodedBatch(
+            number=number,
+            samples=np.array([row[0] for row in rows], np.int64),
+            encoded=b"".join([row[3] for row in encoded]),  # type: ignore[misc]
+            encoded_ends=np.cumsum([len(row[3]) for row in encoded], dtype=np.int64),
+            encoded_rows=encoded_rows,
+            parameters=plan.transform.parameters(extents, keys) if encoded else {},
+            ready=ready,
+            tokens=tokens,
+            lengths=lengths,
+            pair_ids=np.array([dataset.identities(row[0], row[1], row[2])[1] for row in rows], np.int64),
+            slots=list(by_slot),
+            info=[describe_sample(dataset, *row[:3]) for row in rows] if plan.describe else [],
+            bad=bad,
+        )
+
+
+def ready_pixels(data: Bytes, shape: tuple[int, ...]) -> np.ndarray:
+    pixels = np.frombuffer(data, "<f4").reshape(shape)
+    if not np.isfinite(pixels).all():
+        raise Unusable("its pixels are not finite")
+    return pixels
+
+
+def describe_sample(dataset: Dataset, number: int, part: Part, entry: Entry) -> SampleInfo:
+    texts = entry.texts()
+    tokens = [entry.tokens(caption).tolist() for caption in range(entry.caption_count)]
+    return SampleInfo(number, texts.key, texts.captions, texts.labels, tokens, *dataset.identities(number, part, entry))

@@ -1,0 +1,145 @@
+"""The index of one part, on disk.
+
+    magic, version | one entry per sample | one record per sample | summary (JSON) | the summary's length
+
+Records have a fixed size, so any run of samples takes two reads: its records, then its entries. An entry holds the
+token count of each caption (uint16), their ids (uint16 or uint32), and then a JSON list of the sample's texts.
+"""
+
+import hashlib
+import json
+import os
+import struct
+from array import array
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from dali_pipe.sources.record import Sample, Scan, Span
+
+VERSION = 1
+_PREFIX = b"DCLIPIDX" + struct.pack("<I", VERSION)
+# entry offset, entry size, media offset, media size, media id, pair id, caption count, bytes per token id, place
+_RECORD = struct.Struct("<QIQIQQHBB")
+IN_PART, UNPACKED, OWN_FILE, NOWHERE = range(4)
+ID_BITS = 52
+MAX_CAPTIONS = 0xFFFF
+
+
+class Summary(NamedTuple):
+    samples: int
+    captioned: int
+    captions: int
+    cut_captions: int
+    records_at: int
+    digest: str  # of the content alone, so that a copy elsewhere has the same one
+    base: str
+    pixel_shape: tuple[int, ...]
+
+
+class Texts(NamedTuple):
+    key: str
+    path: str | None
+    captions: list[str]
+    labels: list[str]
+    problem: str | None
+
+
+class Entry(NamedTuple):
+    offset: int
+    size: int
+    media_id: int  # 0 unless other samples may show the same image
+    pair_id: int  # 0 unless the data names one
+    caption_count: int
+    token_bytes: int
+    place: int
+    content: bytes
+
+    def lengths(self) -> tuple[int, ...]:
+        return struct.unpack_from(f"<{self.caption_count}H", self.content)
+
+    def tokens(self, caption: int) -> array:
+        lengths = self.lengths()
+        start = 2 * self.caption_count + self.token_bytes * sum(lengths[:caption])
+        ids = self.content[start : start + self.token_bytes * lengths[caption]]
+        return array("H" if self.token_bytes == 2 else "I", ids)
+
+    def texts(self) -> Texts:
+        return Texts(*json.loads(self.content[2 * self.caption_count + self.token_bytes * sum(self.lengths()) :]))
+
+
+def _name_to_id(name: str | None) -> int:
+    if name is None:
+        return 0
+    hashed = hashlib.blake2b(name.encode(errors="backslashreplace"), digest_size=8).digest()
+    return int.from_bytes(hashed, "little") >> (64 - ID_BITS) or 1
+
+
+class IndexWriter:
+    def __init__(self, file: BinaryIO) -> None:
+        self.file = file
+        self.position = file.write(_PREFIX)
+        self.records = bytearray()
+        self.hash = hashlib.blake2b(digest_size=12)
+        self.labels: set[str] = set()
+        self.captioned = self.captions = self.cut_captions = 0
+
+    def add(self, sample: Sample) -> None:
+        tokens = (sample.tokens or [])[:MAX_CAPTIONS]
+        ids = [token for caption in tokens for token in caption]
+        packed = array("H" if max(ids, default=0) <= 0xFFFF else "I", ids)
+        path = sample.media if isinstance(sample.media, str) else None
+        texts = Texts(sample.key, path, sample.captions[:MAX_CAPTIONS], sample.labels, sample.problem)
+        content = array("H", map(len, tokens)).tobytes() + packed.tobytes()
+        content += json.dumps(texts, separators=(",", ":")).encode()
+        span = sample.media if isinstance(sample.media, Span) else Span(0, 0)
+        if sample.problem or sample.media is None:
+            place = NOWHERE
+        else:
+            place = OWN_FILE if path else UNPACKED if span.unpacked else IN_PART
+        names = _name_to_id(sample.media_name), _name_to_id(sample.pair_name)
+        self.records += _RECORD.pack(
+            self.position, len(content), span.offset, span.size, *names, len(tokens), packed.itemsize, place
+        )
+        self.position += self.file.write(content)
+        self.hash.update(content)
+        self.labels.update(sample.labels)
+        self.captioned += bool(tokens) and place != NOWHERE
+        self.captions += len(tokens)
+
+    def finish(self, scan: Scan) -> Summary:
+        self.hash.update(self.records)
+        counts = len(self.records) // _RECORD.size, self.captioned, self.captions, self.cut_captions
+        summary = Summary(*counts, self.position, self.hash.hexdigest(), scan.base, scan.pixel_shape)
+        footer = json.dumps(summary._asdict() | {"labels": sorted(self.labels)}).encode()
+        self.file.write(self.records)
+        self.file.write(footer + struct.pack("<Q", len(footer)))
+        return summary
+
+
+def read_summary(path: Path) -> tuple[Summary, list[str]] | None:
+    """The summary and the labels, or None if the index is absent or damaged and has to be built."""
+    try:
+        with open(path, "rb") as file:
+            if file.read(len(_PREFIX)) != _PREFIX:
+                return None
+            end = file.seek(-8, os.SEEK_END)
+            start = file.seek(end - struct.unpack("<Q", file.read(8))[0])
+            fields = json.loads(file.read(end - start))
+        labels = fields.pop("labels")
+        summary = Summary(**fields | {"pixel_shape": tuple(fields["pixel_shape"])})
+    except (OSError, ValueError, OverflowError):
+        return None
+    return (summary, labels) if summary.records_at + summary.samples * _RECORD.size == start else None
+
+
+def read_entries(path: str, records_at: int, start: int, stop: int) -> list[Entry]:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        raw = os.pread(descriptor, (stop - start) * _RECORD.size, records_at + start * _RECORD.size)
+        records = list(_RECORD.iter_unpack(raw))
+        first = records[0][0]
+        contents = os.pread(descriptor, records[-1][0] + records[-1][1] - first, first)
+    finally:
+        os.close(descriptor)
+    make = tuple.__new__  # twice as fast as Entry(...), and this is the feed's inner loop
+    return [make(Entry, (*row[2:], contents[row[0] - first : row[0] - first + row[1]])) for row in records]

@@ -1,0 +1,146 @@
+"""Batches on the device, prefetched."""
+
+import collections
+import os
+import threading
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import torch
+
+from dali_pipe.batch import Batch
+from dali_pipe.dataset import Dataset
+from dali_pipe.errors import InputError
+from dali_pipe.feed import EncodedBatch, Feed, FeedPlan
+from dali_pipe.feed_process import FeedProcess
+from dali_pipe.image_transform import ImageTransform
+from dali_pipe.order import Order
+from dali_pipe.processes import usable_cores
+from dali_pipe.reader import DEFAULT_BUFFER
+from dali_pipe.transform import Transform
+
+# While one pipeline waits between its stages, the other has work for the cores.
+_DECODERS = 2
+
+
+def hardware_decoder_share(threads: int) -> float:
+    """The share of JPEGs for the GPU's fixed decoder: it takes what the host's threads would be too few for.
+
+    The line runs through DALI's default (0.65, at about 16 threads) and NVIDIA's Hopper test (0.12 at 70 threads).
+    """
+    return min(0.9, max(0.12, 0.65 - (threads - 16) * 0.53 / 54))
+
+
+class Loader:
+    """One rank's batches.
+
+    With `train`, iteration is endless, shuffled and augmented, and starts after `start_step` global batches. A global
+    batch larger than `batch_size * world_size` comes as several batches in a row. Without `train`, it is one pass
+    over this rank's stretch of the data, in order, without the bad samples.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        batch_size: int,
+        transform: Transform | None = None,
+        *,
+        train: bool = True,
+        device: torch.device | str | None = None,
+        seed: int = 0,
+        start_step: int = 0,
+        rank: int = 0,
+        world_size: int = 1,
+        global_batch_size: int | None = None,
+        weights: Sequence[float] = (),
+        augment: bool = True,
+        needs_captions: bool | None = None,
+        describe: bool | None = None,
+        threads: int | None = None,
+        prefetch: int = 3,
+        hardware_share: float | None = None,
+        buffer_bytes: int = DEFAULT_BUFFER,
+    ) -> None:
+        transform = transform or ImageTransform()
+        slots = global_batch_size or batch_size * world_size
+        needs_captions = train if needs_captions is None else needs_captions
+        if slots % (batch_size * world_size):
+            raise InputError(f"a global batch of {slots} does not divide into {world_size} x {batch_size} samples")
+        _check_data(dataset, transform, weights, needs_captions)
+        shared = slots if train else len(dataset)
+        self.plan = FeedPlan(
+            dataset,
+            transform,
+            batch_size,
+            order=Order(dataset.source_sizes(), seed, slots, weights) if train else None,
+            span=range(shared * rank // world_size, shared * (rank + 1) // world_size),
+            augment=augment,
+            needs_captions=needs_captions,
+            describe=not train if describe is None else describe,
+            buffer_bytes=buffer_bytes,
+        )
+        self.device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        if self.device.type == "cuda" and self.device.index is None:
+            self.device = torch.device("cuda", torch.cuda.current_device())
+        self._threads = threads or max(1, usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+        self._hardware_share = hardware_decoder_share(self._threads) if hardware_share is None else hardware_share
+        self._first = start_step * slots // (batch_size * world_size) if train else 0
+        self._prefetch = max(1, prefetch)
+
+    def __iter__(self) -> Generator[Batch, None, None]:
+        from dali_pipe.decoder import Decoder
+
+        process = FeedProcess(self.plan, self._first) if self.plan.order else None
+        encoded: Iterator[EncodedBatch] = process or Feed(self.plan).batches(self._first)
+        local = threading.local()
+
+        def decode(fetched: Future[EncodedBatch | None]) -> Batch | None:
+            if not hasattr(local, "decoder"):
+                if self.device.type == "cuda":
+                    torch.cuda.set_device(self.device)
+                threads = -(-self._threads // _DECODERS)
+                local.decoder = Decoder(self.plan, self.device, threads, self._hardware_share, Feed(self.plan).batch)
+            batch = fetched.result()
+            return None if batch is None else local.decoder.decode(batch)
+
+        fetcher, decoders = ThreadPoolExecutor(1, "feed"), ThreadPoolExecutor(_DECODERS, "decode")
+        ahead: collections.deque[Future[Batch | None]] = collections.deque()
+        try:
+            while True:
+                while len(ahead) <= self._prefetch:
+                    ahead.append(decoders.submit(decode, fetcher.submit(next, encoded, None)))
+                batch = ahead.popleft().result()
+                if batch is None:
+                    return
+                if self.device.type == "cuda":
+                    for tensor in batch.tensors():
+                        tensor.record_stream(torch.cuda.current_stream(self.device))
+                yield batch
+        finally:
+            if process:
+                process.stop()
+            fetcher.shutdown(cancel_futures=True)
+            decoders.shutdown(cancel_futures=True)
+            if process:
+                process.close()
+
+
+def _check_data(dataset: Dataset, transform: Transform, weights: Sequence[float], needs_captions: bool) -> None:
+    if weights and (len(weights) != len(dataset.sources) or min(weights) <= 0):
+        raise InputError(
+            f"give one positive weight for each of the {len(dataset.sources)} sources, not {list(weights)}"
+        )
+    captioned = {part.source for part in dataset.parts if part.summary.captioned}
+    for number, source in enumerate(dataset.sources):
+        if needs_captions and number not in captioned:
+            raise InputError(
+                f"{source}: no usable samples: none has both media and a caption. Name the captions' column or JSON "
+                "field with --caption-column, or make captions from labels with --caption-template."
+            )
+    wanted = (3, *transform.shape) if isinstance(transform, ImageTransform) else None
+    for part in dataset.parts:
+        if part.summary.pixel_shape and part.summary.pixel_shape != wanted:
+            raise InputError(
+                f"{part.found.path}: holds ready-made images of shape {list(part.summary.pixel_shape)}, "
+                f"but the model takes {list(wanted) if wanted else 'audio'}"
+            )

@@ -1,0 +1,127 @@
+"""Fetching samples' bytes: one read for each run of neighbours, kept until the run is used up."""
+
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from dali_pipe import storage
+from dali_pipe.dataset import Dataset, Part
+from dali_pipe.index_file import IN_PART, NOWHERE, OWN_FILE, UNPACKED, Entry
+from dali_pipe.order import Draws
+from dali_pipe.screening import Bytes
+
+T = TypeVar("T")
+R = TypeVar("R")
+# A sample's part, entry and bytes. In place of bytes, a string says why there are none.
+Stored = tuple[Part, Entry, Bytes | str]
+DEFAULT_BUFFER = 2 << 30
+_MAX_GAP = 256 << 10  # a longer stretch of unwanted bytes is worth a second read
+_CONCURRENT_READS = 64
+_SLOW_CALL = 1e-3
+
+
+class Spreader:
+    """Maps in this thread while calls are quick, and over many threads once they turn out to wait."""
+
+    def __init__(self, threads: int) -> None:
+        self.pool = ThreadPoolExecutor(threads)
+        self.seconds_per_call = 0.0
+
+    def map(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+        results = []
+        for done, item in enumerate(items):
+            later = self.pool.map(function, items[done + 1 :]) if self.seconds_per_call > _SLOW_CALL else None
+            started = time.perf_counter()
+            results.append(function(item))
+            self.seconds_per_call += (time.perf_counter() - started - self.seconds_per_call) / 8
+            if later is not None:
+                return results + list(later)
+        return results
+
+
+class Reader:
+    def __init__(self, dataset: Dataset, buffer_bytes: int = DEFAULT_BUFFER) -> None:
+        self.dataset = dataset
+        self._free_bytes = buffer_bytes
+        self._runs: dict[tuple[int, int], tuple[list[Stored], int]] = {}
+        self._run_reads = Spreader(_CONCURRENT_READS)
+        self._file_reads = Spreader(_CONCURRENT_READS)
+
+    def read(self, draws: Draws) -> list[Stored]:
+        samples, starts, stops, ends_run = (column.tolist() for column in draws)
+        runs = list(zip(starts, stops, strict=True))
+        if self._free_bytes <= 0:  # slower, but memory stays bounded and the samples are the same
+            wanted = [run if run in self._runs else (n, n + 1) for n, run in zip(samples, runs, strict=True)]
+        else:
+            wanted = runs
+        missing = [run for run in dict.fromkeys(wanted) if run not in self._runs]
+        for run, fetched in zip(missing, self._run_reads.map(self._fetch_run, missing), strict=True):
+            self._runs[run] = fetched
+            self._free_bytes -= fetched[1]
+        stored = [self._runs[run][0][sample - run[0]] for sample, run in zip(samples, wanted, strict=True)]
+        for run, ends in zip(wanted, ends_run, strict=True):
+            if (ends or run[1] - run[0] == 1) and run in self._runs:
+                self._free_bytes += self._runs.pop(run)[1]
+        return self._with_own_files(stored)
+
+    def read_range(self, start: int, stop: int) -> list[Stored]:
+        return self._with_own_files(self._fetch_run((start, stop))[0])
+
+    def _fetch_run(self, run: tuple[int, int]) -> tuple[list[Stored], int]:
+        stored: list[Stored] = []
+        size = 0
+        for part, entries in self.dataset.entries(*run):
+            contents: list[Bytes | str] = [""] * len(entries)
+            for place in {entry.place for entry in entries} & {IN_PART, UNPACKED}:
+                path = (
+                    part.found.path if place == IN_PART else str(self.dataset.index_of(part).with_suffix(".unpacked"))
+                )
+                spans = sorted((entry[0], entry[1], at) for at, entry in enumerate(entries) if entry.place == place)
+                for first, end, members in _stretches(spans):
+                    data = memoryview(storage.read_range(path, first, end - first))
+                    size += len(data)
+                    for offset, length, at in members:
+                        contents[at] = data[offset - first : offset - first + length]
+            stored += [(part, entry, content) for entry, content in zip(entries, contents, strict=True)]
+        return stored, size
+
+    def _with_own_files(self, stored: list[Stored]) -> list[Stored]:
+        elsewhere = [at for at, (_, entry, _) in enumerate(stored) if entry.place >= OWN_FILE]
+        for at, content in zip(
+            elsewhere, self._file_reads.map(_read_own_file, [stored[n] for n in elsewhere]), strict=True
+        ):
+            stored[at] = (*stored[at][:2], content)
+        return stored
+
+
+def _stretches(spans: list[tuple[int, int, int]]) -> list[tuple[int, int, list[tuple[int, int, int]]]]:
+    """Group sorted (offset, size, ...) into ranges with no large gaps."""
+    stretches = []
+    begun, end = 0, spans[0][0]
+    for at, (offset, size, _) in enumerate(spans):
+        if offset - end > _MAX_GAP:
+            stretches.append((spans[begun][0], end, spans[begun:at]))
+            begun = at
+        if offset + size > end:
+            end = offset + size
+    return [*stretches, (spans[begun][0], end, spans[begun:])]
+
+
+def _read_own_file(stored: Stored) -> bytes | str:
+    part, entry, _ = stored
+    texts = entry.texts()
+    if entry.place == NOWHERE or texts.path is None:
+        return texts.problem or "no image"
+    path = storage.join(part.summary.base, texts.path)
+
+    def attempt() -> bytes | str:
+        try:
+            return storage.read(path)
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError):
+            # When the folder or the table has gone too, the storage is at fault and not the sample.
+            if not storage.stat(part.summary.base) or not storage.stat(part.found.path):
+                raise
+            return "missing file"
+
+    return storage.with_retries(path, attempt)

@@ -1,0 +1,127 @@
+"""Deciding from an image's header whether DALI can take it as it is. Everything else goes through Pillow."""
+
+import io
+import struct
+import warnings
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from dali_pipe.errors import Unusable
+
+Bytes = bytes | memoryview
+MAX_PIXELS = 64_000_000
+_FRAME = struct.Struct(">BHHB")
+
+
+def screen_image(data: Bytes, max_pixels: int, distrust: bool = False) -> tuple[Bytes, int, int]:
+    """Bytes that DALI decodes to the right pixels, with their upright height and width."""
+    size = None if distrust else plain_size(data)
+    if size is None:
+        image = decode_with_pillow(data, max_pixels)
+        encoded = io.BytesIO()
+        image.save(encoded, "BMP")  # lossless, and almost free to write
+        return encoded.getvalue(), image.height, image.width
+    if size[0] * size[1] > max_pixels:
+        raise _too_large(size[1], size[0], max_pixels)
+    return data, size[0], size[1]
+
+
+def _too_large(width: int, height: int, max_pixels: int) -> Unusable:
+    return Unusable(f"too many pixels: {width} x {height} is over the limit of {max_pixels:,}")
+
+
+def plain_size(data: Bytes) -> tuple[int, int] | None:
+    """Height and width of a complete, opaque, 8-bit JPEG, PNG or WebP."""
+    try:
+        if data[0] == 0xFF and data[1] == 0xD8:
+            size = _jpeg_size(data)
+        elif data[:8] == b"\x89PNG\r\n\x1a\n":
+            size = _png_size(data)
+        elif data[8:16] == b"WEBPVP8 " and struct.unpack_from("<I", data, 4)[0] + 8 <= len(data):
+            width, height = struct.unpack_from("<HH", data, 26)
+            size = height & 0x3FFF, width & 0x3FFF
+        else:
+            return None
+    except (IndexError, struct.error):
+        return None
+    return size if size and size[0] and size[1] else None
+
+
+def _jpeg_size(data: Bytes) -> tuple[int, int] | None:
+    at, turned = 2, False
+    while data[at] == 0xFF:
+        marker = data[at + 1]
+        if 0xC0 <= marker <= 0xC2:
+            bits, height, width, channels = _FRAME.unpack_from(data, at + 4)
+            # A thumbnail's end marker comes before the frame header, so any later one is the image's own.
+            complete = (data[-1] == 0xD9 and data[-2] == 0xFF) or b"\xff\xd9" in bytes(data[at:])
+            if bits != 8 or channels not in (1, 3) or not complete:
+                return None
+            return (width, height) if turned else (height, width)
+        if marker == 0xDA:
+            return None
+        if marker == 0xE1 and data[at + 4 : at + 10] == b"Exif\0\0":
+            turned = 5 <= _orientation(data, at + 10) <= 8
+        at += 2 + (data[at + 2] << 8 | data[at + 3])
+    return None
+
+
+def _orientation(data: Bytes, tiff: int) -> int:
+    order = "<" if data[tiff] == ord("I") else ">"
+    directory = tiff + struct.unpack_from(order + "I", data, tiff + 4)[0]
+    for number in range(struct.unpack_from(order + "H", data, directory)[0]):
+        tag, value = struct.unpack_from(order + "H6xH", data, directory + 2 + 12 * number)
+        if tag == 0x0112:
+            return value
+    return 1
+
+
+def _png_size(data: Bytes) -> tuple[int, int] | None:
+    width, height, bits, colour_type = struct.unpack_from(">IIBB", data, 16)
+    at = 8
+    while bits == 8 and colour_type in (0, 2, 3):
+        length, kind = struct.unpack_from(">I4s", data, at)
+        if kind == b"IEND":
+            return height, width
+        if kind in (b"tRNS", b"eXIf", b"acTL"):
+            break
+        at += 12 + length
+    return None
+
+
+def decode_with_pillow(data: Bytes, max_pixels: int) -> Image.Image:
+    """Upright 8-bit RGB of the first frame, with transparency composited on white."""
+    if not len(data):
+        raise Unusable("empty file")
+    if bytes(data[:64]).lstrip()[:1] == b"<":
+        raise Unusable("a web page or other markup, not an image")
+    warnings.filterwarnings("ignore", module=r"PIL\.")
+    try:
+        image = Image.open(io.BytesIO(data))
+        if image.format == "EPS":  # decoding it would run the file as a PostScript program
+            raise Unusable("not an image")
+        if image.width * image.height > max_pixels:
+            raise _too_large(image.width, image.height, max_pixels)
+        return _to_rgb(ImageOps.exif_transpose(image))
+    except Unusable:
+        raise
+    except Image.DecompressionBombError as error:
+        raise Unusable("too many pixels: Pillow refuses to open it") from error
+    except Image.UnidentifiedImageError as error:
+        raise Unusable("not an image") from error
+    except Exception as error:  # Pillow's plugins raise all sorts
+        raise Unusable(f"damaged or cut short: {error}") from error
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):
+        values = np.asarray(image)
+        full_scale = 65535 if image.mode.startswith("I") else 1 if values.max() <= 1 else 255
+        grey = np.rint(np.clip(np.nan_to_num(values / full_scale), 0, 1) * 255).astype(np.uint8)
+        if "transparency" in image.info:
+            grey[values == image.info["transparency"]] = 255
+        return Image.fromarray(grey).convert("RGB")
+    if image.has_transparency_data:
+        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+    return image.convert("RGB")

@@ -1,0 +1,77 @@
+"""One JSON document: COCO's captions, Karpathy's splits, or a plain list of objects."""
+
+import json
+import posixpath
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from dali_pipe import storage
+from dali_pipe.errors import InputError
+from dali_pipe.sources.columns import texts
+from dali_pipe.sources.jsonl import samples_from_objects, scan_jsonl
+from dali_pipe.sources.record import Sample, Scan
+from dali_pipe.sources.rows import locate_files
+from dali_pipe.sources.text import open_text
+
+
+def scan_json(scan: Scan) -> Iterator[Sample]:
+    with open_text(scan) as file:
+        is_lines = sum(file.readline().rstrip().startswith("{") for _ in range(20)) > 1
+        file.seek(0)
+        if is_lines and file.readline().strip() not in ("[", "{") and _first_character(file) == "{":
+            return scan_jsonl(scan)
+        file.seek(0)
+        try:
+            document = json.load(file, parse_float=str, strict=False)
+        except json.JSONDecodeError as error:
+            if error.msg == "Extra data":
+                return scan_jsonl(scan)
+            raise InputError(f"{scan.path}: line {error.lineno} is not valid JSON: {error.msg}") from error
+    images = document.get("images") if isinstance(document, dict) else None
+    if not (isinstance(images, list) and images and isinstance(images[0], dict)):
+        rows = document if isinstance(document, list) else [document]
+        return samples_from_objects(scan, ((f"item {number}", row) for number, row in enumerate(rows, 1)))
+    try:
+        samples = _coco(document) if "annotations" in document else _karpathy(scan, images)
+    except (KeyError, TypeError) as error:
+        raise InputError(f"{scan.path}: looks like COCO or Karpathy captions, but an entry lacks {error}") from error
+    return locate_files(scan, samples, _usual_folders(scan.path))
+
+
+def _first_character(file: Any) -> str:
+    file.seek(0)
+    return file.read(4096).lstrip()[:1]
+
+
+def _coco(document: dict[str, Any]) -> list[Sample]:
+    captions = defaultdict(list)
+    for annotation in document["annotations"]:
+        captions[annotation["image_id"]] += texts(annotation["caption"])
+    return [Sample(image["file_name"], image["file_name"], captions[image["id"]]) for image in document["images"]]
+
+
+def _karpathy(scan: Scan, images: list[dict[str, Any]]) -> list[Sample]:
+    splits = {image.get("split", "") for image in images}
+    wanted = set(scan.options.split.split(",")) if scan.options.split else splits
+    if wanted - splits or (len(splits) > 1 and not scan.options.split):
+        raise InputError(
+            f"{scan.path}: holds the splits {', '.join(sorted(splits))}. Choose by ending the source in "
+            f"'#{min(splits)}'; commas join several."
+        )
+    samples = []
+    for image in images:
+        if image.get("split", "") in wanted:
+            path = posixpath.join(image.get("filepath", ""), image["filename"])
+            samples.append(Sample(path, path, texts(image["sentences"])))
+    return samples
+
+
+def _usual_folders(path: str) -> list[str]:
+    """COCO keeps annotations/captions_val2017.json beside val2017/ or images/val2017/."""
+    here, name = posixpath.split(path)
+    split = posixpath.splitext(name)[0].rpartition("_")[2]
+    above = posixpath.dirname(here)
+    return [
+        storage.join(parent, child) for parent in (above, here) for child in (split, f"images/{split}", "images", "")
+    ]

@@ -1,0 +1,121 @@
+"""Which column, or JSON field, holds what."""
+
+import ast
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dali_pipe.errors import InputError
+from dali_pipe.sources.record import SourceOptions
+
+# Tiers of usual names, without case, spaces or punctuation. The first tier with a match decides.
+_FILES = "filepath filename file path"
+_IMAGES = (
+    f"image img imagepath imgpath imagefile imagefilename imagename imagebytes jpg jpeg png webp {_FILES}",
+    "images photo picture",
+)
+_AUDIO = (f"audio audiopath audiofile wav flac {_FILES}", "sound clip")
+_CAPTIONS = (
+    "caption captions",
+    "text texts txt sentence sentences",
+    "title description alttext alt prompt comment raw",
+)
+_LABELS = ("label labels", "class classname cls", "category tag tags")
+_PAIRS = ("pairid",)
+
+
+def plain(name: str) -> str:
+    return re.sub(r"[\W_]+", "", name.lower())
+
+
+def _best(names: Sequence[str], tiers: Sequence[str]) -> list[str]:
+    for tier in tiers:
+        if found := [name for name in names if plain(name) in tier.split()]:
+            return found
+    return []
+
+
+def _named(names: Sequence[str], wanted: str) -> list[str]:
+    return [name for name in names if name == wanted] or [name for name in names if plain(name) == plain(wanted)]
+
+
+def media_columns(names: Sequence[str], options: SourceOptions) -> list[str]:
+    if options.media_column:
+        return _named(names, options.media_column)
+    return _best(names, _AUDIO + _IMAGES if options.prefer_audio else _IMAGES + _AUDIO)
+
+
+def caption_columns(names: Sequence[str], options: SourceOptions) -> tuple[list[str], bool]:
+    """The candidates, and whether all of them are meant, as caption_1 and caption_2 are."""
+    if options.caption_column:
+        if found := _named(names, options.caption_column):
+            return found, False
+        found = [name for wanted in options.caption_column.split(",") for name in _named(names, wanted)]
+        return (found, True) if len(found) == options.caption_column.count(",") + 1 else ([], False)
+    numbered = [name for name in names if re.fullmatch(r"(caption|text|sentence)\d+", plain(name))]
+    if numbered:
+        return _best(names, _CAPTIONS[:1]) + numbered, True
+    return _best(names, _CAPTIONS), False
+
+
+def label_columns(names: Sequence[str], options: SourceOptions) -> list[str]:
+    return _named(names, options.label_column) if options.label_column else _best(names, _LABELS)
+
+
+def pair_columns(names: Sequence[str]) -> list[str]:
+    return _best(names, _PAIRS)
+
+
+@dataclass(frozen=True)
+class Columns:
+    media: str
+    captions: list[str]
+    label: str | None
+    pair: str | None
+
+
+def choose_columns(path: str, names: Sequence[str], options: SourceOptions) -> Columns:
+    def refuse(what: str, found: list[str], flag: str) -> InputError:
+        problem = f"{' and '.join(map(repr, found))} could each be the {what}" if found else f"found no {what}"
+        return InputError(f"{path}: {problem}. The columns are {', '.join(map(repr, names))}. Choose with {flag}.")
+
+    media = media_columns(names, options)
+    captions, all_meant = caption_columns(names, options)
+    labels = label_columns(names, options)
+    if len(media) != 1:
+        raise refuse("image or audio column", media, "--media-column")
+    if options.label_column and len(labels) != 1:
+        raise refuse("label column", labels, "--label-column")
+    unexplained = [name for name in names if name and name not in media + labels + pair_columns(names)]
+    overlooked = not captions and (options.caption_column or (unexplained and not labels))
+    if options.caption_column == "none":
+        captions = []
+    elif overlooked or (len(captions) > 1 and not all_meant):
+        raise refuse("caption column", captions, "--caption-column (or give it 'none')")
+    return Columns(media[0], captions, next(iter(labels), None), next(iter(pair_columns(names)), None))
+
+
+def texts(value: Any) -> list[str]:
+    """The non-blank texts in a cell or JSON value."""
+    if isinstance(value, list | tuple):
+        return [text for item in value for text in texts(item)]
+    if isinstance(value, dict):
+        return texts(next((value[name] for name in ("raw", "caption", "text") if name in value), None))
+    if value is None or value != value:  # pandas writes a missing value as NaN
+        return []
+    text = (value.decode(errors="replace") if isinstance(value, bytes) else str(value)).strip()
+    # JSON can hold half a surrogate pair, which no tokenizer can encode.
+    return [text if text.isascii() else text.encode(errors="replace").decode()] if text else []
+
+
+def unquote_list(cell: str) -> Any:
+    """A list of strings that pandas or json wrote into one cell; any other cell stays as it is."""
+    if cell.startswith(("['", '["')) and cell.endswith("]"):
+        for parse in (json.loads, ast.literal_eval):
+            try:
+                return parse(cell)
+            except (ValueError, SyntaxError):
+                continue
+    return cell

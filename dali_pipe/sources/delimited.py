@@ -1,0 +1,112 @@
+"""CSV, TSV and their relatives, as people and spreadsheets save them."""
+
+import csv
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+
+from dali_pipe.errors import InputError
+from dali_pipe.sources.columns import Columns, caption_columns, choose_columns, media_columns, unquote_list
+from dali_pipe.sources.record import MEDIA_SUFFIXES, Sample, Scan, suffix
+from dali_pipe.sources.rows import locate_files, sample_from_row
+from dali_pipe.sources.text import open_text
+
+_SEPARATORS = "\t,;|"
+_HEADER_WITHIN = 50
+
+
+def scan_delimited(scan: Scan) -> Iterator[Sample]:
+    csv.field_size_limit(1 << 24)
+    with open_text(scan) as file:
+        lines_before, separator, names = _find_header(scan, list(itertools.islice(file, _HEADER_WITHIN)))
+        columns = choose_columns(scan.path, names, scan.options)
+        file.seek(0)
+        # Raw TSV dumps quote nothing, so a caption may open with a quotation mark that never closes the field.
+        quoted = separator not in "\t|" or _is_well_quoted(itertools.islice(file, lines_before, None), separator)
+        file.seek(0)
+        rows = _rows(scan.path, itertools.islice(file, lines_before, None), lines_before, separator, quoted)
+        yield from locate_files(scan, _samples(scan, rows, names, columns, separator))
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
+
+
+def _find_header(scan: Scan, lines: list[str]) -> tuple[int, str, list[str]]:
+    """The number of lines above the data, the separator and the column names."""
+    given = {"\\t": "\t", "tab": "\t"}.get(scan.options.separator or "", scan.options.separator)
+    if given and len(given) != 1:
+        raise InputError(f"--separator takes one character or 'tab', not {given!r}")
+    best: tuple[tuple[int, int], int, str, list[str]] | None = None
+    for number, line in enumerate(lines):
+        if not line.strip() or re.fullmatch(r'"?sep=."?', line.strip()):
+            continue
+        splits = [(separator, _cells(line, separator)) for separator in given or _SEPARATORS]
+        for separator, cells in splits:
+            is_file = [suffix(cell) in MEDIA_SUFFIXES for cell in cells]
+            if any(is_file) and len(cells) > 1:
+                if best and best[0][0]:
+                    return best[1:]
+                if not best and len(cells) == 2 and not all(is_file):
+                    return number, separator, ["image", "caption"] if is_file[0] else ["caption", "image"]
+                if best and best[2] == separator:
+                    return best[1:]
+        for separator, cells in splits:
+            known = 2 * bool(media_columns(cells, scan.options)) + bool(caption_columns(cells, scan.options)[0])
+            score = (known, sum(map(bool, cells)))
+            if (known or score[1] > 1) and (best is None or score > best[0]):
+                best = (score, number + 1, separator, cells)
+        if best and best[0][0] == 3:
+            break
+    if best is None:
+        raise InputError(
+            f"{scan.path}: not a format that daliclip reads. As a table it needs a header row that names its image "
+            "and caption columns; --separator and --media-column help with unusual ones."
+        )
+    return best[1:]
+
+
+def _is_well_quoted(lines: Iterable[str], separator: str) -> bool:
+    try:
+        # A field that holds both a line break and a separator is rows swallowed between two stray quotes.
+        rows = csv.reader(lines, delimiter=separator, strict=True)
+        return not any("\n" in cell and separator in cell for row in rows for cell in row)
+    except csv.Error:
+        return False
+
+
+def _rows(
+    path: str, lines: Iterable[str], before: int, separator: str, quoted: bool
+) -> Iterator[tuple[int, list[str]]]:
+    spaces = re.compile(rf'(?<=[^"{re.escape(separator)}]") +(?=\r?\n?$)')
+    trimmed = (spaces.sub("", line) if '" ' in line else line for line in lines)
+    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    reader = csv.reader(trimmed, delimiter=separator, strict=True, quoting=quoting, skipinitialspace=quoted)  # type: ignore[arg-type]
+    line = before + 1
+    try:
+        for cells in reader:
+            yield line, cells
+            line = before + reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(
+            f'{path}: line {line} has broken quoting ({error}). Inside a quoted cell, write " as "".'
+        ) from error
+
+
+def _samples(
+    scan: Scan, rows: Iterator[tuple[int, list[str]]], names: list[str], columns: Columns, separator: str
+) -> Iterator[Sample]:
+    while not names[-1]:
+        names = names[:-1]
+    for line, cells in rows:
+        while cells and not cells[-1].strip():
+            cells.pop()
+        if not cells or [cell.strip() for cell in cells] == names:
+            continue
+        if len(cells) > len(names):
+            raise InputError(
+                f"{scan.path}: line {line} has {len(cells)} cells, but the header has {len(names)}. "
+                f"Put quotes around cells that contain {separator!r}."
+            )
+        row = {name: unquote_list(cell) for name, cell in zip(names, cells, strict=False)}
+        yield sample_from_row(scan, columns, row, f"line {line}")

@@ -1,0 +1,114 @@
+"""From what the user typed (a file, folder, glob or brace pattern) to the parts that get indexed one by one."""
+
+import glob
+import posixpath
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from braceexpand import UnbalancedBracesError, braceexpand
+
+from dali_pipe import storage
+from dali_pipe.errors import InputError
+from dali_pipe.sources import shard_scanner
+from dali_pipe.sources.folder import folder_stamp
+from dali_pipe.sources.record import MEDIA_SUFFIXES, open_plain, suffix
+
+_ARCHIVES = (".tar", ".tgz", ".tar.gz", ".rec")
+_ARRAYS = (".parquet", ".npz")
+_TABLES = ("csv", "tsv", "jsonl", "ndjson", "json")
+
+
+class Found(NamedTuple):
+    path: str
+    size: int
+    stamp: str
+    split: str | None
+
+
+def discover(source: str) -> tuple[list[Found], list[str]]:
+    """The parts of a source, and a line for each one that is missing or empty."""
+    source, split = _cut_split(source)
+    paths, problems = [], []
+    for pattern in _expand_braces(source):
+        if not glob.has_magic(pattern) or storage.stat(pattern):
+            paths.append(pattern)
+        elif matches := storage.match(pattern):
+            paths += _shards_among(matches) or matches
+        else:
+            problems.append(f"{pattern}: nothing matches")
+    parts = []
+    for path, found in zip(paths, _stat_all(paths), strict=True):
+        if found is None:
+            problems.append(f"{path}: no such file or folder")
+        elif found.is_folder:
+            parts += _parts_of_folder(path, split)
+        elif suffix(path) in MEDIA_SUFFIXES:
+            raise InputError(f"{path}: is one media file. Give its folder, or a table that lists the files.")
+        else:
+            parts.append(Found(path, found.size, found.stamp, split))
+    problems += [f"{part.path}: is empty" for part in parts if not part.size]
+    return [part for part in parts if part.size], problems
+
+
+def _cut_split(source: str) -> tuple[str, str | None]:
+    path, mark, split = source.rpartition("#")
+    if mark and suffix(path) == "json":
+        return storage.absolute(path), split
+    return storage.absolute(source), None
+
+
+def _expand_braces(source: str) -> list[str]:
+    try:
+        return [source] if "{" not in source or storage.stat(source) else list(braceexpand(source, escape=False))
+    except UnbalancedBracesError:
+        raise InputError(f"{source}: its braces do not match") from None
+
+
+def _stat_all(paths: list[str]) -> list[storage.Stat | None]:
+    # Threads hide the latency of network storage; giving each a long stretch keeps them cheap on a local disk.
+    stretch = len(paths) // 32 + 1
+    with ThreadPoolExecutor(32) as pool:
+        starts = range(0, len(paths), stretch)
+        stretches = pool.map(lambda start: [storage.stat(path) for path in paths[start : start + stretch]], starts)
+        return [found for stats in stretches for found in stats]
+
+
+def _shards_among(paths: list[str]) -> list[str]:
+    """img2dataset puts a .parquet and a .json of metadata beside each tar, and RecordIO has its .idx."""
+    archives = [path for path in paths if path.lower().endswith(_ARCHIVES)]
+    return archives or [path for path in paths if path.lower().endswith(_ARRAYS)]
+
+
+def _is_shard(path: str) -> bool:
+    try:
+        with open_plain(path) as file:
+            return shard_scanner(file.read(512)) is not None
+    except (OSError, EOFError, zlib.error):
+        return False
+
+
+def _parts_of_folder(folder: str, split: str | None) -> list[Found]:
+    names = storage.walk(folder)
+    media = [name for name in names if suffix(name) in MEDIA_SUFFIXES]
+    stems = {posixpath.splitext(name)[0] for name in media}
+    chosen = [name for name in names if posixpath.basename(name).lower() in ("metadata.csv", "metadata.jsonl")]
+    shards = _shards_among(names)
+    if shards and (len(media) <= len(shards) + 2 or not (chosen or media)):  # a few pictures may illustrate a README
+        chosen = shards
+    if not chosen and not media:
+        chosen = [name for name in names if _is_shard(storage.join(folder, name))]
+    has_captions = any(suffix(name) == "txt" and name[:-4] in stems for name in names)
+    if not chosen and not has_captions:
+        tables = [name for name in names if "/" not in name and suffix(name) in _TABLES]
+        chosen = [name for name in tables if posixpath.splitext(name)[0] not in stems]
+        chosen = [name for name in chosen if suffix(name) != "json"] or ([] if media else chosen)
+        if len(chosen) > 1:
+            raise InputError(f"{folder}: holds several tables ({', '.join(chosen[:10])}). Name the one you mean.")
+    if chosen:
+        paths = [storage.join(folder, name) for name in chosen]
+        stats = zip(paths, _stat_all(paths), strict=True)
+        return [Found(path, found.size if found else 0, found.stamp if found else "", split) for path, found in stats]
+    if not media:
+        raise InputError(f"{folder}: holds no shards, tables, images or audio")
+    return [Found(folder, 100 * len(names), folder_stamp(folder, names), split)]

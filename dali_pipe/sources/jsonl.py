@@ -1,0 +1,44 @@
+"""JSON Lines: one object a line, with a path and captions."""
+
+import itertools
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from dali_pipe.errors import InputError
+from dali_pipe.sources.columns import choose_columns
+from dali_pipe.sources.record import Sample, Scan
+from dali_pipe.sources.rows import locate_files, sample_from_row
+from dali_pipe.sources.text import open_text
+
+
+def scan_jsonl(scan: Scan) -> Iterator[Sample]:
+    with open_text(scan) as file:
+        rows = (
+            (f"line {number}", _parse(line)) for number, line in enumerate(file, 1) if line.strip("\ufeff\x1a \t\r\n")
+        )
+        yield from samples_from_objects(scan, rows)
+
+
+def _parse(line: str) -> Any:
+    try:
+        # Numbers stay as they were typed: 1.50 is a caption or a label here, never a quantity.
+        return json.loads(line.lstrip("\ufeff"), parse_float=str, strict=False)
+    except (ValueError, RecursionError):
+        return None
+
+
+def samples_from_objects(scan: Scan, rows: Iterable[tuple[str, Any]]) -> Iterator[Sample]:
+    rows = iter(rows)
+    first = list(itertools.islice(rows, 1000))
+    names = list(dict.fromkeys(name for _, row in first if isinstance(row, dict) for name in row))
+    if not names:
+        raise InputError(f"{scan.path}: holds no JSON objects")
+    columns = choose_columns(scan.path, names, scan.options)
+
+    def convert(place: str, row: Any) -> Sample:
+        if not isinstance(row, dict):
+            return Sample(place, None, problem="not a valid JSON object")
+        return sample_from_row(scan, columns, row, place)
+
+    return locate_files(scan, itertools.starmap(convert, itertools.chain(first, rows)))
