@@ -1,0 +1,315 @@
+"""Every setting of a training run. Flags and YAML keys are made from these fields. Imports no torch."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from dali_pipe.errors import InputError
+from trainer.setting import BELOW_ONE, NOT_NEGATIVE, POSITIVE, REQUIRED, SHARE, Needs, check_settings, setting
+
+SYNTHETIC = "synthetic"
+Tower = Literal["media", "text"]
+
+REAL_DATA = Needs("real data", lambda c: tuple(getattr(c, "train_data", ())) != (SYNTHETIC,))
+AUGMENT = Needs("--augment on real data", lambda c: c.augment and REAL_DATA.holds(c))
+ADAM = Needs("an Adam --optimizer", lambda c: c.optimizer != "sgd")
+FP16 = Needs("--precision fp16 or auto", lambda c: c.precision in ("fp16", "auto"))
+LORA = Needs("--lora-rank", lambda c: c.lora_rank)
+VALIDATION = Needs("--val-data", lambda c: c.val_data)
+CONTRASTIVE = Needs("--task contrastive", lambda c: c.task == "contrastive")
+
+
+def _schedule(name: str) -> Needs:
+    return Needs(f"--schedule {name}", lambda c: c.schedule == name)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceSettings:
+    """Reading data"""
+
+    media_column: str | None = setting(None, "the column with images or audio", free=True, needs=REAL_DATA)
+    caption_column: str | None = setting(
+        None, "the column or JSON field with captions; commas join several", free=True, needs=REAL_DATA
+    )
+    label_column: str | None = setting(None, "the column or JSON field with class labels", free=True, needs=REAL_DATA)
+    separator: str | None = setting(None, "a table's separator: one character, or 'tab'", free=True, needs=REAL_DATA)
+    encoding: str | None = setting(None, "the encoding of tables and caption files", free=True, needs=REAL_DATA)
+    media_root: str | None = setting(None, "the folder that a table's paths start from", free=True, needs=REAL_DATA)
+    caption_template: str | None = setting(
+        None, "makes missing captions from labels, as in 'a photo of a {}.'", free=True, needs=REAL_DATA
+    )
+    max_pixels: int = setting(64_000_000, "larger images are refused from their header", POSITIVE, needs=REAL_DATA)
+    index_dir: str | None = setting(
+        None, "the index cache (default: $DALICLIP_INDEX_DIR or ~/.cache/daliclip)", free=True
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class AugmentationSettings:
+    """Augmentation"""
+
+    augment: bool = setting(True, "without it, training sees what evaluation sees", needs=REAL_DATA)
+    crop_scale: tuple[float, ...] = setting(
+        (0.9, 1.0), "the random crop's least and greatest share of the area", SHARE, count=2, needs=AUGMENT
+    )
+    crop_ratio: tuple[float, ...] = setting(
+        (3 / 4, 4 / 3), "its least and greatest width over height", POSITIVE, count=2, needs=AUGMENT
+    )
+    flip: float = setting(0.0, "the chance of a horizontal flip", SHARE, needs=AUGMENT)
+    color_jitter: tuple[float, ...] = setting(
+        (), "brightness, contrast, saturation and hue, as 0.4 0.4 0.4 0.1", SHARE, count=4, needs=AUGMENT
+    )
+    color_jitter_prob: float = setting(
+        0.8, "the chance of colour jitter", SHARE, needs=Needs("--color-jitter", lambda c: c.color_jitter)
+    )
+    grayscale: float = setting(0.0, "the chance of turning an image grey", SHARE, needs=AUGMENT)
+    rotate: float = setting(0.0, "the greatest rotation, in degrees", NOT_NEGATIVE, needs=AUGMENT)
+    interpolation: Literal["bicubic", "bilinear"] | None = setting(
+        None, "the training resize filter (default: the model's)", needs=REAL_DATA
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceSettings:
+    """Devices and processes"""
+
+    nproc: int | None = setting(None, "processes to start on this node, one per GPU", POSITIVE, free=True)
+    device: Literal["auto", "cuda", "cpu"] = setting("auto", "auto takes a GPU where there is one", free=True)
+    precision: Literal["auto", "bf16", "fp16", "tf32", "fp32"] = setting(
+        "auto", "auto is bf16 on a GPU (fp16 before Ampere) and fp32 on a CPU", free=True
+    )
+    decode_threads: int | None = setting(
+        None, "DALI's threads on each rank (default: its share of the cores)", POSITIVE, free=True, needs=REAL_DATA
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings:
+    """Model"""
+
+    model: str = setting(
+        REQUIRED, "an open_clip name, local-dir:PATH, hf-hub:ID, RWKV-CLIP-B-32, transformers:ID or a run folder"
+    )
+    pretrained: str | None = setting(None, "an open_clip tag, or a file of weights")
+    image_size: int | None = setting(None, "another input size; a pretrained position table is resized", POSITIVE)
+    context_length: int | None = setting(
+        None, "another caption length; a pretrained position table is resized", POSITIVE
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobSettings:
+    """The job"""
+
+    train_data: tuple[str, ...] = setting(
+        REQUIRED, "files, folders, globs, brace patterns or URLs, or 'synthetic'", free=True
+    )
+    output: str = setting(REQUIRED, "the run folder; the same command resumes from it", free=True)
+    task: Literal["contrastive"] = setting("contrastive", "what to train")
+    loss: Literal["clip", "siglip", "multi-positive"] | None = setting(
+        None, "default: siglip for a model with a logit bias, else clip"
+    )
+    train_weights: tuple[float, ...] = setting(
+        (), "each source's share of the draws (default: its size)", POSITIVE, needs=REAL_DATA
+    )
+    batch_size: int | Literal["auto"] | None = setting(
+        None, "samples on one device at a time, or auto (default: its whole share, or 64)", POSITIVE, free=True
+    )
+    global_batch_size: int | None = setting(
+        None, "samples per step, all contrasted with each other (default: batch size x ranks)", POSITIVE
+    )
+    steps: int | None = setting(None, "the length of the run", POSITIVE)
+    epochs: float | None = setting(
+        None, "its length in passes over the data (default: 32)", POSITIVE, free=True, needs=REAL_DATA
+    )
+    seed: int = setting(0, "decides initial weights, order, augmentation and dropout", NOT_NEGATIVE)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerSettings:
+    """Optimizer and schedule"""
+
+    optimizer: Literal["adamw", "adam", "sgd", "adamw8bit"] = setting(
+        "adamw", "adamw8bit keeps its moments in a quarter of the memory"
+    )
+    lr: float | None = setting(
+        None, "the peak learning rate (default: 5e-4; 1e-5 from pretrained weights; 1e-4 for LoRA)", POSITIVE
+    )
+    weight_decay: float | None = setting(None, "default: 0.2 for AdamW, 0.01 with LoRA, else 0", NOT_NEGATIVE)
+    decay_all: bool = setting(False, "also decay norms, biases, positions and the logit scale")
+    betas: tuple[float, ...] = setting((0.9, 0.98), "Adam's two averaging rates", BELOW_ONE, count=2, needs=ADAM)
+    eps: float = setting(1e-6, "Adam's epsilon", POSITIVE, needs=ADAM)
+    momentum: float = setting(
+        0.9, "SGD's momentum", BELOW_ONE, needs=Needs("--optimizer sgd", lambda c: c.optimizer == "sgd")
+    )
+    grad_clip: float = setting(1.0, "the greatest global gradient norm; 0 turns clipping off", NOT_NEGATIVE)
+    schedule: Literal["onecycle", "cosine", "linear", "constant", "restarts"] = setting(
+        "onecycle", "how the learning rate moves"
+    )
+    warmup: float = setting(0.1, "steps of warm-up or, below 1, their share of the run", NOT_NEGATIVE)
+    cooldown: float = setting(
+        0.0, "steps, or the share, of a linear fall to 0 at the end", NOT_NEGATIVE, needs=_schedule("constant")
+    )
+    restart_every: int = setting(5000, "steps in each cosine", POSITIVE, needs=_schedule("restarts"))
+    cycle_momentum: bool = setting(
+        False, "move beta 1 or the momentum from 0.95 to 0.85 and back", needs=_schedule("onecycle")
+    )
+    loss_scale: float = setting(65536.0, "the first loss scale", POSITIVE, needs=FP16)
+    loss_scale_interval: int = setting(2000, "good steps before the loss scale doubles", POSITIVE, needs=FP16)
+    ema_decay: float = setting(0.0, "keep a moving average of the weights, and evaluate and export that", BELOW_ONE)
+    patch_dropout: float = setting(0.0, "the share of image patches dropped in training", BELOW_ONE, needs=CONTRASTIVE)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TuningSettings:
+    """Fine-tuning ("media" is the image or audio tower)"""
+
+    freeze: tuple[Tower, ...] = setting((), "towers that do not train", needs=CONTRASTIVE)
+    freeze_media_blocks: int = setting(0, "freeze the media tower's input and this many blocks", NOT_NEGATIVE)
+    freeze_text_blocks: int = setting(
+        0, "freeze the text tower's input and this many blocks", NOT_NEGATIVE, needs=CONTRASTIVE
+    )
+    freeze_after_epochs: float = setting(
+        0.0,
+        "train everything for this long before freezing",
+        NOT_NEGATIVE,
+        needs=Needs(
+            "a --freeze flag, real data and no --fsdp",
+            lambda c: (c.freeze or c.freeze_media_blocks or c.freeze_text_blocks) and not c.fsdp and REAL_DATA.holds(c),
+        ),
+    )
+    media_lr: float | None = setting(None, "the media tower's learning rate", POSITIVE)
+    text_lr: float | None = setting(None, "the text tower's learning rate", POSITIVE, needs=CONTRASTIVE)
+    new_lr: float | None = setting(
+        None, "the learning rate of what pretrained weights lack: adapters, heads, a logit bias", POSITIVE
+    )
+    media_weight_decay: float | None = setting(None, "the media tower's weight decay", NOT_NEGATIVE)
+    text_weight_decay: float | None = setting(None, "the text tower's weight decay", NOT_NEGATIVE, needs=CONTRASTIVE)
+    new_weight_decay: float | None = setting(None, "the weight decay of new parameters", NOT_NEGATIVE)
+    lora_rank: int = setting(0, "train LoRA adapters of this rank, and nothing else", NOT_NEGATIVE, needs=CONTRASTIVE)
+    lora_alpha: float | None = setting(
+        None, "adapters are scaled by alpha / rank (default: twice the rank)", POSITIVE, needs=LORA
+    )
+    lora_dropout: float = setting(0.0, "dropout on the adapters' input", BELOW_ONE, needs=LORA)
+    lora_targets: tuple[str, ...] = setting(
+        (), "names of the linear layers to adapt (default: attention's)", needs=LORA
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpeedSettings:
+    """Speed and memory"""
+
+    compile: bool | None = setting(None, "compile each block (default: on a GPU)", free=True)
+    cuda_graphs: bool = setting(
+        False,
+        "replay compiled blocks as CUDA graphs",
+        free=True,
+        needs=Needs("--compile", lambda c: c.compile is not False),
+    )
+    activation_checkpointing: bool = setting(
+        False, "recompute each block in the backward pass, to save memory", free=True
+    )
+    fsdp: bool = setting(False, "shard weights, gradients and optimizer state over the ranks", free=True)
+    bf16_gradients: bool = setting(False, "exchange gradients in bf16, which rounds them")
+    prefetch: int = setting(3, "decoded batches kept ready", POSITIVE, free=True, needs=REAL_DATA)
+    hardware_decoder_share: float | None = setting(
+        None,
+        "the share of JPEGs for the GPU's fixed decoder (default: by the threads)",
+        SHARE,
+        free=True,
+        needs=REAL_DATA,
+    )
+    read_buffer_gb: float = setting(
+        2.0, "memory on each rank for blocks that were read ahead", POSITIVE, free=True, needs=REAL_DATA
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class WatchingSettings:
+    """Logs and validation"""
+
+    log_every: int = setting(10, "steps between log lines", POSITIVE, free=True)
+    val_data: tuple[str, ...] = setting((), "validation sets, each as SRC or NAME=SRC", free=True)
+    val_every: int = setting(1000, "steps between validations", POSITIVE, free=True, needs=VALIDATION)
+    template: tuple[str, ...] = setting((), "zero-shot prompts, with {} for the class", free=True, needs=VALIDATION)
+    tensorboard: bool = setting(True, "write RUN/tensorboard", free=True)
+    wandb_project: str | None = setting(None, "also log to this Weights & Biases project", free=True)
+    peak_tflops: float | None = setting(
+        None, "one device's peak, for MFU (default: known for common GPUs)", POSITIVE, free=True
+    )
+    profile: bool = setting(False, "write a trace of three steps to RUN/profile", free=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecoverySettings:
+    """Checkpoints and faults"""
+
+    checkpoint_every: int | None = setting(None, "steps between checkpoints", POSITIVE, free=True)
+    checkpoint_minutes: float = setting(30.0, "the longest time between checkpoints", POSITIVE, free=True)
+    keep_last: int = setting(3, "recent checkpoints to keep", POSITIVE, free=True)
+    keep_every: int | None = setting(
+        None, "save at multiples of this step, and keep those for good", POSITIVE, free=True
+    )
+    keep_best: int = setting(
+        1, "checkpoints to keep for their validation score", NOT_NEGATIVE, free=True, needs=VALIDATION
+    )
+    best_metric: str | None = setting(
+        None, "that score, as METRIC or SET/METRIC (default: the first set's loss)", free=True, needs=VALIDATION
+    )
+    resume_from: str | None = setting(None, "start a new run from another's checkpoint, with all its state", free=True)
+    skip_batches: int = setting(
+        0,
+        "global batches to pass over at that point",
+        NOT_NEGATIVE,
+        free=True,
+        needs=Needs("--resume-from", lambda c: c.resume_from),
+    )
+    allow_change: tuple[str, ...] = setting(
+        (), "settings that may differ from the checkpoint's, as in: lr train_data", free=True
+    )
+    new_schedule: bool = setting(
+        False, "begin the given schedule at the checkpoint, and run it until --steps", free=True
+    )
+    time_limit: float | None = setting(None, "save and exit 75 after this many minutes", POSITIVE, free=True)
+    hang_timeout: float = setting(900.0, "seconds without progress after which the job ends", POSITIVE, free=True)
+    max_restarts: int = setting(
+        0, "times to carry on from the last checkpoint after a rank dies or hangs", NOT_NEGATIVE, free=True
+    )
+    max_skipped_steps: int = setting(25, "non-finite steps in a row that stop the run", POSITIVE, free=True)
+    max_bad_share: float = setting(
+        0.1, "a greater share of unusable samples stops the run", SHARE, free=True, needs=REAL_DATA
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig(
+    JobSettings,
+    ModelSettings,
+    OptimizerSettings,
+    SourceSettings,
+    AugmentationSettings,
+    TuningSettings,
+    DeviceSettings,
+    SpeedSettings,
+    WatchingSettings,
+    RecoverySettings,
+):
+    """Train a model, or resume training it."""
+
+    def __post_init__(self) -> None:
+        for name in ("train_data", "val_data", "template"):
+            if isinstance(value := getattr(self, name), str):
+                object.__setattr__(self, name, (value,))
+        check_settings(self)
+        if self.steps and self.epochs:
+            raise InputError("give --steps or --epochs, not both")
+        if self.is_synthetic and not self.steps:
+            raise InputError("synthetic data has no epochs: give --steps")
+        if self.fsdp and self.optimizer == "adamw8bit":
+            raise InputError("--fsdp does not work with --optimizer adamw8bit; sharding already divides its memory")
+        if not 0 < self.crop_scale[0] <= self.crop_scale[1] or self.crop_ratio[0] > self.crop_ratio[1]:
+            raise InputError("--crop-scale and --crop-ratio each take a least value above 0 and then a greatest")
+
+    @property
+    def is_synthetic(self) -> bool:
+        return tuple(self.train_data) == (SYNTHETIC,)

@@ -1,0 +1,1 @@
+"""Towers of our own, and adapters for other libraries' models."""

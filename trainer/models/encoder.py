@@ -1,0 +1,122 @@
+"""The one face that every two-tower model shows to tasks, evaluation and export."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dali_pipe.errors import InputError
+from trainer.models.spec import ModelSpec
+from trainer.models.weights import fit_weights
+
+_BLOCK_LISTS = re.compile(r"(.*\.)?(resblocks|blocks|layers|layer\d*|block)")
+_MEDIA_PREFIXES = ("visual", "vision_model", "image_model", "audio")
+
+
+class Encoder(nn.Module):
+    """Wraps `net`, whose weights carry the names of the library that the model comes from."""
+
+    def __init__(self, spec: ModelSpec, net: nn.Module) -> None:
+        super().__init__()
+        self.spec = spec
+        self.net: Any = net
+
+    def encode_media(self, media: Any) -> Tensor:
+        """Projected features, not yet of unit length."""
+        raise NotImplementedError
+
+    def encode_text(self, tokens: Tensor, lengths: np.ndarray) -> Tensor:
+        raise NotImplementedError
+
+    def use_activation_checkpointing(self) -> None:
+        raise NotImplementedError
+
+    def use_patch_dropout(self, share: float) -> None:
+        raise InputError("--patch-dropout: this model's image tower has no patches to drop")
+
+    def expect_compilation(self) -> None:
+        """Keep the shapes that reach the blocks few."""
+
+    def prepare_for_lora(self) -> None:
+        """Make attention's projections linear layers, which is what PEFT can adapt."""
+
+    def training_flops(self, lengths: np.ndarray) -> float | None:
+        """Forward and backward arithmetic for a batch, if it depends on the captions' lengths."""
+        return None
+
+    def undecayed(self) -> set[str]:
+        return set(self.net.no_weight_decay()) if hasattr(self.net, "no_weight_decay") else set()
+
+    @property
+    def logit_scale(self) -> Tensor:
+        return self.net.logit_scale
+
+    @property
+    def logit_bias(self) -> Tensor | None:
+        return getattr(self.net, "logit_bias", None)
+
+    def logit_terms(self) -> tuple[Tensor, Tensor]:
+        """The factor and the offset that turn a cosine into a logit."""
+        scale, bias = self.logit_scale.reshape(()).exp(), self.logit_bias
+        return scale, torch.zeros_like(scale.detach()) if bias is None else bias.reshape(()).clone()
+
+    def weights(self) -> dict[str, Tensor]:
+        """Parameters and buffers, live, under their home library's names."""
+        fused = [name for name, module in self.net.named_modules() if getattr(module, "has_open_clip_keys", False)]
+        renamed = {f"{name}.qkv.{kind}": f"{name}.in_proj_{kind}" for name in fused for kind in ("weight", "bias")}
+        renamed |= {f"{name}.proj.{kind}": f"{name}.out_proj.{kind}" for name in fused for kind in ("weight", "bias")}
+        weights, seen = {}, set()
+        for name, tensor in self.net.state_dict(keep_vars=True).items():
+            name = name.replace(".base_layer.", ".").replace(".default.weight", ".weight")
+            if id(tensor) not in seen:  # tied weights count once
+                weights[renamed.get(name, name)] = tensor
+            seen.add(id(tensor))
+        return weights
+
+    def load_weights(self, stored: Mapping[str, Tensor], origin: str) -> None:
+        """Load strictly, resizing position tables where the input has grown or shrunk."""
+        aliases = set(self.net.state_dict()) - set(self.weights())
+        wanted = {name: tensor for name, tensor in self.weights().items() if name in stored or not self.is_new(name)}
+        with torch.no_grad():
+            for name, tensor in fit_weights(
+                {k: v for k, v in stored.items() if k not in aliases}, wanted, origin
+            ).items():
+                wanted[name].copy_(tensor)
+
+    def is_new(self, name: str) -> bool:
+        return ".lora_" in name or name in self.spec.new
+
+    @staticmethod
+    def tower_of(name: str) -> str | None:
+        if name.startswith("logit_"):
+            return None
+        return "media" if name.startswith(_MEDIA_PREFIXES) else "text"
+
+    def named_blocks(self, tower: str) -> dict[str, nn.Module]:
+        """A tower's repeated units, from input to output."""
+        lists = {
+            name: module
+            for name, module in self.net.named_modules()
+            if _BLOCK_LISTS.fullmatch(name)
+            and isinstance(module, nn.ModuleList | nn.Sequential)
+            and self.tower_of(name) == tower
+        }
+        innermost = [name for name in lists if not any(other.startswith(f"{name}.") for other in lists)]
+        return {f"{name}.{child}": block for name in innermost for child, block in lists[name].named_children()}
+
+    def blocks(self, tower: str) -> list[nn.Module]:
+        return list(self.named_blocks(tower).values())
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for module in self.modules():  # a frozen batch norm must not drift either
+            if (
+                isinstance(module, nn.modules.batchnorm._BatchNorm)
+                and module.affine
+                and not module.weight.requires_grad
+            ):
+                module.eval()
+        return self

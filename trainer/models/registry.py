@@ -1,0 +1,121 @@
+"""From what --model says to a model, its tokenizer and its weights."""
+
+import copy
+import importlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dali_pipe.errors import InputError
+from dali_pipe.tokens import Tokenizer
+from trainer.checkpoint import Checkpoint, find_checkpoint
+from trainer.config import ModelSettings
+from trainer.models.encoder import Encoder
+from trainer.models.spec import ModelSpec
+
+
+def family_of(name: str) -> Any:
+    """A module with `resolve`, `resize`, `add_logit_bias`, `tokenizer`, `build` and `load_file`."""
+    return importlib.import_module(f"trainer.models.{name}_family")
+
+
+@dataclass
+class Blueprint:
+    """A model that is known but not yet built. Its weights are a file, a checkpoint, or nothing."""
+
+    spec: ModelSpec
+    weights: str | Checkpoint | None = None
+    averaged: bool = True  # take a checkpoint's moving average, if it has one
+
+    def tokenizer(self) -> Tokenizer:
+        return family_of(self.spec.family).tokenizer(self.spec)
+
+    def build(self) -> Encoder:
+        """The model with its weights. A checkpoint's adapters come merged unless the spec still asks for them."""
+        family = family_of(self.spec.family)
+        encoder = family.build(self.spec, from_scratch=self.weights is None)
+        if isinstance(self.weights, str):
+            family.load_file(encoder, self.weights)
+        elif self.weights is not None:
+            _load_checkpoint(encoder, self.weights, self.averaged)
+        return encoder
+
+
+def absolute_model_name(name: str) -> str:
+    """The same model from any working directory."""
+    scheme, colon, path = name.rpartition(":")
+    return f"{scheme}{colon}{os.path.abspath(path)}" if scheme != "hf-hub" and os.path.exists(path) else name
+
+
+def resolve_model(settings: ModelSettings) -> Blueprint:
+    name, pretrained = absolute_model_name(settings.model), settings.pretrained
+    if pretrained and os.path.isfile(pretrained):
+        pretrained = os.path.abspath(pretrained)
+    if os.path.isdir(name) and (Path(name) / "open_clip_config.json").exists():
+        name = f"local-dir:{name}"
+    elif (
+        os.path.isdir(name)
+        and (Path(name) / "preprocessor_config.json").exists()
+        and (Path(name) / "config.json").exists()
+    ):
+        name = f"transformers:{name}"
+    if os.path.isdir(name):
+        if pretrained:
+            raise InputError(f"--pretrained has no effect: {settings.model} brings its own weights")
+        checkpoint = find_checkpoint(Path(name))
+        blueprint, name = Blueprint(checkpoint.spec(), checkpoint), str(checkpoint.folder)
+        blueprint.spec.lora, blueprint.spec.new = None, []
+    else:
+        family = (
+            "transformers"
+            if name.startswith("transformers:")
+            else "rwkv"
+            if name.startswith(("RWKV-CLIP", "rwkv:"))
+            else "open_clip"
+        )
+        blueprint = Blueprint(*family_of(family).resolve(name, pretrained))
+    spec = blueprint.spec
+    spec.base = {"model": name, "pretrained": pretrained} if blueprint.weights else None
+    if settings.image_size:
+        if spec.modality != "image":
+            raise InputError("--image-size has no effect on an audio model")
+        spec.preprocess["size"] = settings.image_size
+    family_of(spec.family).resize(spec, settings.image_size, settings.context_length)
+    return blueprint
+
+
+def base_of(spec: ModelSpec) -> Blueprint:
+    """The pretrained model under a LoRA checkpoint's adapters."""
+    assert spec.base
+    try:
+        weights = resolve_model(ModelSettings(model=spec.base["model"], pretrained=spec.base["pretrained"])).weights
+    except InputError as error:
+        raise InputError(f"this LoRA run holds only adapters, and needs its base model. {error}") from error
+    return Blueprint(spec, weights)
+
+
+def _load_checkpoint(encoder: Encoder, checkpoint: Checkpoint, averaged: bool) -> None:
+    stored = checkpoint.weights(averaged)
+    spec = checkpoint.spec()
+    if spec.lora:
+        from trainer.models.lora import merged_weights
+
+        stored = merged_weights(adapted_model(copy.deepcopy(spec), stored))
+    owned = checkpoint.state["task_weights"]
+    encoder.load_weights({name: tensor for name, tensor in stored.items() if name not in owned}, str(checkpoint.folder))
+
+
+def adapted_model(spec: ModelSpec, adapters: dict[str, torch.Tensor]) -> Encoder:
+    """A LoRA checkpoint's base with its adapters in place."""
+    from trainer.models.lora import attach_adapters
+
+    encoder = base_of(spec).build()
+    attach_adapters(encoder)
+    weights = encoder.weights()
+    with torch.no_grad():
+        for name, tensor in adapters.items():
+            weights[name].copy_(tensor)
+    return encoder

@@ -1,0 +1,42 @@
+"""Everything about a model except its weights. It travels with them through checkpoints and exports."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+
+@dataclass
+class ModelSpec:
+    family: str  # the module that builds it: see `registry.family_of`
+    config: dict[str, Any]  # in the family's own terms
+    preprocess: dict[str, Any]  # fields of the modality's transform
+    modality: str = "image"
+    base: dict[str, Any] | None = None  # the pretrained weights that it started from
+    lora: dict[str, Any] | None = None
+    new: list[str] = field(default_factory=list)  # parameters that the base lacks
+    files: dict[str, bytes] = field(default_factory=dict, repr=False)  # the tokenizer's
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "files"}
+
+    def write_files(self, folder: Path) -> None:
+        for name, content in self.files.items():
+            (folder / name).write_bytes(content)
+
+    @contextlib.contextmanager
+    def as_folder(self) -> Iterator[Path]:
+        """The files on disk, for libraries that load only from there."""
+        with tempfile.TemporaryDirectory() as folder:
+            self.write_files(Path(folder))
+            yield Path(folder)
+
+
+def saved_files(*owners: Any) -> dict[str, bytes]:
+    """What the objects' `save_pretrained` methods write."""
+    with tempfile.TemporaryDirectory() as folder:
+        for owner in owners:
+            owner.save_pretrained(folder)
+        return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
