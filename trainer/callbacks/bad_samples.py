@@ -1,0 +1,63 @@
+"""Counting and listing the samples that were replaced, and stopping when they are too many."""
+
+import logging
+import math
+
+from dali_pipe.feed import BadSample
+from trainer.outcome import WRONG_INPUT
+from trainer.run import Callback, Run
+from trainer.run_folder import BAD_SAMPLES, json_line, read_lines
+
+log = logging.getLogger("daliclip")
+_WINDOW = 100_000  # draws that the share looks back on, so that weeks of good data cannot hide a bad patch
+_REMEMBERED = 1_000_000
+
+
+class BadSamples(Callback):
+    def on_start(self, run: Run) -> None:
+        self._found: list[tuple[int, BadSample]] = []
+        self._counted_until = run.step
+        self._bad = self._drawn = 0.0
+        listed = read_lines(run.folder / BAD_SAMPLES) if run.ranks.is_first else ()
+        self._listed = {hash((line["file"], line["key"])) for line in listed}
+        run.counts.setdefault("bad_samples", 0)
+
+    def on_step(self, run: Run) -> None:
+        self._found += [(run.step, bad) for batch in run.batches for bad in batch.bad]
+        if run.is_logging:
+            self.on_checkpoint(run)
+
+    def on_checkpoint(self, run: Run) -> None:
+        found = sorted(item for items in run.ranks.gather(self._found) for item in items)
+        drawn = (run.step - self._counted_until) * (run.config.global_batch_size or 0)
+        self._found, self._counted_until = [], run.step
+        kept = math.exp(-drawn / _WINDOW)
+        self._bad, self._drawn = self._bad * kept + len(found), self._drawn * kept + drawn
+        if not found:
+            return
+        path, example = run.folder / BAD_SAMPLES, found[0][1]
+        if not run.counts["bad_samples"]:
+            log.warning(
+                f"{example.file}: {example.key}: {example.reason}. Bad samples are replaced, and listed in {path}."
+            )
+        run.counts["bad_samples"] += len(found)
+        if run.ranks.is_first:
+            self._list(run, found)
+        # Three standard deviations of slack, so that an unlucky first batch does not stop a run.
+        expected = run.config.max_bad_share * self._drawn
+        if self._bad > expected + 3 * math.sqrt(expected * (1 - run.config.max_bad_share)):
+            run.request_stop(
+                WRONG_INPUT,
+                f"{self._bad / self._drawn:.1%} of recent samples are unusable, more than --max-bad-share "
+                f"{run.config.max_bad_share:g}; for example {example.file}: {example.key}: {example.reason}. The run is "
+                f"saved, and {path} lists them. Repair the data or raise the limit, then run the same command.",
+            )
+
+    def _list(self, run: Run, found: list[tuple[int, BadSample]]) -> None:
+        if len(self._listed) > _REMEMBERED:
+            self._listed.clear()
+        with open(run.folder / BAD_SAMPLES, "a", encoding="utf-8") as file:
+            for step, bad in found:
+                if (identity := hash((bad.file, bad.key))) not in self._listed:
+                    self._listed.add(identity)
+                    file.write(json_line({"step": step, **bad._asdict()}))

@@ -1,0 +1,152 @@
+"""Writing records to the console, JSON Lines, TensorBoard and Weights & Biases. These run on rank 0 only."""
+
+import contextlib
+import logging
+import os
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from dali_pipe.hashing import digest
+from trainer.evaluation.report import Report
+from trainer.extras import import_extra
+from trainer.outcome import NEEDS_ATTENTION
+from trainer.resume import settings_of
+from trainer.run import Callback, Run
+from trainer.run_folder import METRICS, VALIDATION, json_line
+
+log = logging.getLogger("daliclip")
+
+
+class Console(Callback):
+    """A progress bar on a terminal, and plain lines elsewhere. train.log gets the lines either way."""
+
+    _bar: tqdm | None = None
+
+    def on_start(self, run: Run) -> None:
+        layout = "{percentage:3.0f}% {bar:12} {n}/{total} {desc}"
+        self._bar = tqdm(total=run.steps, initial=run.step, disable=None, dynamic_ncols=True, bar_format=layout)
+
+    def on_step(self, run: Run) -> None:
+        if self._bar is not None:
+            self._bar.update()
+
+    def on_log(self, run: Run, record: dict[str, Any]) -> None:
+        rates = record["samples_per_s_rank"]
+        each = (
+            " ".join(f"{rate:,.0f}" for rate in rates) if len(rates) <= 8 else f"{min(rates):,.0f} to {max(rates):,.0f}"
+        )
+        parts = [
+            f"loss {record['loss']:.4f}",
+            f"{record['samples_per_s_total']:,.1f} samples/s" + (f" (ranks: {each})" if len(rates) > 1 else ""),
+            f"{timedelta(seconds=round(record['seconds_left']))} left",
+            f"lr {record['lr']:.2e}",
+            f"data wait {record['data_wait']:.0%}",
+            f"{record['memory_gb']:.1f} GB",
+            f"{record['tflops']:.3g} TFLOP/s" if record["mfu"] is None else f"MFU {record['mfu']:.1%}",
+        ]
+        parts += [f"loss scale {record['loss_scale']:g}"] if run.stepper.scaler.is_enabled() else []
+        parts += [f"slow rank {record['slow_rank']}"] if record["slow_rank"] is not None else []
+        has_bar = self._bar is not None and not self._bar.disable
+        if self._bar is not None and has_bar:
+            self._bar.set_description_str(" | ".join(parts))
+        log.info(" | ".join([f"step {run.step}/{run.steps}", *parts]), extra={"file_only": has_bar})
+
+    def on_validation(self, run: Run, name: str, report: Report) -> None:
+        log.info(f"step {run.step} {name}: {report.summary()}")
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+
+class JsonLines(Callback):
+    def on_log(self, run: Run, record: dict[str, Any]) -> None:
+        self._append(run, METRICS, record)
+
+    def on_validation(self, run: Run, name: str, report: Report) -> None:
+        self._append(run, VALIDATION, {"step": run.step, "set": name, **report.metrics})
+
+    def on_checkpoint(self, run: Run) -> None:
+        for name in (METRICS, VALIDATION):  # or a power cut could keep the checkpoint and lose the lines before it
+            if (run.folder / name).exists():
+                self._append(run, name, None)
+
+    def _append(self, run: Run, name: str, record: dict[str, Any] | None) -> None:
+        try:
+            with open(run.folder / name, "a", encoding="utf-8") as file:
+                if record is None:
+                    os.fsync(file.fileno())
+                else:
+                    file.write(json_line(record))
+        except OSError as error:
+            run.request_stop(NEEDS_ATTENTION, f"{run.folder / name}: could not be written: {error.strerror}")
+
+
+def _scalars(record: dict[str, Any]) -> dict[str, float]:
+    scalars = {
+        f"train/{name}": value for name, value in record.items() if isinstance(value, int | float) and name != "step"
+    }
+    return scalars | {f"samples_per_s/rank_{rank}": rate for rank, rate in enumerate(record["samples_per_s_rank"])}
+
+
+def _validation_scalars(name: str, report: Report) -> dict[str, float]:
+    return {f"{name}/{metric}": value for metric, value in report.metrics.items() if isinstance(value, int | float)}
+
+
+class TensorBoard(Callback):
+    _writer: Any = None
+
+    def on_start(self, run: Run) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        # Hides the steps that an interrupted attempt logged after its last checkpoint.
+        self._writer = SummaryWriter(run.folder / "tensorboard", purge_step=run.step + 1, flush_secs=20)
+
+    def on_log(self, run: Run, record: dict[str, Any]) -> None:
+        self._write(run, _scalars(record))
+
+    def on_validation(self, run: Run, name: str, report: Report) -> None:
+        self._write(run, _validation_scalars(name, report))
+        if report.picture and self._writer:
+            self._writer.add_image(f"{name}/examples", np.asarray(report.picture), run.step, dataformats="HWC")
+
+    def _write(self, run: Run, scalars: dict[str, float]) -> None:
+        try:
+            for tag, value in scalars.items() if self._writer else ():
+                self._writer.add_scalar(tag, value, run.step)
+        except OSError as error:
+            log.warning(f"TensorBoard logging has stopped: {error}")
+            self._writer = None
+
+    def close(self) -> None:
+        if self._writer:
+            with contextlib.suppress(OSError):
+                self._writer.close()
+
+
+class WeightsAndBiases(Callback):
+    def __init__(self) -> None:
+        self._wandb = import_extra("wandb", "wandb")
+        self._session: Any = None
+
+    def on_start(self, run: Run) -> None:
+        # The id follows from the folder, so every attempt at a run lands on the same page.
+        folder = run.folder.resolve()
+        self._session = self._wandb.init(
+            project=run.config.wandb_project, name=folder.name, id=digest(str(folder)), resume="allow", dir=folder
+        )
+        self._session.config.update(settings_of(run.config), allow_val_change=True)
+        self._session.define_metric("*", step_metric="step")
+
+    def on_log(self, run: Run, record: dict[str, Any]) -> None:
+        self._session.log(_scalars(record) | {"step": run.step})
+
+    def on_validation(self, run: Run, name: str, report: Report) -> None:
+        self._session.log(_validation_scalars(name, report) | {"step": run.step})
+
+    def close(self) -> None:
+        if self._session:
+            self._session.finish()

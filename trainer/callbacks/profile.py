@@ -1,0 +1,36 @@
+"""A trace of a few steps, for Perfetto or chrome://tracing."""
+
+import logging
+
+from torch import profiler
+
+from trainer.run import Callback, Run
+
+log = logging.getLogger("daliclip")
+_SKIPPED, _TRACED = 5, 3
+
+
+class Profile(Callback):
+    _profiler: profiler.profile | None = None
+
+    def on_start(self, run: Run) -> None:
+        def write(finished: profiler.profile) -> None:
+            folder = run.folder / "profile"
+            folder.mkdir(exist_ok=True)
+            finished.export_chrome_trace(str(folder / f"rank-{run.ranks.rank}.json.gz"))
+            costliest = "self_device_time_total" if run.ranks.device.type == "cuda" else "self_cpu_time_total"
+            (folder / f"rank-{run.ranks.rank}.txt").write_text(finished.key_averages().table(costliest, row_limit=40))
+            log.info(f"wrote a trace to {folder}")
+
+        skipped = max(0, min(_SKIPPED, run.steps - run.step - _TRACED - 1))
+        plan = profiler.schedule(wait=skipped, warmup=1, active=_TRACED, repeat=1)
+        self._profiler = profiler.profile(schedule=plan, on_trace_ready=write)
+        self._profiler.start()
+
+    def on_step(self, run: Run) -> None:
+        if self._profiler:
+            self._profiler.step()
+
+    def close(self) -> None:
+        if self._profiler:
+            self._profiler.stop()

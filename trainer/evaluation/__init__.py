@@ -1,0 +1,1 @@
+"""Scoring models: retrieval, zero-shot classification and validation loss."""

@@ -1,0 +1,119 @@
+"""Scoring a two-tower model on a set: retrieval and loss where it has captions, zero-shot where it has labels."""
+
+from array import array
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dali_pipe.batch import Batch
+from dali_pipe.errors import InputError
+from trainer.evaluation.embedding import embed_media, embed_shared_texts, gather_rows
+from trainer.evaluation.picture import matches_picture
+from trainer.evaluation.report import Evaluation, Report
+from trainer.evaluation.retrieval import Items, rank_of_first_match, recalls
+from trainer.evaluation.zero_shot import zero_shot
+from trainer.losses import Pairs, rank_loss
+from trainer.models.encoder import Encoder
+
+
+class Scored(NamedTuple):
+    """What scoring needs of a sample. Token ids are kept as bytes, a tenth of their size as lists."""
+
+    number: int
+    captions: list[bytes]
+    label: str | None
+    media_id: int
+    pair_id: int
+
+
+def scored_samples(batch: Batch) -> list[Scored]:
+    return [
+        Scored(
+            info.number,
+            [array("i", ids).tobytes() for ids in info.tokens],
+            next(iter(info.labels), None),
+            info.media_id,
+            info.pair_id,
+        )
+        for info in batch.info
+    ]
+
+
+@torch.no_grad()
+def evaluate_pairs(encoder: Encoder, evaluation: Evaluation, loss: str | None = None) -> Report:
+    parts, own = [], []
+    for batch in evaluation.batches():
+        parts.append(embed_media(encoder, batch.media, evaluation.precision))
+        own += scored_samples(batch)
+    samples = [sample for part in evaluation.ranks.gather(own) for sample in part]
+    report = score_embeddings(encoder, gather_rows(parts, evaluation), samples, evaluation, loss)
+    if not report.metrics:
+        raise InputError(f"{evaluation.dataset.sources[0]}: has neither captions nor labels to score against")
+    report.metrics |= evaluation.counts(len(samples))
+    return report
+
+
+@torch.no_grad()
+def score_embeddings(
+    encoder: Encoder, media: Tensor, samples: Sequence[Scored], evaluation: Evaluation, loss: str | None
+) -> Report:
+    # Rows that show the same image are one image.
+    first_rows: dict[int, int] = {}
+    for row, sample in enumerate(samples):
+        first_rows.setdefault(sample.media_id, row)
+    report = Report({})
+    if any(sample.captions for sample in samples):
+        report = _retrieval(encoder, media, samples, first_rows, evaluation, loss)
+    labelled = {row: label for row in first_rows.values() if (label := samples[row].label)}
+    if labelled:
+        report.metrics |= zero_shot(encoder, media, list(labelled), list(labelled.values()), evaluation)
+    return report
+
+
+def _retrieval(
+    encoder: Encoder,
+    media: Tensor,
+    samples: Sequence[Scored],
+    first_rows: dict[int, int],
+    evaluation: Evaluation,
+    loss: str | None,
+) -> Report:
+    def tensor(values: list[int]) -> Tensor:
+        return torch.tensor(values, device=media.device)
+
+    ranks, kind = evaluation.ranks, encoder.spec.modality
+    captioned = [sample for sample in samples if sample.captions]
+    owners = [(sample, number) for sample in captioned for number in range(len(sample.captions))]
+    distinct: dict[bytes, int] = {}
+    text_rows = [distinct.setdefault(sample.captions[number], len(distinct)) for sample, number in owners]
+    vectors = embed_shared_texts(encoder, [array("i", ids) for ids in distinct], evaluation)
+    # An image takes the pair id of its first row, and so do all of its captions.
+    pair_of = {media_id: samples[row].pair_id for media_id, row in first_rows.items()}
+    texts = Items(vectors, tensor(text_rows), tensor([pair_of[sample.media_id] for sample, _ in owners]))
+    shown = list(dict.fromkeys(sample.media_id for sample in captioned))
+    images = Items(
+        media, tensor([first_rows[media_id] for media_id in shown]), tensor([pair_of[media_id] for media_id in shown])
+    )
+
+    to_media = rank_of_first_match(texts, images, ranks, evaluation.beat)
+    metrics = recalls(f"{kind}_to_text", rank_of_first_match(images, texts, ranks, evaluation.beat))
+    metrics |= recalls(f"text_to_{kind}", to_media)
+
+    first_captions = {sample.media_id: distinct[sample.captions[0]] for sample in reversed(captioned)}
+    columns = vectors[tensor([first_captions[media_id] for media_id in shown])]
+    loss = loss or ("clip" if encoder.logit_bias is None else "siglip")
+    ids = images.pair_ids if loss == "multi-positive" else torch.arange(len(shown), device=media.device)
+    own = slice(len(shown) * ranks.rank // ranks.size, len(shown) * (ranks.rank + 1) // ranks.size)
+    total, factor = rank_loss(
+        loss, Pairs(media[images.rows[own]], columns, ids[own], ids, *encoder.logit_terms()), ranks
+    )
+    metrics["loss"] = ranks.sum([total.item() * factor])[0] / ranks.size
+
+    picture = None
+    if ranks.is_first and kind == "image":
+        queries = [(sample.number, number) for sample, number in owners]
+        numbers = [samples[row].number for row in images.rows.tolist()]
+        picture = matches_picture(evaluation, texts, queries, images, numbers, to_media)
+    return Report(metrics, picture)

@@ -1,0 +1,77 @@
+"""What an evaluation is given, and what it gives back."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from PIL import Image
+
+from dali_pipe.batch import Batch
+from dali_pipe.dataset import Dataset
+from dali_pipe.errors import InputError
+from dali_pipe.feed import BadSample
+from dali_pipe.loader import Loader
+from dali_pipe.tokens import Tokenizer
+from trainer.config import SourceSettings
+from trainer.data import make_transform
+from trainer.models.spec import ModelSpec
+from trainer.precision import Precision
+from trainer.ranks import Ranks
+
+
+@dataclass
+class Report:
+    metrics: dict[str, Any]
+    picture: Image.Image | None = None  # on rank 0
+
+    def summary(self) -> str:
+        return ", ".join(
+            f"{name} {value:.4f}" if isinstance(value, float) else f"{name} {value}"
+            for name, value in self.metrics.items()
+        )
+
+
+@dataclass
+class Evaluation:
+    """One pass over one set, divided among the ranks."""
+
+    dataset: Dataset
+    spec: ModelSpec
+    tokenizer: Tokenizer
+    settings: SourceSettings
+    ranks: Ranks
+    precision: Precision
+    batch_size: int
+    templates: Sequence[str] = ()
+    threads: int | None = None
+    watch: Callable[[Iterator[Batch]], Iterator[Batch]] = iter  # may show progress, or cut the pass short
+    beat: Callable[[], None] = lambda: None  # tells a watchdog that the work goes on
+    bad: list[BadSample] = field(default_factory=list)  # this rank's
+
+    def batches(self) -> Iterator[Batch]:
+        """This rank's usable samples, each once, in order. All ranks must go through to the end."""
+        ranks, usable = self.ranks, 0
+        loader = Loader(
+            self.dataset,
+            self.batch_size,
+            make_transform(self.spec, self.settings),
+            train=False,
+            device=ranks.device,
+            rank=ranks.rank,
+            world_size=ranks.size,
+            threads=self.threads or ranks.cores,
+        )
+        with contextlib.closing(iter(loader)) as batches:
+            for batch in self.watch(batches):
+                self.beat()
+                self.bad += batch.bad
+                usable += len(batch)
+                if len(batch):
+                    yield batch
+        if not ranks.sum([usable])[0]:
+            example = next(bad[0] for bad in ranks.gather(self.bad[:1]) if bad)
+            raise InputError(f"{example.file}: no usable samples. For example {example.key}: {example.reason}.")
+
+    def counts(self, samples: int) -> dict[str, int]:
+        return {"samples": samples, "bad_samples": len(self.dataset) - samples}

@@ -1,0 +1,142 @@
+"""Contrastive losses over the global batch, in tiles.
+
+A rank scores its own rows (media) against all columns (texts), once: the other direction needs only each column's
+log-sum-exp, which the ranks combine. Gradients come from their closed forms, so no tile outlives its turn.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from trainer.ranks import Ranks
+
+TILE_ELEMENTS = {"cpu": 1 << 22, "cuda": 1 << 25}
+
+
+class Pairs(NamedTuple):
+    """One rank's rows against all columns. Equal ids are positives."""
+
+    rows: Tensor
+    columns: Tensor
+    row_ids: Tensor
+    column_ids: Tensor
+    scale: Tensor
+    bias: Tensor
+
+    def tiles(self) -> Iterator[tuple[slice, Tensor]]:
+        width = max(1, TILE_ELEMENTS[self.rows.device.type] // max(1, len(self.rows)))
+        scaled = self.rows * self.scale
+        for start in range(0, len(self.columns), width):
+            span = slice(start, start + width)
+            yield span, scaled @ self.columns[span].T
+
+
+class _Gradients:
+    """Sums the tiles' gradients, leaving out the factor of the scale."""
+
+    def __init__(self, pairs: Pairs) -> None:
+        self.pairs = pairs
+        self.rows, self.columns = torch.zeros_like(pairs.rows), torch.zeros_like(pairs.columns)
+        self.bias = torch.zeros_like(pairs.bias)
+
+    def add(self, span: slice, by_logit: Tensor) -> None:
+        self.rows.addmm_(by_logit, self.pairs.columns[span])
+        self.columns[span].addmm_(by_logit.T, self.pairs.rows)
+
+
+def _sum_by_id(values: Tensor, ids: Tensor, wanted: Tensor, sorted_ids: Tensor) -> Tensor:
+    """For each wanted id, the sum of the values that have it. Shapes do not depend on the data, so nothing waits."""
+    sums = values.new_zeros(len(sorted_ids), *values.shape[1:])
+    return sums.index_add_(0, torch.searchsorted(sorted_ids, ids), values)[torch.searchsorted(sorted_ids, wanted)]
+
+
+def _softmax_loss(pairs: Pairs, ranks: Ranks, gradients: _Gradients | None) -> Tensor:
+    """Twice this rank's part of the summed loss."""
+    rows, columns = pairs.rows, pairs.columns
+    by_row = rows.new_full((len(rows),), -torch.inf)
+    by_column = rows.new_full((len(columns),), -torch.inf)
+    for span, logits in pairs.tiles():
+        by_row = torch.logaddexp(by_row, logits.logsumexp(1))
+        by_column[span] = logits.logsumexp(0)
+    by_column = all_gather(by_column[None], ranks).logsumexp(0)
+
+    # The positives' term is linear in the features, so it needs no tiles.
+    known = pairs.column_ids.sort().values
+    counts = _sum_by_id(torch.ones_like(by_column), pairs.column_ids, pairs.row_ids, known)[:, None]
+    positives = _sum_by_id(columns, pairs.column_ids, pairs.row_ids, known) / counts
+    if gradients:
+        for span, logits in pairs.tiles():
+            gradients.add(span, (logits - by_row[:, None]).exp_().add_(logits.sub_(by_column[span]).exp_()))
+        gradients.rows.sub_(positives, alpha=2)
+        gradients.columns.sub_(_sum_by_id(rows / counts, pairs.row_ids, pairs.column_ids, known), alpha=2)
+    return by_row.sum() + by_column.sum() / ranks.size - 2 * pairs.scale * (rows * positives).sum()
+
+
+def _sigmoid_loss(pairs: Pairs, gradients: _Gradients | None) -> Tensor:
+    total = pairs.rows.new_zeros(())
+    for span, logits in pairs.tiles():
+        positive = pairs.row_ids[:, None] == pairs.column_ids[span]
+        wrongness = torch.where(positive, -logits.add_(pairs.bias), logits)
+        total += F.softplus(wrongness, threshold=40).sum()
+        if gradients:
+            by_logit = torch.where(positive, -wrongness.sigmoid_(), wrongness)
+            gradients.add(span, by_logit)
+            gradients.bias += by_logit.sum()
+    return total
+
+
+def rank_loss(kind: str, pairs: Pairs, ranks: Ranks, gradients: _Gradients | None = None) -> tuple[Tensor, float]:
+    """A sum, and the factor that makes the ranks' mean of it the global loss."""
+    if kind == "siglip":
+        return _sigmoid_loss(pairs, gradients), ranks.size / len(pairs.columns)
+    return _softmax_loss(pairs, ranks, gradients), ranks.size / len(pairs.columns) / 2
+
+
+def all_gather(tensor: Tensor, ranks: Ranks) -> Tensor:
+    if ranks.size == 1:
+        return tensor
+    gathered = tensor.new_empty(ranks.size * len(tensor), *tensor.shape[1:])
+    dist.all_gather(list(gathered.chunk(ranks.size)), tensor.contiguous())
+    return gathered
+
+
+def _reduce_scatter(tensor: Tensor, ranks: Ranks) -> Tensor:
+    if ranks.size == 1:
+        return tensor
+    chunks = list(tensor.chunk(ranks.size))
+    own = torch.empty_like(chunks[0])
+    dist.reduce_scatter(own, chunks)
+    return own
+
+
+class _ContrastiveLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, media: Tensor, text: Tensor, scale: Tensor, bias: Tensor, ids: Tensor | None, kind: str, ranks: Ranks
+    ) -> Tensor:
+        columns = all_gather(text, ranks)
+        column_ids = torch.arange(len(columns), device=text.device) if ids is None else all_gather(ids, ranks)
+        pairs = Pairs(media, columns, column_ids.chunk(ranks.size)[ranks.rank], column_ids, scale, bias)
+        gradients = _Gradients(pairs)
+        total, factor = rank_loss(kind, pairs, ranks, gradients)
+        by_scale = (gradients.rows * media).sum()
+        by_text = _reduce_scatter(gradients.columns, ranks)
+        ctx.save_for_backward(gradients.rows.mul_(scale), by_text.mul_(scale), by_scale, gradients.bias)
+        ctx.factor = factor
+        return total * factor
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        return *(gradient * (upstream * ctx.factor) for gradient in ctx.saved_tensors), None, None, None
+
+
+def contrastive_loss(
+    kind: str, media: Tensor, text: Tensor, scale: Tensor, bias: Tensor, pair_ids: Tensor, ranks: Ranks
+) -> Tensor:
+    """This rank's loss. Averaged over ranks, it and the parameters' gradients are those of the one global loss."""
+    ids = pair_ids if kind == "multi-positive" else None
+    return _ContrastiveLoss.apply(media, text, scale, bias, ids, kind, ranks)

@@ -1,0 +1,19 @@
+"""How a run ends, and the exit status for each way."""
+
+from dataclasses import dataclass
+
+DONE = 0
+CRASHED = 1
+WRONG_INPUT = 2
+NEEDS_ATTENTION = 3  # running it again would not help: it diverged, or cannot save
+RUN_AGAIN = 75
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: int
+    message: str
+
+
+class CannotContinue(Exception):
+    """Nothing is wrong with the input, but somebody has to act. The message says how."""

@@ -1,0 +1,133 @@
+"""Spreading a task over the ranks. Both ways average the gradients and show the same whole tensors to a checkpoint."""
+
+import contextlib
+import gc
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from trainer.ranks import Ranks
+from trainer.tasks.task import Task
+
+
+class Replicated:
+    """DDP, or nothing at all on one rank."""
+
+    def __init__(self, task: Task, ranks: Ranks, bf16_gradients: bool) -> None:
+        self.task, self.ranks, self.bf16_gradients = task, ranks, bf16_gradients
+        self.module: nn.Module = task
+        self.wrap()
+
+    def wrap(self) -> None:
+        """Call again whenever other parameters have become trainable."""
+        if self.ranks.size == 1:
+            return
+        self.module = self.task
+        gc.collect()  # an earlier wrapper's hooks go with it
+        # Looking for unused parameters also stops DDP from rearranging its buckets after the first step. That would
+        # change the order of the sums, and so the last bits of a resumed run. On a GPU, overlap matters more.
+        self.module = DistributedDataParallel(
+            self.task,
+            broadcast_buffers=False,
+            gradient_as_bucket_view=True,
+            find_unused_parameters=self.ranks.device.type == "cpu",
+        )
+        if self.bf16_gradients:
+            self.module.register_comm_hook(self.ranks, _exchange_in_bf16)
+
+    def exchanging(self, enabled: bool) -> contextlib.AbstractContextManager:
+        if enabled or not isinstance(self.module, DistributedDataParallel):
+            return contextlib.nullcontext()
+        return self.module.no_sync()
+
+    def own_part(self, parameter: Tensor) -> Tensor:
+        return parameter
+
+    def gradient_norm(self, parameters: list[tuple[Tensor, Tensor]]) -> Tensor:
+        """The global norm. Each pair is a parameter and this rank's part of it."""
+        return _norm([own.grad for _, own in parameters if own.grad is not None], self.ranks.device)
+
+    def finish_backward(self, parameters: list[tuple[Tensor, Tensor]]) -> None:
+        """Leave the averaged gradients on this rank's parts."""
+
+    def whole(self, own: Tensor, parameter: Tensor) -> Tensor:
+        """Put together a tensor that is divided as `parameter` is. All ranks must call."""
+        return own
+
+    def divide(self, whole: Tensor, parameter: Tensor) -> Tensor:
+        return whole
+
+
+def _exchange_in_bf16(ranks: Ranks, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    # torch's own hook refuses gloo.
+    gradients = bucket.buffer()
+    exchange: Any = dist.all_reduce((gradients / ranks.size).bfloat16(), async_op=True)
+    return exchange.get_future().then(lambda done: gradients.copy_(done.value()[0]))
+
+
+def _norm(gradients: list[Tensor], device: torch.device) -> Tensor:
+    if device.type == "cpu" and gradients:  # a dot product is faster, and rounds less, than torch's norm kernel here
+        return torch.stack([torch.dot(flat := gradient.reshape(-1), flat) for gradient in gradients]).sum().sqrt()
+    return nn.utils.get_total_norm(gradients).to(device)
+
+
+def _is_sharded(parameter: Tensor) -> bool:
+    return hasattr(parameter, "to_local")
+
+
+class Sharded(Replicated):
+    """FSDP2. The optimizer works on plain local shards, so it is the same code as under DDP."""
+
+    def wrap(self) -> None:
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+        for tensor in self.task.state_dict().values():
+            dist.broadcast(tensor, 0)
+        mesh = dist.device_mesh.init_device_mesh(self.ranks.device.type, (self.ranks.size,))
+        policy = MixedPrecisionPolicy(
+            reduce_dtype=torch.bfloat16 if self.bf16_gradients else None, cast_forward_inputs=False
+        )
+        scalars = {parameter for parameter in self.task.parameters() if parameter.ndim == 0}  # FSDP cannot cut them
+        for module in (*self.task.blocks(), self.task):
+            fully_shard(module, mesh=mesh, mp_policy=policy, ignored_params=scalars, reshard_after_forward=True)
+
+    @contextlib.contextmanager
+    def exchanging(self, enabled: bool) -> Iterator[None]:
+        yield  # holding gradients back would keep them whole, which is the memory that sharding saves
+
+    def own_part(self, parameter: Any) -> Tensor:
+        return parameter.detach().to_local() if _is_sharded(parameter) else parameter
+
+    def finish_backward(self, parameters: list[tuple[Any, Tensor]]) -> None:
+        for parameter, own in parameters:
+            if parameter.grad is None:
+                continue
+            if _is_sharded(parameter):
+                own.grad, parameter.grad = parameter.grad.to_local() if own.numel() else None, None
+            else:
+                dist.all_reduce(parameter.grad.div_(self.ranks.size))
+
+    def gradient_norm(self, parameters: list[tuple[Tensor, Tensor]]) -> Tensor:
+        counted = [pair for pair in parameters if self.ranks.is_first or _is_sharded(pair[0])]
+        squared = super().gradient_norm(counted).square()
+        dist.all_reduce(squared)
+        return squared.sqrt()
+
+    def whole(self, own: Tensor, parameter: Any) -> Tensor:
+        if not _is_sharded(parameter) or own.ndim == 0:
+            return own
+        rows = -(-len(parameter) // self.ranks.size)
+        padded = own.new_zeros(self.ranks.size, rows, *own.shape[1:])
+        padded[self.ranks.rank, : len(own)] = own
+        dist.all_gather(list(padded), padded[self.ranks.rank].clone())
+        return padded.flatten(0, 1)[: len(parameter)]
+
+    def divide(self, whole: Tensor, parameter: Tensor) -> Tensor:
+        if not _is_sharded(parameter) or whole.ndim == 0:
+            return whole
+        rows = -(-len(whole) // self.ranks.size)
+        return whole[self.ranks.rank * rows : (self.ranks.rank + 1) * rows]

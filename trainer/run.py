@@ -1,0 +1,79 @@
+"""A run in progress: what the loop and its callbacks share."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from dali_pipe.batch import Batch
+from trainer.config import TrainConfig
+from trainer.data import TrainData
+from trainer.evaluation.report import Report
+from trainer.outcome import Outcome
+from trainer.ranks import Ranks
+from trainer.step import Stepper, StepResult
+from trainer.watchdog import Watchdog
+
+
+class Callback:
+    """Hooks run on every rank, in the order of the list, so they may use collectives."""
+
+    def on_start(self, run: "Run") -> None:
+        """`run.step` is 0, or the step that was resumed."""
+
+    def on_step(self, run: "Run") -> None:
+        """After every step. Reading `run.result` waits for the device, so do that only if `run.is_logging`."""
+
+    def on_log(self, run: "Run", record: dict[str, Any]) -> None:
+        """With a line of metrics.jsonl."""
+
+    def on_validation(self, run: "Run", name: str, report: Report) -> None:
+        """Once for each validation set."""
+
+    def on_checkpoint(self, run: "Run") -> None:
+        """Just before a checkpoint is taken: bring files and `run.counts` up to date."""
+
+    def on_end(self, run: "Run") -> None:
+        """After the last step, or a stop that the ranks agreed on."""
+
+    def close(self) -> None:
+        """Also after an error, so no collectives here."""
+
+
+@dataclass
+class Run:
+    config: TrainConfig  # with every open choice settled
+    ranks: Ranks
+    data: TrainData
+    stepper: Stepper
+    steps: int
+    step: int = 0
+    skipped_batches: int = 0  # how far the data is ahead of the step
+    flops_per_sample: float | None = None
+    counts: dict[str, float] = field(default_factory=dict)  # totals that checkpoints carry along
+    status: dict[str, Any] = field(default_factory=dict)  # rank 0's goes to status.json
+    callbacks: list[Callback] = field(default_factory=list)
+    watchdog: Watchdog = field(init=False)
+
+    batches: list[Batch] = field(default_factory=list)  # of the latest step
+    result: StepResult = field(init=False)
+    seconds_waited: float = 0.0  # for data
+    seconds_paused: float = 0.0  # for validation
+
+    # Any one rank may ask, at any time. All ranks learn of it before the next step.
+    stop_request: Outcome | None = None
+    save_request: bool = False
+    save_agreed: bool = False
+
+    def __post_init__(self) -> None:
+        self.watchdog = Watchdog(self.folder, self.ranks.rank, self.ranks.size, self.config.hang_timeout)
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.config.output)
+
+    @property
+    def is_logging(self) -> bool:
+        return self.step % self.config.log_every == 0 or self.step in (1, self.steps)
+
+    def request_stop(self, status: int, message: str) -> None:
+        self.stop_request = self.stop_request or Outcome(status, message)

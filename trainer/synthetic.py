@@ -1,0 +1,52 @@
+"""Made-up batches that cost nothing to produce, for measuring the step alone."""
+
+import itertools
+from collections.abc import Generator
+from typing import Any
+
+import numpy as np
+import torch
+
+from dali_pipe.batch import Batch, to_device
+from dali_pipe.hashing import below, uniform
+from dali_pipe.image_transform import ImageTransform
+from dali_pipe.tokens import TokenCodec, Tokenizer
+from trainer.models.spec import ModelSpec
+from trainer.ranks import Ranks
+
+
+def caption_lengths(positions: np.ndarray, context: int, seed: int = 0) -> np.ndarray:
+    """Like web captions: log-normal with a mean of 20 tokens, and about one in a hundred fills CLIP's context."""
+    normal = np.sqrt(-2 * np.log1p(-uniform(seed, 1, positions))) * np.cos(2 * np.pi * uniform(seed, 2, positions))
+    return np.clip(np.rint(np.exp(2.8 + 0.65 * normal)), 3, context).astype(np.int64)
+
+
+def synthetic_media(spec: ModelSpec, count: int, device: torch.device) -> Any:
+    generator = torch.Generator(device).manual_seed(0)
+    shape = ImageTransform(**spec.preprocess).shape
+    return torch.randn(count, *shape, 3, device=device, generator=generator).permute(0, 3, 1, 2)
+
+
+def synthetic_batch(
+    media: Any, codec: TokenCodec, positions: np.ndarray, lengths: np.ndarray, device: torch.device
+) -> Batch:
+    columns = np.arange(codec.context_length)
+    tokens = 300 + below(min(codec.vocab_size or 1000, 20_000) - 300, positions[:, None], columns)
+    tokens[columns >= lengths[:, None]] = codec.pad_id
+    tokens[np.arange(len(tokens)), lengths - 1] = codec.end_id
+    if codec.start_id is not None:
+        tokens[:, 0] = codec.start_id
+    return Batch(media, to_device(tokens, device), lengths, to_device(positions, device), positions)
+
+
+def synthetic_batches(
+    spec: ModelSpec, tokenizer: Tokenizer, ranks: Ranks, batch_size: int, global_batch_size: int, seed: int, start: int
+) -> Generator[Batch, None, None]:
+    codec, share = TokenCodec(tokenizer), global_batch_size // ranks.size
+    media = synthetic_media(spec, batch_size, ranks.device)
+    for step in itertools.count(start):
+        for offset in range(ranks.rank * share, (ranks.rank + 1) * share, batch_size):
+            positions = step * global_batch_size + offset + np.arange(batch_size)
+            yield synthetic_batch(
+                media, codec, positions, caption_lengths(positions, codec.context_length, seed), ranks.device
+            )

@@ -1,0 +1,87 @@
+"""Training two towers to agree: CLIP, SigLIP and multi-positive."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dali_pipe.batch import Batch
+from trainer.config import TrainConfig
+from trainer.data import TrainData
+from trainer.evaluation.pairs import evaluate_pairs
+from trainer.evaluation.report import Evaluation, Report
+from trainer.losses import contrastive_loss
+from trainer.models.encoder import Encoder
+from trainer.models.freezing import frozen_names
+from trainer.ranks import Ranks
+from trainer.tasks.task import Defaults, Outputs, Task
+
+MAX_LOGIT_SCALE = math.log(100)
+
+
+class Contrastive(Task):
+    couples_samples = True
+    needs_captions = True
+
+    def __init__(self, config: TrainConfig, encoder: Encoder, ranks: Ranks, facts: dict[str, Any]) -> None:
+        super().__init__(config, encoder, ranks, facts)
+        self._to_freeze = frozen_names(encoder, config)
+        self.begin_step(1)
+        if config.loss != "siglip" and encoder.logit_bias is not None:
+            encoder.logit_bias.requires_grad_(False)  # a softmax ignores it
+
+    @staticmethod
+    def defaults(config: TrainConfig, encoder: Encoder) -> Defaults:
+        loss = "clip" if encoder.logit_bias is None else "siglip"
+        if config.lora_rank:
+            return Defaults(loss, lr=1e-4, weight_decay=0.01)
+        return Defaults(loss, lr=1e-5 if encoder.spec.base else 5e-4, weight_decay=0.2)
+
+    @staticmethod
+    def learn_facts(config: TrainConfig, data: TrainData) -> dict[str, Any]:
+        return {"epoch_size": data.size}
+
+    def forward(self, batch: Batch) -> Outputs:
+        encoder = self.encoder
+        media = F.normalize(encoder.encode_media(batch.media).float(), dim=-1)
+        text = F.normalize(encoder.encode_text(batch.tokens, batch.lengths).float(), dim=-1)
+        return media, text, *encoder.logit_terms()
+
+    def loss(self, outputs: list[Outputs], batches: list[Batch]) -> Tensor:
+        media, text = (torch.cat([output[side] for output in outputs]) for side in (0, 1))
+        scale, bias = outputs[-1][2:]
+        pair_ids = torch.cat([batch.pair_ids for batch in batches])
+        return contrastive_loss(self.config.loss or "clip", media, text, scale, bias, pair_ids, self.ranks)
+
+    def evaluate(self, evaluation: Evaluation) -> Report:
+        return evaluate_pairs(self.encoder, evaluation, self.config.loss)
+
+    def begin_step(self, step: int) -> bool:
+        seen = (step - 1) * (self.config.global_batch_size or 0)
+        if not self._to_freeze or seen < self.config.freeze_after_epochs * self.facts["epoch_size"]:
+            return False
+        weights = self.encoder.weights()
+        for name in self._to_freeze:
+            weights[name].requires_grad_(False)
+        self._to_freeze = []
+        self.train(self.training)
+        return True
+
+    def end_step(self) -> None:
+        scale = self.encoder.logit_scale
+        if scale.requires_grad:
+            scale.clamp_(0, MAX_LOGIT_SCALE)
+
+    def observations(self) -> dict[str, float]:
+        scale: Any = self.encoder.logit_scale.detach()
+        return {"logit_scale": (scale.full_tensor() if hasattr(scale, "full_tensor") else scale).exp().item()}
+
+    def chance_loss(self) -> float | None:
+        size = self.config.global_batch_size or 1
+        # The best that SigLIP can do blind is to give every pair the chance 1 / size.
+        return math.log(size) + ((1 - size) * math.log1p(-1 / size) if self.config.loss == "siglip" and size > 1 else 0)
+
+    def flops(self, batch: Batch) -> float | None:
+        return self.encoder.training_flops(batch.lengths)
