@@ -67,6 +67,7 @@ class Dataset:
         options: SourceOptions | None = None,
         index_dir: str | os.PathLike | None = None,
         *,
+        workers: int | None = None,
         fingerprint: str | None = None,
     ) -> None:
         self.sources = split_sources(sources)
@@ -81,7 +82,7 @@ class Dataset:
         self._adopt(self._read_catalogue())
         if fingerprint != self.fingerprint:
             with self._building():
-                self._refresh(indexer)
+                self._refresh(indexer, workers)
 
     def __len__(self) -> int:
         return self._firsts[-1]
@@ -146,7 +147,7 @@ class Dataset:
                 fcntl.lockf(stack.enter_context(open(self._catalogue.with_suffix(".lock"), "w")), fcntl.LOCK_EX)
             yield
 
-    def _refresh(self, indexer: Indexer) -> None:
+    def _refresh(self, indexer: Indexer, workers: int | None) -> None:
         listed, problems = [], []
         for number, source in enumerate(self.sources):
             found, missing = discover(source)
@@ -159,7 +160,7 @@ class Dataset:
             return path.name in present if present is not None else index_file.read_summary(path) is not None
 
         known: dict[Found, Summary | str] = {part.found: part.summary for part in self.parts if is_intact(part)}
-        known |= indexer.build_missing([found for _, found in listed if found not in known])
+        known |= indexer.build_missing([found for _, found in listed if found not in known], workers)
         report_problems(problems + [result for _, found in listed if isinstance(result := known[found], str)])
         parts = [
             Part(number, found, summary) for number, found in listed if isinstance(summary := known[found], Summary)

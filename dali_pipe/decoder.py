@@ -1,7 +1,7 @@
 """Running encoded batches through DALI, and surviving the samples that it fails on."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,18 +10,31 @@ from nvidia.dali import Pipeline, fn, types
 
 from dali_pipe.batch import Batch, to_device
 from dali_pipe.feed import EncodedBatch, FeedPlan
+from dali_pipe.screening import Bytes
+from dali_pipe.transform import Transform
 
 
-def define_pipeline(plan: FeedPlan, device: torch.device, threads: int, hardware_share: float) -> Pipeline:
+def define_pipeline(
+    transform: Transform, batch_size: int, train: bool, device: torch.device, threads: int, hardware_share: float
+) -> Pipeline:
     on_gpu = device.type == "cuda"
     # One batch at a time, so that a failure is known to be this batch's. The loader overlaps several decoders.
-    pipeline = Pipeline(plan.batch_size, threads, device.index if on_gpu else None, prefetch_queue_depth=1)
+    pipeline = Pipeline(batch_size, threads, device.index if on_gpu else None, prefetch_queue_depth=1)
     with pipeline:
         encoded = fn.external_source(name="encoded", dtype=types.UINT8, ndim=1, no_copy=not on_gpu)
         tokens = fn.external_source(name="tokens", dtype=types.INT64, ndim=1)
-        media = plan.transform.define_graph(encoded, on_gpu, plan.order is not None and plan.augment, hardware_share)
+        media = transform.define_graph(encoded, on_gpu, train, hardware_share)
         pipeline.set_outputs(*([media.gpu(), tokens.gpu()] if on_gpu else [media, tokens]))
     return pipeline
+
+
+def decode_screened(transform: Transform, screened: Sequence[tuple[Bytes, int, int]], threads: int = 1) -> Any:
+    """A few samples that are already in memory, as evaluation would see them, on the CPU."""
+    parameters = transform.parameters(np.array([item[1:] for item in screened]), None)
+    pipeline = define_pipeline(transform, len(screened), False, torch.device("cpu"), threads, 0)
+    encoded = [np.frombuffer(item[0], np.uint8) for item in screened]
+    media, _ = pipeline.run(encoded=encoded, tokens=np.zeros((len(screened), 1), np.int64), **parameters)
+    return transform.finish(torch.from_dlpack(media.as_tensor()).clone(), parameters)
 
 
 class Decoder:
@@ -36,7 +49,8 @@ class Decoder:
         redraw: Callable[[int, frozenset[int]], EncodedBatch],
     ) -> None:
         self._plan, self._device, self._redraw = plan, device, redraw
-        self._define = lambda: define_pipeline(plan, device, threads, hardware_share)
+        train = plan.order is not None and plan.augment
+        self._define = lambda: define_pipeline(plan.transform, plan.batch_size, train, device, threads, hardware_share)
         self._pipeline: Pipeline | None = None
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 

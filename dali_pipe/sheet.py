@@ -2,10 +2,13 @@
 
 import textwrap
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont, ImageOps
+
+from dali_pipe.errors import InputError
 
 _SIDE, _MARGIN, _LINE, _CHARACTERS = 144, 10, 15, 23
 
@@ -39,3 +42,11 @@ def draw_sheet(tiles: Sequence[Tile], columns: int, title: str, text_lines: int 
         for row, line in enumerate(lines):
             draw.text((x, y + (_SIDE + 3 if tile.image else 0) + row * _LINE), line, "black", font)
     return sheet
+
+
+def save_picture(picture: Image.Image, path: str) -> None:
+    try:
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        picture.save(path)
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path}: cannot be written as a picture: {error}") from error

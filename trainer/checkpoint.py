@@ -1,4 +1,4 @@
-"""A checkpoint on disk: a folder of safetensors files and state.json, which holds their checksums. Nothing is pickled."""
+"""A checkpoint on disk: safetensors files, and state.json with their checksums. Nothing is pickled."""
 
 import json
 import logging

@@ -13,6 +13,7 @@ RUN_AGAIN = 75
 class Outcome:
     status: int
     message: str
+    deliberate: bool = False  # somebody stopped it, so a scheduler should not start it again
 
 
 class CannotContinue(Exception):

@@ -75,5 +75,5 @@ class Run:
     def is_logging(self) -> bool:
         return self.step % self.config.log_every == 0 or self.step in (1, self.steps)
 
-    def request_stop(self, status: int, message: str) -> None:
-        self.stop_request = self.stop_request or Outcome(status, message)
+    def request_stop(self, status: int, message: str, deliberate: bool = False) -> None:
+        self.stop_request = self.stop_request or Outcome(status, message, deliberate)

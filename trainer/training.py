@@ -1,5 +1,6 @@
 """Training from start to end: take the run folder, assemble the run, and loop."""
 
+import dataclasses
 import logging
 import os
 import shutil
@@ -35,10 +36,10 @@ def train(config: TrainConfig, callbacks: Sequence[Callback] = ()) -> Outcome:
                 _prepare_folder(run)
             run.callbacks = standard_callbacks(run, callbacks)
             outcome = run_loop(run)
+            run.status["deliberate"] = outcome.deliberate
             if outcome.status == RUN_AGAIN:
-                outcome = Outcome(
-                    RUN_AGAIN, f"{outcome.message}; stopped at step {run.step}. The same command resumes."
-                )
+                message = f"{outcome.message}; stopped at step {run.step}. The same command resumes."
+                outcome = dataclasses.replace(outcome, message=message)
             log.info(outcome.message, extra={"file_only": outcome.status not in (DONE, RUN_AGAIN)})
             ending = {DONE: "finished", RUN_AGAIN: "stopped"}.get(outcome.status, "failed"), outcome.message
             return outcome
@@ -57,5 +58,10 @@ def _prepare_folder(run: Run) -> None:
     for leftover in (run.folder / run_folder.CHECKPOINTS).glob("partial-*"):
         shutil.rmtree(leftover, ignore_errors=True)
     shutil.rmtree(run.folder / "stalls", ignore_errors=True)
-    run.status |= {"step": run.step, "steps": run.steps, "job": os.environ.get("TORCHELASTIC_RUN_ID")}
+    run.status |= {
+        "step": run.step,
+        "steps": run.steps,
+        "job": os.environ.get("TORCHELASTIC_RUN_ID"),
+        "slurm_job": os.environ.get("SLURM_JOB_ID"),
+    }
     record_provenance(run)

@@ -1,4 +1,4 @@
-"""One file per format. Each has a function from a `Scan` to `Sample` records, and `scan_samples` picks it by content."""
+"""One file per format. Each turns a `Scan` into `Sample` records, and `scan_samples` picks one by content."""
 
 import gzip
 import zlib

@@ -10,7 +10,7 @@ from dali_pipe import storage
 IMAGE_SUFFIXES = frozenset(
     "jpg jpeg jpe jfif mpo png apng webp gif avif avifs bmp tif tiff ppm pgm pbm pnm jp2 j2k tga ico img image".split()
 )
-AUDIO_SUFFIXES = frozenset("wav flac ogg oga opus mp3 m4a".split())
+AUDIO_SUFFIXES = frozenset(["wav", "flac", "ogg", "oga", "opus", "mp3", "m4a"])
 MEDIA_SUFFIXES = IMAGE_SUFFIXES | AUDIO_SUFFIXES
 GZIP_MAGIC = b"\x1f\x8b"
 

@@ -38,7 +38,7 @@ class BadSamples(Callback):
         path, example = run.folder / BAD_SAMPLES, found[0][1]
         if not run.counts["bad_samples"]:
             log.warning(
-                f"{example.file}: {example.key}: {example.reason}. Bad samples are replaced, and listed in {path}."
+                f"{example.file}: {example.key}: {example.reason}. Bad samples are replaced; {path} lists them."
             )
         run.counts["bad_samples"] += len(found)
         if run.ranks.is_first:

@@ -19,7 +19,7 @@ class Interruptions(Callback):
 
     def on_start(self, run: Run) -> None:
         def ask_to_stop(number: int, frame: object) -> None:
-            run.request_stop(RUN_AGAIN, f"received {signal.Signals(number).name}")
+            run.request_stop(RUN_AGAIN, f"received {signal.Signals(number).name}", deliberate=number != signal.SIGUSR1)
 
         if threading.current_thread() is threading.main_thread():
             self._previous = {number: signal.signal(number, ask_to_stop) for number in STOP_SIGNALS}

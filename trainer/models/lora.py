@@ -14,9 +14,11 @@ from trainer.models.freezing import frozen_names
 
 # Attention's projections, as our towers, timm, Transformers, BERT and RWKV name them.
 _ATTENTION = (
-    "attn.qkv attn.proj q_proj k_proj v_proj out_proj query key value attention.output.dense "
-    "att.receptance att.key att.value att.output"
-).split()
+    *("attn.qkv", "attn.proj"),
+    *("q_proj", "k_proj", "v_proj", "out_proj"),
+    *("query", "key", "value", "attention.output.dense"),
+    *("att.receptance", "att.output"),
+)
 
 
 def _matches(layer: str, target: str) -> bool:

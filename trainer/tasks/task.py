@@ -104,7 +104,7 @@ class Task(nn.Module):
         return self.encoder.blocks("media") + self.encoder.blocks("text")
 
     def compile_blocks(self, cuda_graphs: bool) -> None:
-        # Blocks share their code, so each kind compiles once: per tower, for the pooled block, with and without gradient.
+        # Blocks share their code, so each kind compiles once: per tower, pooled or not, with gradient or not.
         torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 32)
         self.encoder.expect_compilation()
         for block in self.blocks():

@@ -1,0 +1,147 @@
+"""Writing any source as validated, pre-tokenized WebDataset shards."""
+
+import io
+import json
+import multiprocessing
+import os
+import tarfile
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from tqdm import tqdm
+
+from dali_pipe.dataset import Dataset
+from dali_pipe.errors import InputError
+from dali_pipe.feed import BadSample, describe_sample
+from dali_pipe.image_transform import ImageTransform
+from dali_pipe.processes import die_with_parent, usable_cores
+from dali_pipe.reader import Reader, Stored
+from dali_pipe.screening import plain_size
+from dali_pipe.sources.sidecars import PACK_FIELD, PACK_VERSION
+from dali_pipe.storage import atomic_write
+from dali_pipe.verify import Verified, verify
+
+_CHUNK = 64
+_SUFFIXES = {b"\xff": "jpg", b"\x89": "png", b"R": "webp"}
+
+
+@dataclass(frozen=True)
+class Packer:
+    """Shard n holds the usable samples of the nth stretch of the source, so shards are independent of each other."""
+
+    dataset: Dataset
+    folder: Path
+    transform: ImageTransform  # for its pixel limit, and to undo the normalisation of ready-made floats
+    shard_size: int
+    shorter_side: int | None
+    quality: int
+
+    def run(self, workers: int | None = None) -> tuple[int, int]:
+        """Write the shards that are missing. Returns how many samples were packed, and how many left out."""
+        self._claim_folder()
+        shards = range(-(-len(self.dataset) // self.shard_size))
+        missing = [number for number in shards if not self._report_path(number).exists()]
+        fork = multiprocessing.get_context("fork")
+        with ProcessPoolExecutor(workers or usable_cores(), fork, _start_worker, (self, os.getpid())) as pool:
+            try:
+                for _ in tqdm(
+                    pool.map(_write_in_worker, missing), "packing", len(missing), unit=" shards", disable=None
+                ):
+                    pass
+            finally:
+                pool.shutdown(cancel_futures=True)
+        bad = sum(len(self._report_path(number).read_bytes().splitlines()) for number in shards)
+        return len(self.dataset) - bad, bad
+
+    def _report_path(self, number: int) -> Path:
+        return self.folder / "left-out" / f"{number:06d}.jsonl"
+
+    def _claim_folder(self) -> None:
+        settings = {"shard_size": self.shard_size, "shorter_side": self.shorter_side, "quality": self.quality}
+        plan = {
+            "version": PACK_VERSION,
+            "source": self.dataset.fingerprint,
+            "max_pixels": self.transform.max_pixels,
+            **settings,
+        }
+        path = self.folder / "pack.json"
+        if path.exists() and json.loads(path.read_text()) != plan:
+            raise InputError(
+                f"{self.folder}: was packed from other data or with other settings. Choose another --output."
+            )
+        if not path.exists() and any(self.folder.glob("[!.]*")):
+            raise InputError(f"{self.folder}: is not empty. Choose another --output.")
+        with atomic_write(path) as file:
+            file.write(json.dumps(plan).encode())
+        for leftover in self.folder.glob(".*.tmp"):
+            leftover.unlink()
+        for report in (self.folder / "left-out").glob("*.jsonl"):  # a shard that was deleted is packed again
+            if not (self.folder / f"{report.stem}.tar").exists():
+                report.unlink()
+
+    def write_shard(self, number: int) -> None:
+        samples = range(len(self.dataset))[number * self.shard_size : (number + 1) * self.shard_size]
+        reader, needs_captions = Reader(self.dataset), self.dataset.total("captioned") > 0
+        bad: list[BadSample] = []
+        path = self.folder / f"{number:06d}.tar"
+        with atomic_write(path) as file, tarfile.open(fileobj=file, mode="w", format=tarfile.USTAR_FORMAT) as archive:
+            for start in samples[::_CHUNK]:
+                for sample, stored in enumerate(reader.read_range(start, min(start + _CHUNK, samples.stop)), start):
+                    result = verify(stored, self.transform.max_pixels, needs_captions)
+                    if isinstance(result, BadSample):
+                        bad.append(result)
+                        continue
+                    for suffix, data in self._members(sample, stored, result).items():
+                        member = tarfile.TarInfo(f"{sample:012d}.{suffix}")
+                        member.size = len(data)
+                        archive.addfile(member, io.BytesIO(data))
+        if len(bad) == len(samples):
+            path.unlink()
+        with atomic_write(self._report_path(number)) as file:  # last, because it marks the shard as done
+            file.writelines(json.dumps(item._asdict()).encode() + b"\n" for item in bad)
+
+    def _members(self, sample: int, stored: Stored, verified: Verified) -> dict[str, bytes]:
+        part, entry, data = stored
+        assert not isinstance(data, str)
+        info = describe_sample(self.dataset, sample, part, entry)
+        own = {"version": PACK_VERSION, "key": info.key, "media_id": str(info.media_id) if entry.media_id else None}
+        own |= {"tokenizer": self.dataset.tokenizer_fingerprint, "tokens": info.tokens}
+        fields = {"captions": info.captions, "labels": info.labels, PACK_FIELD: own}
+        fields |= {"pair_id": str(info.pair_id)} if entry.pair_id else {}
+        members = self._media(bytes(data), verified, part.found.path) | {"json": json.dumps(fields).encode()}
+        return members | ({"txt": info.captions[0].encode()} if info.captions else {})
+
+    def _media(self, data: bytes, verified: Verified, origin: str) -> dict[str, bytes]:
+        image = verified.content
+        if isinstance(image, np.ndarray):
+            pixels = image.transpose(1, 2, 0) * self.transform.std + self.transform.mean
+            if pixels.min() < -0.01 or pixels.max() > 1.01:
+                raise InputError(
+                    f"{origin}: its floats are not normalised as --model's are, so they cannot become images"
+                )
+            image, data = Image.fromarray(np.rint(255 * pixels.clip(0, 1)).astype(np.uint8)), b""
+        encoded = io.BytesIO()
+        if self.shorter_side and min(image.size) > self.shorter_side:
+            width, height = (round(side * self.shorter_side / min(image.size)) for side in image.size)
+            image.resize((width, height), Image.Resampling.BICUBIC).save(encoded, "JPEG", quality=self.quality)
+            return {"jpg": encoded.getvalue()}
+        if plain_size(data):
+            return {_SUFFIXES[data[:1]]: data}
+        image.save(encoded, "PNG")
+        return {"png": encoded.getvalue()}
+
+
+_worker_packer: Packer
+
+
+def _start_worker(packer: Packer, parent: int) -> None:
+    global _worker_packer
+    _worker_packer = packer
+    die_with_parent(parent)
+
+
+def _write_in_worker(number: int) -> None:
+    _worker_packer.write_shard(number)

@@ -1,0 +1,120 @@
+"""daliclip doctor: does this machine have what training needs?"""
+
+import shutil
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from PIL import Image
+
+from dali_pipe import Dataset, ImageTransform, Loader
+from dali_pipe.indexing import default_index_dir
+from launch.settings import DoctorSettings
+from trainer.export.check import probe_image
+from trainer.models.open_clip_files import clip_tokenizer
+from trainer.outcome import DONE, NEEDS_ATTENTION
+from trainer.ranks import Ranks, join_ranks
+
+_DALI_BUILD = "Install the DALI build for this driver: nvidia-dali-cuda120, or nvidia-dali-cuda130 in its place."
+
+
+class _Absent(Exception):
+    """Nothing is broken, but there is nothing to check."""
+
+
+def _driver(ranks: Ranks) -> str:
+    if not shutil.which("nvidia-smi"):
+        raise _Absent("no NVIDIA driver was found, so training will run on the CPU")
+    query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    version = subprocess.run(query, capture_output=True, text=True, check=True).stdout.split()[0]
+    if ranks.device.type != "cuda":
+        raise RuntimeError(f"driver {version} is there, but torch (built for CUDA {torch.version.cuda}) sees no GPU")
+    cards = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name(ranks.device)}"
+    return f"{version}, {cards}, torch for CUDA {torch.version.cuda}"
+
+
+def _decode(device: torch.device) -> tuple[np.ndarray, np.ndarray]:
+    """A JPEG through the real loader, and through Pillow, in grey levels."""
+    transform = ImageTransform(64, (0, 0, 0), (1 / 255,) * 3, resize_mode="squash")
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "images" / "probe.jpg"
+        path.parent.mkdir()
+        probe_image().save(path, quality=95)
+        dataset = Dataset(path.parent, clip_tokenizer(), index_dir=folder)
+        (batch,) = Loader(dataset, 1, transform, train=False, device=device)
+        expected = Image.open(path).resize((64, 64), Image.Resampling.BICUBIC)
+    return batch.media[0].permute(1, 2, 0).cpu().numpy(), np.asarray(expected)
+
+
+def _agreement(first: np.ndarray, second: np.ndarray, peer: str) -> str:
+    difference = float(np.abs(first - second).mean())
+    if not difference < 2:
+        raise RuntimeError(f"pixels differ from {peer} by {difference:.1f} grey levels")
+    return f"within {difference:.2f} grey levels of {peer}"
+
+
+def _cpu_decoding(ranks: Ranks) -> str:
+    import nvidia.dali
+
+    return f"DALI {nvidia.dali.__version__}, {_agreement(*_decode(torch.device('cpu')), 'Pillow')}"
+
+
+def _gpu_decoding(ranks: Ranks) -> str:
+    if ranks.device.type != "cuda":
+        raise _Absent("no GPU")
+    return _agreement(_decode(ranks.device)[0], _decode(torch.device("cpu"))[0], "the CPU")
+
+
+def _cache(ranks: Ranks) -> str:
+    folder = default_index_dir()
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryFile(dir=folder):
+        return f"{folder} is writable, {shutil.disk_usage(folder).free / 2**30:,.0f} GB free"
+
+
+def _collectives(ranks: Ranks) -> str:
+    if ranks.size == 1:
+        raise _Absent("one rank; use --nproc, or run this under srun or torchrun")
+    seconds = 0.0
+    for _ in range(3):
+        values = torch.full((1 << 24,), ranks.rank + 1.0, device=ranks.device)
+        started = time.perf_counter()
+        dist.all_reduce(values)
+        if not (values == ranks.size * (ranks.size + 1) / 2).all():
+            raise RuntimeError("all-reduce gave a wrong sum")
+        seconds = time.perf_counter() - started
+    return f"{dist.get_backend()} on {ranks.size} ranks sums 64 MB in {1000 * seconds:.1f} ms"
+
+
+_CHECKS: list[tuple[str, Callable[[Ranks], str], str]] = [
+    ("driver", _driver, "Check CUDA_VISIBLE_DEVICES, then update the driver or install a torch for an older CUDA."),
+    ("CPU decoding", _cpu_decoding, _DALI_BUILD),
+    ("GPU decoding", _gpu_decoding, f"{_DALI_BUILD} If pixels differ, try --hardware-decoder-share 0."),
+    ("index cache", _cache, "Point DALICLIP_INDEX_DIR at a folder that you can write to."),
+    (
+        "collectives",
+        _collectives,
+        "Run with NCCL_DEBUG=INFO, and name the network in NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME.",
+    ),
+]
+
+
+def run_doctor(settings: DoctorSettings) -> int:
+    ranks, status = join_ranks(), DONE
+    for name, check, advice in _CHECKS:
+        try:
+            result = "ok", check(ranks)
+        except _Absent as reason:
+            result = "-", str(reason)
+        except Exception as error:
+            result = "FAILED", f"on rank {ranks.rank}: {str(error).strip() or repr(error)}\n{advice}"
+        verdict, text = min(ranks.gather(result), key=lambda found: found[0] != "FAILED")
+        status = NEEDS_ATTENTION if verdict == "FAILED" else status
+        if ranks.is_first:
+            print(f"{name:<14}{verdict:<8}{text}", flush=True)
+    return status

@@ -1,0 +1,62 @@
+"""The commands that run a model."""
+
+from pathlib import Path
+
+from dali_pipe.errors import InputError
+from dali_pipe.sheet import save_picture
+from launch.exits import say_once
+from launch.settings import BottleneckSettings, EmbedSettings, EvalSettings, ExportSettings
+from trainer.config import TrainConfig
+from trainer.outcome import DONE, RUN_AGAIN
+from trainer.run_folder import json_line
+
+
+def run_train(config: TrainConfig) -> int:
+    from trainer.training import train
+
+    outcome = train(config)
+    if outcome.status not in (DONE, RUN_AGAIN):
+        say_once(f"error: {outcome.message}")
+    return outcome.status
+
+
+def run_eval(settings: EvalSettings) -> None:
+    from trainer.evaluation.standalone import prepare, warn_of_bad_samples
+
+    task, evaluation = prepare(settings, settings.template)
+    if settings.template and not evaluation.dataset.labels():
+        raise InputError(f"--template has no effect: {settings.data[0]} has no labels (see --label-column)")
+    report = task.evaluate(evaluation)
+    warn_of_bad_samples(evaluation)
+    if not evaluation.ranks.is_first:
+        return
+    print(json_line(report.metrics).strip() if settings.json else report.summary().replace(", ", "\n"))
+    if settings.picture:
+        if not report.picture:
+            raise InputError("--picture: there is nothing to draw without images and captions")
+        save_picture(report.picture, settings.picture)
+
+
+def run_embed(settings: EmbedSettings) -> None:
+    from trainer.evaluation.embedding_file import write_embeddings
+    from trainer.evaluation.standalone import prepare, warn_of_bad_samples
+
+    task, evaluation = prepare(settings)
+    rows = write_embeddings(task.encoder, evaluation, Path(settings.output))
+    warn_of_bad_samples(evaluation)
+    if evaluation.ranks.is_first:
+        print(f"wrote {rows:,} rows to {settings.output}")
+
+
+def run_export(settings: ExportSettings) -> None:
+    from trainer.export import export
+
+    difference = export(Path(settings.run), settings.format, Path(settings.output), settings.ema)
+    print(f"wrote {settings.output}; reloaded as {settings.format}, its embeddings differ by at most {difference:.1e}")
+
+
+def run_bottleneck(settings: BottleneckSettings) -> None:
+    from trainer.bottleneck import find_bottleneck
+
+    if report := find_bottleneck(settings, settings.seconds):
+        print(report)

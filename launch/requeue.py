@@ -1,0 +1,25 @@
+"""Whether a batch script should requeue a job that exited 75: python -m launch.requeue RUN MAX_IDLE exits 0 for yes."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+from trainer.run_folder import checkpoint_folders, read_lines, read_status
+
+
+def reason_not_to_requeue(run: Path, job: str, max_idle: int) -> str | None:
+    status = read_status(run)
+    if status.get("deliberate") and status.get("slurm_job") == job:
+        return "it was stopped on purpose"
+    path, step = run / "requeues.json", max(checkpoint_folders(run), default=0)
+    before = next(read_lines(path), {})
+    idle = before["idle"] + 1 if (before.get("job"), before.get("step")) == (job, step) else int(step == 0)
+    run.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps({"job": job, "step": step, "idle": idle}))
+    return f"{idle} allocations in a row ended without a new checkpoint" if idle > max_idle else None
+
+
+if __name__ == "__main__":
+    reason = reason_not_to_requeue(Path(sys.argv[1]), os.environ.get("SLURM_JOB_ID", ""), int(sys.argv[2]))
+    sys.exit(f"not requeueing: {reason}" if reason else 0)

@@ -1,0 +1,128 @@
+"""The settings of the commands other than `train`. Imports no torch."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from trainer.config import AugmentationSettings, SourceSettings, TrainConfig
+from trainer.evaluation.config import PassSettings
+from trainer.setting import NOT_NEGATIVE, POSITIVE, REQUIRED, Needs, Range, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class DemoSettings:
+    """Draw a small data set, train on it, and show what the model learned."""
+
+    output: str = setting("runs/demo", "the run folder")
+    steps: int = setting(1000, "the length of the run", POSITIVE)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataCommand(SourceSettings):
+    """The data"""
+
+    source: tuple[str, ...] = setting(REQUIRED, "files, folders, globs, brace patterns or URLs")
+    model: str = setting("ViT-B-32", "the model whose tokenizer and preprocessing apply")
+    context_length: int | None = setting(None, "another caption length, if training will use one", POSITIVE)
+
+
+@dataclass(frozen=True, kw_only=True)
+class InspectSettings(DataCommand, AugmentationSettings):
+    """Decode a source, and report its counts, sizes, caption lengths and problems."""
+
+    jsonl: bool = setting(False, "print a line for each usable sample, and the summary to standard error")
+    sheet: str | None = setting(None, "write a picture of augmented samples to this PNG file")
+    limit: int | None = setting(None, "decode only the first so many samples", POSITIVE)
+
+
+@dataclass(frozen=True, kw_only=True)
+class IndexSettings(DataCommand):
+    """Index and tokenize a source ahead of training. An interrupted call carries on where it was."""
+
+    workers: int | None = setting(None, "processes (default: one per core)", POSITIVE)
+    part: str | None = setting(None, "I/N: index only the Ith of N shares of the files, counting from 0")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PackSettings(DataCommand):
+    """Write a source as validated, pre-tokenized WebDataset shards. An interrupted call carries on where it was."""
+
+    output: str = setting(REQUIRED, "the folder for the shards")
+    shard_size: int = setting(10_000, "samples per shard", POSITIVE)
+    shorter_side: int | None = setting(None, "downsize larger images to this, as JPEG", POSITIVE)
+    quality: int = setting(
+        90,
+        "their JPEG quality",
+        Range("from 1 to 100", lambda value: 1 <= value <= 100),
+        needs=Needs("--shorter-side", lambda c: c.shorter_side),
+    )
+    workers: int | None = setting(None, "processes (default: one per core)", POSITIVE)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalSettings(PassSettings):
+    """Score a model: retrieval where the data has captions, and classification where it has labels."""
+
+    template: tuple[str, ...] = setting((), "zero-shot prompts, with {} for the class; several make an ensemble")
+    json: bool = setting(False, "print one JSON object")
+    picture: str | None = setting(None, "write a picture of examples to this PNG file")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbedSettings(PassSettings):
+    """Write the embeddings of a whole source, in its order."""
+
+    output: str = setting(REQUIRED, "the .npz file")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportSettings:
+    """Write a run's weights for another library, reload them there, and check the embeddings."""
+
+    run: str = setting(REQUIRED, "a run folder (its latest checkpoint), RUN/best, or a checkpoint")
+    format: Literal["open_clip", "transformers", "peft", "rwkv"] = setting(
+        REQUIRED, "peft keeps LoRA adapters apart; the others merge them"
+    )
+    output: str = setting(REQUIRED, "a new folder")
+    ema: bool = setting(True, "use the averaged weights, if the run has them")
+
+
+@dataclass(frozen=True, kw_only=True)
+class StatusSettings:
+    """Show a run's step, speed, time left and last checkpoint, and whether its job is alive."""
+
+    run: str = setting(REQUIRED, "the run folder")
+    json: bool = setting(False, "print one JSON object")
+
+
+@dataclass(frozen=True, kw_only=True)
+class BottleneckSettings(TrainConfig):
+    """Say whether a job is bound by storage, decoding, the model or communication. Takes the arguments of `train`."""
+
+    output: str = setting("", "accepted, so that a training command can be pasted; nothing is written")
+    seconds: float = setting(5.0, "how long to time each stage", POSITIVE)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SubmitSettings:
+    """Write a SLURM batch script for a training run, and submit it: daliclip submit [options] -- <train arguments>"""
+
+    nodes: int = setting(1, "nodes", POSITIVE)
+    gpus_per_node: int = setting(8, "GPUs on each; 0 trains on CPUs", NOT_NEGATIVE)
+    tasks_per_node: int | None = setting(None, "ranks on each (default: one per GPU)", POSITIVE)
+    cpus_per_task: int | None = setting(None, "cores for each rank (default: 8 with GPUs, else 1)", POSITIVE)
+    time: str = setting("24:00:00", "the time limit of one allocation")
+    partition: str | None = setting(None, "the partition")
+    account: str | None = setting(None, "the account")
+    job_name: str | None = setting(None, "default: the run folder's name")
+    sbatch: tuple[str, ...] = setting((), "more sbatch options without their dashes, as in: mem=0 qos=long")
+    signal_seconds: int = setting(180, "how long before the limit to save and requeue", POSITIVE)
+    max_idle_requeues: int = setting(3, "requeues in a row that bring no new checkpoint", NOT_NEGATIVE)
+    snapshot: bool = setting(False, "run from a copy of daliclip's code, safe from later edits")
+    dry_run: bool = setting(False, "print the script, and write and submit nothing")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DoctorSettings:
+    """Check the driver, DALI, decoding and collectives, and say what to fix."""
+
+    nproc: int | None = setting(None, "ranks for the collectives (default: one per GPU, or 2)", POSITIVE)

@@ -1,0 +1,126 @@
+"""Starting a node's ranks, passing signals on to them, and restarting them after a crash.
+
+torchrun would do, but it takes a saved stop for a failure, and kills ranks 30 seconds after a signal.
+"""
+
+import functools
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from dali_pipe.errors import InputError
+from dali_pipe.processes import STOP_SIGNALS, die_with_parent
+from launch.environment import Task, current_task, rank_variables
+from trainer.outcome import CRASHED, DONE, NEEDS_ATTENTION, RUN_AGAIN, WRONG_INPUT
+from trainer.run_folder import read_status
+
+_ORDERLY = (WRONG_INPUT, NEEDS_ATTENTION, RUN_AGAIN)
+_GRACE_SECONDS = 20
+
+
+def supervise_if_needed(arguments: list[str], settings: Any) -> int | None:
+    """The job's exit status, or None if this process is itself a rank and should get to work."""
+    os.environ.setdefault("DALICLIP_STARTED", str(time.time()))
+    children, restarts = settings.nproc or 1, getattr(settings, "max_restarts", 0)
+    if "DALICLIP_SUPERVISED" in os.environ:
+        return None
+    if "LOCAL_RANK" in os.environ:
+        if children > 1 or restarts:
+            raise InputError("--nproc and --max-restarts have no effect under torchrun; give torchrun its own")
+        return RUN_AGAIN if _was_stopped_before_restart(settings) else None
+    task = current_task()
+    if arguments[0] == "doctor" and not settings.nproc and task.count == 1:
+        children = len(list(Path("/proc/driver/nvidia/gpus").glob("*"))) or 2
+    if children == 1 and not restarts:
+        os.environ.update(rank_variables(task, 0, 1, task.port or 0) if task != Task() else {})
+        return None
+    return _Supervisor(arguments, task, children).run(restarts)
+
+
+def _was_stopped_before_restart(settings: Any) -> bool:
+    """torchrun restarts ranks that exit 75. They should not undo the stop."""
+    if not int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) or not getattr(settings, "output", None):
+        return False
+    status = read_status(Path(settings.output))
+    is_recent = time.time() - status.get("time", 0) < 300
+    return status.get("state") == "stopped" and is_recent and status.get("job") == os.environ.get("TORCHELASTIC_RUN_ID")
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+class _Supervisor:
+    def __init__(self, arguments: list[str], task: Task, children: int) -> None:
+        self._command = [sys.executable, "-P", "-m", "launch", *arguments]
+        self._task, self._count = task, children
+        self._children: list[subprocess.Popen] = []
+        self._signalled = False
+
+    def run(self, restarts: int) -> int:
+        previous = {number: signal.signal(number, self._pass_on) for number in STOP_SIGNALS}
+        try:
+            for attempt in range(1, restarts + 2):
+                status = self._attempt()
+                if status != CRASHED or attempt > restarts:
+                    break
+                print(f"restarting from the last checkpoint ({attempt} of {restarts})", file=sys.stderr)
+            return status
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+    def _pass_on(self, number: int, frame: object) -> None:
+        impatient = self._signalled and number == signal.SIGINT
+        self._signalled = True
+        for child in self._children:
+            child.send_signal(signal.SIGKILL if impatient else number)
+
+    def _attempt(self) -> int:
+        port, self._children = self._task.port or _free_port(), []
+        for child in range(self._count):
+            variables = rank_variables(self._task, child, self._count, port) | {"DALICLIP_SUPERVISED": "1"}
+            # In sessions of their own, so that Ctrl-C reaches each rank once, through this process.
+            bind = functools.partial(die_with_parent, os.getpid())
+            self._children.append(
+                subprocess.Popen(self._command, env=os.environ | variables, start_new_session=True, preexec_fn=bind)
+            )
+            if self._signalled:
+                self._children[-1].terminate()
+        statuses = self._wait()
+        for child in self._children:
+            child.kill()
+            child.wait()
+        if orderly := [status for status in _ORDERLY if status in statuses]:
+            return orderly[0]
+        if all(status == DONE for status in statuses):
+            return DONE
+        if self._signalled or any(status and -status in STOP_SIGNALS for status in statuses):
+            return RUN_AGAIN
+        for child, status in enumerate(statuses):
+            if status:
+                how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+                print(
+                    f"rank {self._task.number * self._count + child} on {socket.gethostname()} {how}", file=sys.stderr
+                )
+        return CRASHED
+
+    def _wait(self) -> list[int | None]:
+        """Until all ranks are done, one has crashed, or one has left in good order and the rest do not follow."""
+        deadline = None
+        while True:
+            statuses = [child.poll() for child in self._children]
+            crashed = any(status not in (None, DONE, *_ORDERLY) for status in statuses)
+            if None not in statuses or crashed or (deadline and time.monotonic() > deadline):
+                return statuses
+            if deadline is None and any(statuses):
+                # Ranks leave only once the checkpoint is on disk, so whoever remains has nothing to save.
+                deadline = time.monotonic() + _GRACE_SECONDS
+            time.sleep(0.05)

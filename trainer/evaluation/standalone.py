@@ -1,0 +1,67 @@
+"""Evaluating or embedding outside a training run."""
+
+import logging
+
+import torch
+from tqdm import tqdm
+
+from trainer.checkpoint import Checkpoint
+from trainer.config import TrainConfig
+from trainer.data import open_dataset
+from trainer.evaluation.config import PassSettings
+from trainer.evaluation.report import Evaluation
+from trainer.models.registry import Blueprint, resolve_model
+from trainer.precision import Precision
+from trainer.ranks import Ranks, join_ranks
+from trainer.resume import config_of
+from trainer.tasks import TASKS
+from trainer.tasks.task import Task
+
+log = logging.getLogger("daliclip")
+
+
+def prepare(settings: PassSettings, templates: tuple[str, ...] = ()) -> tuple[Task, Evaluation]:
+    """The model inside the task that it was trained for, and a pass over the data."""
+    ranks = join_ranks(settings.device)
+    blueprint = resolve_model(settings)
+    blueprint.averaged = settings.ema
+    if blueprint.weights is None:
+        log.warning(f"{settings.model} has random weights; give --pretrained, or a run folder as --model")
+    tokenizer = blueprint.tokenizer()
+    dataset = open_dataset(settings.data, tokenizer, blueprint.spec, settings, ranks)
+    torch.manual_seed(0)
+    task = _task(blueprint, settings, ranks).to(ranks.device).eval()
+    total = -(-len(dataset) // ranks.size // settings.batch_size)
+    return task, Evaluation(
+        dataset,
+        blueprint.spec,
+        tokenizer,
+        settings,
+        ranks,
+        Precision(settings.precision, ranks.device),
+        settings.batch_size,
+        templates,
+        threads=settings.decode_threads,
+        watch=lambda batches: iter(
+            tqdm(batches, total=total, unit=" batches", disable=None if ranks.is_first else True, leave=False)
+        ),
+    )
+
+
+def _task(blueprint: Blueprint, settings: PassSettings, ranks: Ranks) -> Task:
+    checkpoint = blueprint.weights
+    if not isinstance(checkpoint, Checkpoint):
+        config = TrainConfig(model=settings.model, train_data=settings.data, output="")
+        return TASKS[config.task](config, blueprint.build(), ranks, {"epoch_size": 0})
+    config = config_of(checkpoint)
+    task = TASKS[config.task](config, blueprint.build(), ranks, checkpoint.state["facts"])
+    stored, weights = checkpoint.weights(settings.ema), task.weights()
+    with torch.no_grad():
+        for name in checkpoint.state["task_weights"]:
+            weights[name].copy_(stored[name])
+    return task
+
+
+def warn_of_bad_samples(evaluation: Evaluation) -> None:
+    if bad := [item for items in evaluation.ranks.gather(evaluation.bad) for item in items]:
+        log.warning(f"left out {len(bad):,} bad sample(s), such as {bad[0].file}: {bad[0].key}: {bad[0].reason}")

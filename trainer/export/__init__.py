@@ -1,0 +1,43 @@
+"""Weights in the formats that people already load. Each format is a module with `write` and `reload`."""
+
+import importlib
+import tempfile
+from pathlib import Path
+
+import torch
+
+from dali_pipe.errors import InputError
+from trainer.checkpoint import find_checkpoint
+from trainer.export.check import Reference
+from trainer.models.registry import Blueprint, adapted_model
+
+
+def export(run: Path, format: str, output: Path, averaged: bool = True) -> float:
+    """Write, reload and compare; only then does `output` appear. Returns the greatest difference in embeddings."""
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise InputError(f"--output {output}: exists and is not an empty folder")
+    checkpoint = find_checkpoint(run)
+    spec = checkpoint.spec()
+    if format == "peft" and not spec.lora:
+        raise InputError(f"{run}: was not trained with --lora-rank, so it has no adapter. Choose another --format.")
+    blueprint = Blueprint(spec, checkpoint, averaged)
+    # The reference is the model as it was trained, so that a mistake in merging would show.
+    encoder = adapted_model(checkpoint.spec(), checkpoint.weights(averaged)) if spec.lora else blueprint.build()
+    reference = Reference(encoder, blueprint.tokenizer())
+    if spec.lora and format != "peft":
+        encoder = blueprint.build()
+
+    target = importlib.import_module(f"trainer.export.to_{format}")
+    output.absolute().parent.mkdir(parents=True, exist_ok=True)
+    with (
+        tempfile.TemporaryDirectory(prefix=f".{output.name}.", dir=output.absolute().parent) as scratch,
+        torch.no_grad(),
+    ):
+        folder = Path(scratch) / "export"
+        folder.mkdir()
+        target.write(encoder, folder)
+        difference = reference.compare(target.reload(folder, spec, reference.input))
+        for path in folder.iterdir():  # safetensors ignores the umask
+            path.chmod(folder.stat().st_mode & 0o666)
+        folder.replace(output)
+    return difference

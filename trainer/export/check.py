@@ -1,0 +1,75 @@
+"""Comparing an export, loaded by the library that it is meant for, with the model that it came from."""
+
+import io
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+
+from dali_pipe.decoder import decode_screened
+from dali_pipe.image_transform import CLIP_STD
+from dali_pipe.tokens import TokenCodec, Tokenizer
+from trainer.config import SourceSettings
+from trainer.data import make_transform
+from trainer.evaluation.embedding import embed_media, embed_tokens
+from trainer.models.encoder import Encoder
+from trainer.outcome import CannotContinue
+from trainer.precision import Precision
+from trainer.synthetic import synthetic_media
+
+TOLERANCE = 1e-4
+_PIXEL_TOLERANCE = 1.5  # mean grey levels: DALI and Pillow round differently
+CAPTIONS = [
+    "a harbor full of boats",
+    "",
+    "Two Tennis Courts, seen from above!",
+    "a very long caption about fields and roads " * 40,
+]
+
+
+def probe_image() -> Image.Image:
+    """Smooth and not square, so that a wrong crop or resize mode shows and resampling noise does not."""
+    coarse = np.random.default_rng(0).integers(0, 256, (5, 8, 3), np.uint8)
+    return Image.fromarray(coarse).resize((480, 300), Image.Resampling.BICUBIC)
+
+
+class Reloaded(NamedTuple):
+    """What the other library makes of `probe_image`, of the tensor it was given, and of `CAPTIONS`."""
+
+    pixels: Tensor | None
+    media: Tensor
+    text: Tensor
+
+
+class Reference:
+    def __init__(self, encoder: Encoder, tokenizer: Tokenizer) -> None:
+        cpu, codec = torch.device("cpu"), TokenCodec(tokenizer)
+        self.spec = encoder.spec
+        self.input = synthetic_media(encoder.spec, 2, cpu)
+        self._media = embed_media(encoder.eval(), self.input, Precision("fp32", cpu))
+        self._text = embed_tokens(
+            encoder, codec.encode(CAPTIONS), codec.context_length, codec.pad_id, Precision("fp32", cpu)
+        )
+
+    def compare(self, reloaded: Reloaded) -> float:
+        """The greatest difference between embeddings. Raises if it, or the preprocessing, is off."""
+        pairs = (("media", self._media, reloaded.media), ("text", self._text, reloaded.text))
+        differences = {name: (F.normalize(theirs, dim=-1) - ours).abs().max().item() for name, ours, theirs in pairs}
+        problems = [
+            f"its {name} embeddings differ by {value:.2g}"
+            for name, value in differences.items()
+            if not value <= TOLERANCE
+        ]
+        if reloaded.pixels is not None:
+            transform, encoded = make_transform(self.spec, SourceSettings()), io.BytesIO()
+            probe_image().save(encoded, "PNG")
+            ours = decode_screened(transform, [transform.screen(encoded.getvalue())])[0]
+            levels = 255 * max(self.spec.preprocess.get("std", CLIP_STD))
+            if ours.shape != reloaded.pixels.shape or (ours - reloaded.pixels).abs().mean() * levels > _PIXEL_TOLERANCE:
+                problems.append("it prepares images differently")
+        if problems:
+            raise CannotContinue(f"the export was discarded, because when reloaded {' and '.join(problems)}")
+        return max(differences.values())

@@ -1,0 +1,78 @@
+"""A folder that Transformers' AutoModel and AutoProcessor load."""
+
+from pathlib import Path
+from typing import Any
+
+from dali_pipe.errors import InputError
+from dali_pipe.image_transform import ImageTransform
+from trainer.export import clip_layouts
+from trainer.export.check import CAPTIONS, Reloaded, probe_image
+from trainer.models.encoder import Encoder
+from trainer.models.fast_clip import FastClip
+from trainer.models.open_clip_files import clip_tokenizer
+from trainer.models.spec import ModelSpec
+from trainer.models.transformers_family import library
+
+
+def write(encoder: Encoder, folder: Path) -> None:
+    spec = encoder.spec
+    if spec.family == "transformers":
+        encoder.net.save_pretrained(folder)
+        spec.write_files(folder)
+        return
+    transform = ImageTransform(**spec.preprocess) if isinstance(encoder, FastClip) else None
+    if transform is None or encoder.logit_bias is not None or transform.resize_mode == "longest":
+        lack = (
+            "towers like these"
+            if transform is None
+            else "padding resize"
+            if encoder.logit_bias is None
+            else "logit bias"
+        )
+        raise InputError(
+            f"Transformers' CLIP has no {lack}, so it cannot hold this model. Export it with --format {spec.family}."
+        )
+    transformers = library()
+    model = transformers.CLIPModel(transformers.CLIPConfig(**clip_layouts.config_to_transformers(spec.config)))
+    model.load_state_dict(clip_layouts.weights_to_transformers(spec.config, encoder.weights()))
+    model.save_pretrained(folder)
+
+    bpe = clip_tokenizer()
+    names = {"<start_of_text>": "<|startoftext|>", "<end_of_text>": "<|endoftext|>"}
+    vocabulary = {names.get(token, token): number for token, number in bpe.encoder.items()}
+    context = model.config.text_config.max_position_embeddings
+    square = dict(zip(("height", "width"), transform.shape, strict=True))
+    crops = transform.resize_mode == "shortest"
+    images = transformers.CLIPImageProcessor(
+        size={"shortest_edge": transform.shape[0]} if crops else square,
+        do_center_crop=crops,
+        crop_size=square,
+        resample=3 if transform.interpolation == "bicubic" else 2,
+        image_mean=list(transform.mean),
+        image_std=list(transform.std),
+    )
+    images.save_pretrained(folder)
+    transformers.CLIPTokenizer(vocab=vocabulary, merges=list(bpe.bpe_ranks), model_max_length=context).save_pretrained(
+        folder
+    )
+
+
+def embed_with(model: Any, processor: Any, media: Any) -> Reloaded:
+    length = model.config.text_config.max_position_embeddings
+    inputs = processor(
+        text=CAPTIONS,
+        images=probe_image(),
+        padding="max_length",
+        truncation=True,
+        max_length=length,
+        return_tensors="pt",
+    )
+    output = model.eval()(input_ids=inputs["input_ids"], pixel_values=media)
+    return Reloaded(inputs["pixel_values"][0], output.image_embeds, output.text_embeds)
+
+
+def reload(folder: Path, spec: ModelSpec, media: Any) -> Reloaded:
+    transformers = library()
+    return embed_with(
+        transformers.AutoModel.from_pretrained(folder), transformers.AutoProcessor.from_pretrained(folder), media
+    )
