@@ -89,7 +89,7 @@ class Decoder:
 
     def _failing(self, batch: EncodedBatch, suspects: np.ndarray) -> list[int]:
         """Bisect for the samples that DALI rejects."""
-        culprits = []
+        culprits: list[int] = []
         for half in np.array_split(suspects, min(2, len(suspects))):
             try:
                 self._run(batch, half)

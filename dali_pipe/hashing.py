@@ -37,7 +37,8 @@ def permute(items: np.ndarray, size: int, keys: np.ndarray) -> np.ndarray:
     pending = np.arange(len(items))
     # A Feistel network permutes a power of four; values that land outside go round again.
     while len(pending):
-        left, right = result[pending] >> half, result[pending] & mask
+        left: np.ndarray = result[pending] >> half
+        right: np.ndarray = result[pending] & mask
         for stage in range(6):
             left, right = right, left ^ (mix(keys[pending] + np.uint64(stage), right) & mask)
         result[pending] = (left << half) | right

@@ -20,7 +20,7 @@ WANTED_LANES = 1024
 # Sets up to this size get a plain shuffle: blocks would mix them poorly, and they stay in the page cache anyway.
 SMALL_SET = 8192
 _WEIGHT_UNITS = 1 << 20
-_EPOCH, _TURN, _LEAD, _ITEM, _ROTATION, _SOURCE, _REPLACEMENT = range(7)
+_EPOCH, _TURN, _LEAD, _ITEM, _ROTATION, _SOURCE, _REPLACEMENT, _BLOCK_TURN = range(8)
 
 
 class Draws(NamedTuple):
@@ -81,25 +81,36 @@ class Order:
             samples = permute(places, size, keys)
             return Draws(samples, samples, samples + 1, np.ones(len(samples), bool))
 
-        places, starts, stops = self._deal(size, places, keys)
+        lanes_per_slot = max(1, min(size // (2 * BLOCK * self.slots), -(-WANTED_LANES // self.slots)))
+        staggered = size >= 4 * BLOCK * lanes_per_slot * self.slots
+        places, starts, stops = self._deal(size, places, keys, lanes_per_slot, staggered)
         blocks = places // BLOCK
         starts, stops = np.maximum(starts, blocks * BLOCK), np.minimum(stops, (blocks + 1) * BLOCK)
+        whole = blocks < size // BLOCK
+        # Long lanes all begin with the end of a block. Turning such blocks makes that end any stretch of them.
+        turns = below(BLOCK, keys, _BLOCK_TURN, blocks) * (staggered & whole & (stops - starts < BLOCK))
+        seams = (blocks + 1) * BLOCK - turns
+        past = places >= seams
+        starts, stops = (
+            np.where(past, np.maximum(starts, seams), starts),
+            np.where(past, stops, np.minimum(stops, seams)),
+        )
         ends_run = places == stops - 1
         # Each run begins at a sample of its own, or data with a short period would line up across the batch.
         places = starts + (places - starts + below(BLOCK, keys, _ITEM, starts)) % (stops - starts)
 
-        whole = blocks < size // BLOCK
         stored_blocks = blocks.copy()
         stored_blocks[whole] = permute(blocks[whole], size // BLOCK, keys[whole])
         # The rotation gives each epoch other block boundaries.
-        samples = (places + (stored_blocks - blocks) * BLOCK + below(size, keys, _ROTATION)) % size
+        samples = (places + (stored_blocks - blocks - past) * BLOCK + turns + below(size, keys, _ROTATION)) % size
         starts, stops = samples - (places - starts), samples + (stops - places)
         wraps = (starts < 0) | (stops > size)
         return Draws(samples, np.where(wraps, samples, starts), np.where(wraps, samples + 1, stops), ends_run | wraps)
 
-    def _deal(self, size: int, places: np.ndarray, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _deal(
+        self, size: int, places: np.ndarray, keys: np.ndarray, lanes_per_slot: int, staggered: bool
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Map places in the epoch to places in the shuffled blocks, with the stretch that the lane is walking."""
-        lanes_per_slot = max(1, min(size // (2 * BLOCK * self.slots), -(-WANTED_LANES // self.slots)))
         lane_count = lanes_per_slot * self.slots
         full_rows, longer_lanes = divmod(size, lane_count)
         rows, columns = np.divmod(places, lane_count)
@@ -109,7 +120,7 @@ class Order:
         lengths = full_rows + (lanes < longer_lanes)
         starts = lanes * full_rows + np.minimum(lanes, longer_lanes)
         # Long lanes start a little way in, or they might all need their next block on the same step.
-        leads = below(BLOCK if full_rows >= 4 * BLOCK else 1, keys, _LEAD, lanes)
+        leads = below(BLOCK if staggered else 1, keys, _LEAD, lanes)
         wrapped = rows + leads >= lengths
         return (
             starts + (rows + leads) % lengths,

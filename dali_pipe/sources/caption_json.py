@@ -45,7 +45,7 @@ def _first_character(file: Any) -> str:
 
 
 def _coco(document: dict[str, Any]) -> list[Sample]:
-    captions = defaultdict(list)
+    captions: dict[Any, list[str]] = defaultdict(list)
     for annotation in document["annotations"]:
         captions[annotation["image_id"]] += texts(annotation["caption"])
     return [Sample(image["file_name"], image["file_name"], captions[image["id"]]) for image in document["images"]]

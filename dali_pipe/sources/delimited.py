@@ -68,9 +68,10 @@ def _find_header(scan: Scan, lines: list[str]) -> tuple[int, str, list[str]]:
 
 def _is_well_quoted(lines: Iterable[str], separator: str) -> bool:
     try:
-        # A field that holds both a line break and a separator is rows swallowed between two stray quotes.
+        # A cell with further lines that name files is rows swallowed between two stray quotes.
         rows = csv.reader(lines, delimiter=separator, strict=True)
-        return not any("\n" in cell and separator in cell for row in rows for cell in row)
+        later_lines = (line for row in rows for cell in row if "\n" in cell for line in cell.splitlines()[1:])
+        return not any(suffix(piece) in MEDIA_SUFFIXES for line in later_lines for piece in line.split(separator))
     except csv.Error:
         return False
 

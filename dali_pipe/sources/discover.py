@@ -6,7 +6,7 @@ import zlib
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from dali_pipe import storage
 from dali_pipe.errors import InputError
@@ -61,7 +61,7 @@ def _cut_split(source: str) -> tuple[str, str | None]:
 def _expand_braces(source: str) -> list[str]:
     try:
         return [source] if "{" not in source or storage.stat(source) else list(braceexpand(source, escape=False))
-    except UnbalancedBracesError:
+    except ValueError:
         raise InputError(f"{source}: its braces do not match") from None
 
 

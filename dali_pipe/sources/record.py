@@ -3,7 +3,7 @@
 import gzip
 import posixpath
 from dataclasses import dataclass, field
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from dali_pipe import storage
 
@@ -74,7 +74,7 @@ class Scan:
 
 class _GzipOwningItsFile(gzip.GzipFile):
     def close(self) -> None:
-        file = self.fileobj
+        file: Any = self.fileobj
         super().close()
         if file is not None:
             file.close()

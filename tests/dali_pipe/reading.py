@@ -1,0 +1,14 @@
+from dali_pipe import Dataset, SourceOptions
+from dali_pipe.reader import Reader
+from trainer.models.open_clip_files import clip_tokenizer
+
+
+def read(source, **options):
+    """Each sample's texts and its bytes, or the reason why it has none."""
+    dataset = Dataset(source, clip_tokenizer(), SourceOptions(**options))
+    stored = Reader(dataset).read_range(0, len(dataset))
+    return [(entry.texts(), data if isinstance(data, str) else bytes(data)) for _, entry, data in stored]
+
+
+def captions_of(source, **options):
+    return [texts.captions for texts, _ in read(source, **options)]
