@@ -25,7 +25,12 @@ _COLOURS = {
     "black": "#141414",
 }
 # The distances of each outline's corners from its centre, going round.
-_SHAPES = {"circle": [1] * 32, "triangle": [1.2] * 3, "diamond": [1.15, 0.7] * 2, "star": [1.2, 0.45] * 5}
+_SHAPES: dict[str, list[float]] = {
+    "circle": [1] * 32,
+    "triangle": [1.2] * 3,
+    "diamond": [1.15, 0.7] * 2,
+    "star": [1.2, 0.45] * 5,
+}
 _PLACES = {"top left": (0.3, 0.3), "top right": (0.7, 0.3), "bottom left": (0.3, 0.7), "bottom right": (0.7, 0.7)}
 _HELD_OUT, _DRAWINGS_PER_SCENE, _SIDE = 200, 6, 128
 _MODEL = {

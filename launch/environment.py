@@ -10,7 +10,7 @@ class Task(NamedTuple):
     """One process that srun started, or the only one."""
 
     number: int = 0
-    count: int = 1
+    total: int = 1
     local_number: int = 0
     local_count: int = 1
     address: str = "127.0.0.1"
@@ -53,7 +53,7 @@ def rank_variables(task: Task, child: int, children: int, port: int) -> dict[str
     """torchrun's variables for one of a task's ranks."""
     variables = {
         "RANK": task.number * children + child,
-        "WORLD_SIZE": task.count * children,
+        "WORLD_SIZE": task.total * children,
         "LOCAL_RANK": task.local_number * children + child,
         "LOCAL_WORLD_SIZE": task.local_count * children,
         "MASTER_ADDR": task.address,

@@ -34,7 +34,7 @@ def supervise_if_needed(arguments: list[str], settings: Any) -> int | None:
             raise InputError("--nproc and --max-restarts have no effect under torchrun; give torchrun its own")
         return RUN_AGAIN if _was_stopped_before_restart(settings) else None
     task = current_task()
-    if arguments[0] == "doctor" and not settings.nproc and task.count == 1:
+    if arguments[0] == "doctor" and not settings.nproc and task.total == 1:
         children = len(list(Path("/proc/driver/nvidia/gpus").glob("*"))) or 2
     if children == 1 and not restarts:
         os.environ.update(rank_variables(task, 0, 1, task.port or 0) if task != Task() else {})
@@ -95,9 +95,9 @@ class _Supervisor:
             if self._signalled:
                 self._children[-1].terminate()
         statuses = self._wait()
-        for child in self._children:
-            child.kill()
-            child.wait()
+        for process in self._children:
+            process.kill()
+            process.wait()
         if orderly := [status for status in _ORDERLY if status in statuses]:
             return orderly[0]
         if all(status == DONE for status in statuses):

@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -60,13 +60,13 @@ def find_bottleneck(config: TrainConfig, seconds: float) -> str | None:
         stages = {}
         if run.data.dataset:
             loader = run.data.loader(0, needs_captions=run.stepper.task.needs_captions)
-            stream: Iterator[Any]
+            stream: Any
             for name, stream in (("storage", Feed(loader.plan).batches(0)), ("decoding", iter(loader))):
                 # The warm-up drains what was prefetched. The loader then decodes what storage has just cached.
                 stages[name] = micro_batches * _seconds_each(
                     stream.__next__, ranks, seconds, 2 * config.prefetch + micro_batches
                 )
-                stream.close()  # type: ignore[attr-defined]
+                stream.close()
         stages["the model"] = together = _step_seconds(run, ranks, seconds, micro_batches)
         if ranks.size > 1:
             del run

@@ -35,9 +35,8 @@ def make_transform(
     spec: ModelSpec, settings: SourceSettings, augmentation: AugmentationSettings | None = None
 ) -> Transform:
     """The model's own preprocessing, with the user's augmentation when training."""
-    return ImageTransform(
-        **spec.preprocess | _shared_fields(augmentation, ImageTransform) | {"max_pixels": settings.max_pixels}
-    )
+    chosen = _shared_fields(augmentation, ImageTransform) | _shared_fields(settings, ImageTransform)
+    return ImageTransform(**spec.preprocess | chosen)
 
 
 def open_dataset(

@@ -18,14 +18,18 @@ TILE_ELEMENTS = {"cpu": 1 << 22, "cuda": 1 << 25}
 
 
 class Pairs(NamedTuple):
-    """One rank's rows against all columns. Equal ids are positives."""
+    """One rank's rows against all columns. Row i belongs with column `first + i`."""
 
     rows: Tensor
     columns: Tensor
-    row_ids: Tensor
-    column_ids: Tensor
+    first: int
+    ids: Tensor | None  # of the columns, where equal ids are positives too
     scale: Tensor
     bias: Tensor
+
+    @property
+    def own(self) -> slice:
+        return slice(self.first, self.first + len(self.rows))
 
     def tiles(self) -> Iterator[tuple[slice, Tensor]]:
         width = max(1, TILE_ELEMENTS[self.rows.device.type] // max(1, len(self.rows)))
@@ -35,7 +39,7 @@ class Pairs(NamedTuple):
             yield span, scaled @ self.columns[span].T
 
 
-class _Gradients:
+class Gradients:
     """Sums the tiles' gradients, leaving out the factor of the scale."""
 
     def __init__(self, pairs: Pairs) -> None:
@@ -54,7 +58,7 @@ def _sum_by_id(values: Tensor, ids: Tensor, wanted: Tensor, sorted_ids: Tensor) 
     return sums.index_add_(0, torch.searchsorted(sorted_ids, ids), values)[torch.searchsorted(sorted_ids, wanted)]
 
 
-def _softmax_loss(pairs: Pairs, ranks: Ranks, gradients: _Gradients | None) -> Tensor:
+def _softmax_loss(pairs: Pairs, ranks: Ranks, gradients: Gradients | None) -> Tensor:
     """Twice this rank's part of the summed loss."""
     rows, columns = pairs.rows, pairs.columns
     by_row = rows.new_full((len(rows),), -torch.inf)
@@ -64,32 +68,45 @@ def _softmax_loss(pairs: Pairs, ranks: Ranks, gradients: _Gradients | None) -> T
         by_column[span] = logits.logsumexp(0)
     by_column = all_gather(by_column[None], ranks).logsumexp(0)
 
-    # The positives' term is linear in the features, so it needs no tiles.
-    known = pairs.column_ids.sort().values
-    counts = _sum_by_id(torch.ones_like(by_column), pairs.column_ids, pairs.row_ids, known)[:, None]
-    positives = _sum_by_id(columns, pairs.column_ids, pairs.row_ids, known) / counts
     if gradients:
         for span, logits in pairs.tiles():
             gradients.add(span, (logits - by_row[:, None]).exp_().add_(logits.sub_(by_column[span]).exp_()))
+    return by_row.sum() + by_column.sum() / ranks.size - 2 * _positive_logits(pairs, gradients)
+
+
+def _positive_logits(pairs: Pairs, gradients: Gradients | None) -> Tensor:
+    """The sum over rows of their positives' mean logit. It is linear in the features, so it needs no tiles."""
+    rows, ids = pairs.rows, pairs.ids
+    if ids is None:
+        positives = pairs.columns[pairs.own]
+        if gradients:
+            gradients.columns[pairs.own].sub_(rows, alpha=2)
+    else:
+        known, own = ids.sort().values, ids[pairs.own]
+        counts = _sum_by_id(rows.new_ones(len(ids), 1), ids, own, known)
+        positives = _sum_by_id(pairs.columns, ids, own, known) / counts
+        if gradients:
+            gradients.columns.sub_(_sum_by_id(rows / counts, own, ids, known), alpha=2)
+    if gradients:
         gradients.rows.sub_(positives, alpha=2)
-        gradients.columns.sub_(_sum_by_id(rows / counts, pairs.row_ids, pairs.column_ids, known), alpha=2)
-    return by_row.sum() + by_column.sum() / ranks.size - 2 * pairs.scale * (rows * positives).sum()
+    return pairs.scale * (rows * positives).sum()
 
 
-def _sigmoid_loss(pairs: Pairs, gradients: _Gradients | None) -> Tensor:
+def _sigmoid_loss(pairs: Pairs, gradients: Gradients | None) -> Tensor:
     total = pairs.rows.new_zeros(())
     for span, logits in pairs.tiles():
-        positive = pairs.row_ids[:, None] == pairs.column_ids[span]
-        wrongness = torch.where(positive, -logits.add_(pairs.bias), logits)
+        wrongness = logits.add_(pairs.bias)
+        positives = wrongness.diagonal(pairs.first - span.start).neg_()  # a view, and empty in most tiles
         total += F.softplus(wrongness, threshold=40).sum()
         if gradients:
-            by_logit = torch.where(positive, -wrongness.sigmoid_(), wrongness)
+            by_logit = wrongness.sigmoid_()
+            positives.neg_()
             gradients.add(span, by_logit)
             gradients.bias += by_logit.sum()
     return total
 
 
-def rank_loss(kind: str, pairs: Pairs, ranks: Ranks, gradients: _Gradients | None = None) -> tuple[Tensor, float]:
+def rank_loss(kind: str, pairs: Pairs, ranks: Ranks, gradients: Gradients | None = None) -> tuple[Tensor, float]:
     """A sum, and the factor that makes the ranks' mean of it the global loss."""
     if kind == "siglip":
         return _sigmoid_loss(pairs, gradients), ranks.size / len(pairs.columns)
@@ -119,9 +136,9 @@ class _ContrastiveLoss(torch.autograd.Function):
         ctx: Any, media: Tensor, text: Tensor, scale: Tensor, bias: Tensor, ids: Tensor | None, kind: str, ranks: Ranks
     ) -> Tensor:
         columns = all_gather(text, ranks)
-        column_ids = torch.arange(len(columns), device=text.device) if ids is None else all_gather(ids, ranks)
-        pairs = Pairs(media, columns, column_ids.chunk(ranks.size)[ranks.rank], column_ids, scale, bias)
-        gradients = _Gradients(pairs)
+        ids = None if ids is None else all_gather(ids, ranks)
+        pairs = Pairs(media, columns, ranks.rank * len(media), ids, scale, bias)
+        gradients = Gradients(pairs)
         total, factor = rank_loss(kind, pairs, ranks, gradients)
         by_scale = (gradients.rows * media).sum()
         by_text = _reduce_scatter(gradients.columns, ranks)

@@ -23,7 +23,8 @@ def write_embeddings(encoder: Encoder, evaluation: Evaluation, output: Path) -> 
     scratch = Path(ranks.on_first(lambda: _make_scratch(output)))
     try:
         shapes = ranks.gather(_write_own_part(encoder, evaluation, scratch))
-        rows, width, key_length = sum(shape[0] for shape in shapes), *np.max(shapes, axis=0)[1:].tolist()
+        counts, widths, key_lengths = zip(*shapes, strict=True)
+        rows, width, key_length = sum(counts), max(widths), max(key_lengths)
         if ranks.is_first:
             with atomic_write(output) as file, zipfile.ZipFile(file, "w") as archive:
                 key_type = f"<U{max(1, key_length)}"

@@ -104,10 +104,10 @@ def _retrieval(
     first_captions = {sample.media_id: distinct[sample.captions[0]] for sample in reversed(captioned)}
     columns = vectors[tensor([first_captions[media_id] for media_id in shown])]
     loss = loss or ("clip" if encoder.logit_bias is None else "siglip")
-    ids = images.pair_ids if loss == "multi-positive" else torch.arange(len(shown), device=media.device)
+    ids = images.pair_ids if loss == "multi-positive" else None
     own = slice(len(shown) * ranks.rank // ranks.size, len(shown) * (ranks.rank + 1) // ranks.size)
     total, factor = rank_loss(
-        loss, Pairs(media[images.rows[own]], columns, ids[own], ids, *encoder.logit_terms()), ranks
+        loss, Pairs(media[images.rows[own]], columns, own.start, ids, *encoder.logit_terms()), ranks
     )
     metrics["loss"] = ranks.sum([total.item() * factor])[0] / ranks.size
 

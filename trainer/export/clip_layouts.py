@@ -48,7 +48,7 @@ def _names(config: dict[str, Any]) -> Iterator[tuple[str, list[str]]]:
 
 
 def weights_to_transformers(config: dict[str, Any], weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    converted = {}
+    converted: dict[str, Tensor] = {}
     for ours, theirs in _names(config):
         tensor = weights[ours].T if ours in _TRANSPOSED else weights[ours]
         converted |= dict(zip(theirs, tensor.chunk(3) if len(theirs) == 3 else [tensor], strict=True))

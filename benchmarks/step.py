@@ -1,0 +1,149 @@
+"""The training step alone, on batches that are already on the device, beside open_clip's."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+
+from benchmarks.harness import Bench, Result, Side, alternate, best_of_each, seconds
+from benchmarks.photos import captions as made_up_captions
+from dali_pipe import Batch, Dataset
+from dali_pipe.batch import to_device
+from dali_pipe.hashing import below
+from dali_pipe.tokens import TokenCodec
+from trainer.assembly import assemble
+from trainer.callbacks.speed import peak_tflops
+from trainer.config import TrainConfig
+from trainer.models.open_clip_files import clip_tokenizer
+from trainer.ranks import join_ranks
+from trainer.synthetic import synthetic_media
+
+BATCH = {
+    "cpu": {"ViT-B-32": 32, "ViT-B-16": 16, "ViT-L-14": 4},
+    "cuda": {"ViT-B-32": 512, "ViT-B-16": 256, "ViT-L-14": 64},
+}
+# Takes the captions of several steps, and gives the samples per second over them and the FLOPs per sample.
+Steps = Callable[[list[list[str]]], tuple[float, float]]
+
+
+def ours(bench: Bench, model: str, compiled: bool) -> Steps:
+    size = BATCH[bench.device].get(model, 16)
+    config = TrainConfig(
+        model=model,
+        train_data=("synthetic",),
+        output=str(bench.scratch / "none"),
+        steps=10**6,
+        batch_size=size,
+        compile=compiled,
+    )
+    run = assemble(config, join_ranks(bench.device))
+    device, codec = run.ranks.device, TokenCodec(run.data.tokenizer)
+    images = synthetic_media(run.data.spec, size, device)
+
+    def steps(captions: list[list[str]]) -> tuple[float, float]:
+        numbers = np.arange(size)
+        batches = [
+            Batch(
+                images,
+                codec.tokenizer(texts).to(device),
+                np.array([len(ids) for ids in codec.encode(texts)]),
+                to_device(numbers, device),
+                numbers,
+            )
+            for texts in captions
+        ]
+
+        def work() -> None:
+            for batch in batches:
+                run.stepper.step([batch], 1)
+            bench.wait()
+
+        count = size * len(batches)
+        return count / seconds(work), sum(run.stepper.task.flops(batch) or 0 for batch in batches) / count
+
+    return steps
+
+
+def peer(bench: Bench, model: str, compiled: bool) -> Steps:
+    """What open_clip's trainer does in a step, with fused AdamW, and without the clipping that ours includes."""
+    import open_clip
+    from open_clip_train.optim import wd_param_groups
+
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.benchmark = True
+    net = open_clip.create_model(model, device=bench.device).train()
+    loss = open_clip.ClipLoss(local_loss=True, gather_with_grad=True, cache_labels=True)
+    optimizer = torch.optim.AdamW(wd_param_groups(net, 0.2), 2e-5, (0.9, 0.98), 1e-6, fused=True)
+    images = torch.randn(BATCH[bench.device][model], 3, 224, 224, device=bench.device)
+
+    def eager(tokens: torch.Tensor) -> torch.Tensor:
+        return loss(*net(images, tokens))
+
+    forward = torch.compile(eager) if compiled else eager
+
+    def steps(captions: list[list[str]]) -> tuple[float, float]:
+        batches = [clip_tokenizer()(texts).to(bench.device) for texts in captions]
+
+        def work() -> None:
+            for tokens in batches:
+                optimizer.zero_grad()
+                with torch.autocast(bench.device, torch.bfloat16, enabled=bench.on_gpu):
+                    value = forward(tokens)
+                value.backward()
+                optimizer.step()
+                with torch.no_grad():
+                    net.logit_scale.clamp_(0, math.log(100))
+            bench.wait()
+
+        return len(images) * len(batches) / seconds(work), 0.0
+
+    return steps
+
+
+def _caption_sets(bench: Bench, model: str, count: int) -> dict[str, list[str]]:
+    sets = {"captions of about 20 tokens": made_up_captions(count)}
+    if model == "ViT-B-32":
+        sets["all captions at 77 tokens"] = ["a " * 80] * count
+    if model == "ViT-B-32" and bench.captions:
+        dataset = Dataset(bench.captions, clip_tokenizer(), index_dir=bench.scratch)
+        entries = (entry for _, part in dataset.entries(0, min(len(dataset), 10**5)) for entry in part)
+        own = [caption for entry in entries for caption in entry.texts().captions]
+        sets["the given captions"] = [own[at] for at in below(len(own), np.arange(count))]
+    return sets
+
+
+def measure_step(bench: Bench, model: str) -> Iterator[Result]:
+    size, per_round = BATCH[bench.device][model], 10 if bench.on_gpu else 1
+    modes = {"eager": False} | ({"compiled": True} if bench.compile else {})
+    # Four copies of a large model would not fit on one card, and compiling is ours by default there.
+    variants = {
+        f"open_clip {mode}": (peer, on) for mode, on in modes.items() if on or model == "ViT-B-32" or not bench.compile
+    }
+    variants |= {f"ours {mode}": (ours, on) for mode, on in modes.items() if on == bench.compile or not bench.on_gpu}
+    with contextlib.ExitStack() as stack:
+        sides = {name: stack.enter_context(Side(build, bench, model, on)) for name, (build, on) in variants.items()}
+        for number, (label, texts) in enumerate(_caption_sets(bench, model, size * per_round * bench.rounds).items()):
+            rounds = np.array(texts, object).reshape(bench.rounds, per_round, size).tolist()
+            if bench.on_gpu or number == 0:  # all sides warm up, and compile, at once
+                for side in sides.values():
+                    side.begin(rounds[0])
+                for side in sides.values():
+                    side.result()
+            flops: list[float] = []
+
+            def timed(side: Side, turns: Iterator[list[list[str]]], flops: list[float] = flops) -> float:
+                rate, per_sample = side(next(turns))
+                flops += [per_sample] if per_sample else []
+                return rate
+
+            rates = alternate(
+                {name: functools.partial(timed, side, iter(rounds)) for name, side in sides.items()}, bench.rounds
+            )
+            tokens = np.mean([len(ids) for ids in TokenCodec(clip_tokenizer()).encode(texts)])
+            result = best_of_each(f"{model} step, {label}", rates, batch=size, mean_tokens=round(float(tokens), 1))
+            result.details["tflops"] = result.ours * float(np.mean(flops)) / 1e12
+            if peak := peak_tflops(torch.device(bench.device), "bf16"):
+                result.details["mfu"] = result.details["tflops"] / peak
+            yield result

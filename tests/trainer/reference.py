@@ -1,0 +1,80 @@
+"""The losses as plain formulas on the whole matrix, and fixed inputs for them."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from dali_pipe.batch import Batch
+from trainer.config import TrainConfig
+from trainer.models.registry import family_of, resolve_model
+from trainer.schedules import Schedule
+from trainer.step import Stepper
+from trainer.tasks.contrastive import Contrastive
+
+LENGTHS = np.array([2, 77, 9, 14, 3, 30, 12, 12, 5, 60, 8, 21, 4, 17, 11, 6])
+PAIR_IDS = torch.tensor([7, 1, 2, 7, 3, 4, 5, 5, 6, 7, 8, 9, 10, 1, 11, 12]) + 2**55
+
+
+def plain_loss(kind, images, texts, scale, bias, pair_ids):
+    logits = scale * images @ texts.T
+    same = (pair_ids[:, None] == pair_ids) if kind == "multi-positive" else torch.eye(len(logits), dtype=torch.bool)
+    same = same.to(logits)
+    if kind == "siglip":
+        return -F.logsigmoid((2 * same - 1) * (logits + bias)).sum() / len(logits)
+    targets = same / same.sum(1, keepdim=True)
+    return sum(-(targets * z.log_softmax(1)).sum(1).mean() for z in (logits, logits.T)) / 2
+
+
+def inputs(size=32):
+    chance = torch.Generator().manual_seed(1)
+    tokens = torch.randint(0, 50, (16, 77), generator=chance) * (torch.arange(77) < torch.tensor(LENGTHS)[:, None])
+    tokens[:, 0], tokens[1, 5], tokens[range(16), LENGTHS - 1] = 49406, 0, 49407
+    return torch.randn(16, 3, size, size, generator=chance), tokens
+
+
+def micro_batches(ranks, count):
+    images, tokens = inputs()
+    own = np.arange(16).reshape(ranks.size, count, -1)[ranks.rank]
+    return [
+        Batch(images[n].to(ranks.device), tokens[n].to(ranks.device), LENGTHS[n], PAIR_IDS[n].to(ranks.device), n)
+        for n in own
+    ]
+
+
+def make_stepper(model, ranks, loss="clip", **settings):
+    settings = {
+        "lr": 1e-2,
+        "weight_decay": 0.1,
+        "precision": "fp32",
+        "compile": False,
+        "schedule": "constant",
+        "warmup": 0,
+    } | settings
+    config = TrainConfig(model=model, train_data="unused", output="", loss=loss, global_batch_size=16, **settings)
+    blueprint = resolve_model(config)
+    if loss == "siglip":
+        family_of("open_clip").add_logit_bias(blueprint.spec)
+    torch.manual_seed(0)
+    encoder = blueprint.build()
+    if config.patch_dropout:
+        encoder.use_patch_dropout(config.patch_dropout)
+    if config.activation_checkpointing:
+        encoder.use_activation_checkpointing()
+    return Stepper(
+        config, Contrastive(config, encoder, ranks, {"epoch_size": 16}).to(ranks.device), ranks, Schedule(config, 10)
+    )
+
+
+def gradients(stepper):
+    whole = stepper.parallel.whole
+    return {
+        name: whole(torch.zeros_like(own) if own.grad is None else own.grad, stepper.weights[name]).cpu()
+        for name, own in stepper.trained.items()
+    }
+
+
+def assert_close(ours, theirs, tolerance=1e-4):
+    """Each tensor against its own size, so that a wrong scale on a small gradient shows."""
+    assert ours.keys() == theirs.keys()
+    for name, expected in theirs.items():
+        assert (ours[name] - expected).norm() <= tolerance * expected.norm() + 1e-7, name

@@ -1,0 +1,149 @@
+import numpy as np
+import open_clip
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch._dynamo.utils import counters
+from torch.utils.flop_counter import FlopCounterMode
+
+from dali_pipe.tokens import TokenCodec
+from tests.samples import TINY_MODEL, metrics, write_model
+from tests.trainer.reference import assert_close, gradients, make_stepper
+from trainer.config import ModelSettings, OptimizerSettings
+from trainer.models.fast_clip import FastClip
+from trainer.models.packing import pack
+from trainer.models.registry import resolve_model
+from trainer.ranks import Ranks
+from trainer.schedules import Schedule
+from trainer.synthetic import caption_lengths, synthetic_batch
+
+
+@given(st.lists(st.integers(1, 77), min_size=1, max_size=60), st.sampled_from([None, 80]))
+def test_packing_keeps_each_caption_whole_in_one_row(lengths, width):
+    packing = pack(np.array(lengths), width)
+    for caption, length in enumerate(lengths):
+        rows, columns = np.nonzero(packing.captions == caption)
+        assert len(set(rows)) == 1 and packing.positions[rows, columns].tolist() == list(range(length))
+        assert packing.ends[caption] == rows[0] * packing.captions.shape[1] + columns[-1]
+
+
+def test_packing_wastes_little():
+    lengths = caption_lengths(np.arange(512), 77)
+    assert 19 < lengths.mean() < 22 and lengths.max() == 77
+    assert pack(lengths, 80).captions.size < 1.02 * lengths.sum()
+
+
+@pytest.mark.parametrize("name", ["ViT-B-32", "ViT-B-16-quickgelu", "ViT-L-14", "ViT-H-14"])
+def test_plain_models_get_our_towers_with_open_clips_keys(name):
+    with torch.device("meta"):
+        ours, theirs = (
+            resolve_model(ModelSettings(model=name)).build(),
+            open_clip.CLIP(**open_clip.get_model_config(name)),
+        )
+    assert isinstance(ours, FastClip)
+    assert {k: v.shape for k, v in ours.weights().items()} == {k: v.shape for k, v in theirs.state_dict().items()}
+
+
+def test_initial_weights_are_distributed_as_open_clips(tmp_path):
+    wide = {name: TINY_MODEL[name] | {"width": 128} for name in ("vision_cfg", "text_cfg")}
+    model = write_model(tmp_path, TINY_MODEL | wide)
+    torch.manual_seed(0)
+    ours = resolve_model(ModelSettings(model=model)).build().weights()
+    for name, theirs in open_clip.create_model(model).state_dict().items():
+        assert ours[name].norm().item() == pytest.approx(
+            theirs.norm().item(), rel=0.25 if theirs.ndim == 1 else 0.06
+        ), name
+
+
+def made_up_batch(tokenizer, lengths):
+    images = torch.randn(len(lengths), 32, 32, 3, generator=torch.Generator().manual_seed(0)).permute(0, 3, 1, 2)
+    return synthetic_batch(
+        images, TokenCodec(tokenizer), np.arange(len(lengths)), np.array(lengths), torch.device("cpu")
+    )
+
+
+def test_counted_flops_are_those_really_done(tmp_path, tokenizer):
+    wide = {name: TINY_MODEL[name] | {"width": 256} for name in ("vision_cfg", "text_cfg")}
+    stepper, batch = make_stepper(write_model(tmp_path, TINY_MODEL | wide), Ranks()), made_up_batch(tokenizer, [20] * 8)
+    with FlopCounterMode(display=False) as counter:
+        stepper.backward([batch], 1)
+    assert stepper.task.flops(batch) == pytest.approx(counter.get_total_flops(), rel=0.05)
+
+
+def test_compiled_blocks_agree_and_do_not_recompile_for_other_caption_lengths(tiny_model, tokenizer, monkeypatch):
+    # Tracing is what decides recompiles, and generating C++ for it would add minutes.
+    compile_module = torch.nn.Module.compile
+    monkeypatch.setattr(
+        torch.nn.Module, "compile", lambda self, mode, **options: compile_module(self, backend="aot_eager", **options)
+    )
+    torch.compiler.reset()
+    counters.clear()
+    compiled, eager = (make_stepper(tiny_model, Ranks(), compile=choice) for choice in (True, False))
+    for longest in (5, 30, 77, 50):
+        batch = made_up_batch(tokenizer, np.linspace(3, longest, 24).astype(int))
+        for stepper in (compiled, eager):
+            stepper.optimizer.zero_grad()
+            stepper.backward([batch], 1)
+        assert_close(gradients(compiled), gradients(eager))
+    assert counters["stats"]["unique_graphs"] == 4  # each tower's inner block and pooling block
+
+
+OTHERS = {
+    "resnet": {"vision_cfg": {"image_size": 32, "layers": [1, 1, 1, 1], "width": 4, "head_width": 32}},
+    "timm, siglip style": {
+        "custom_text": True,
+        "init_logit_bias": -10,
+        "vision_cfg": {"image_size": 32, "timm_model_name": "test_convnext", "timm_pool": ""},
+        "text_cfg": TINY_MODEL["text_cfg"] | {"no_causal_mask": True, "pool_type": "last"},
+    },
+    "coca": {
+        "custom_text": True,
+        "vision_cfg": TINY_MODEL["vision_cfg"]
+        | {"attentional_pool": True, "attn_pooler_heads": 2, "attn_pooler_queries": 4, "output_tokens": True},
+        "text_cfg": TINY_MODEL["text_cfg"] | {"context_length": 20, "embed_cls": True, "output_tokens": True},
+        "multimodal_cfg": TINY_MODEL["text_cfg"] | {"context_length": 20, "layers": 1},
+    },
+}
+
+
+@pytest.mark.parametrize("change", OTHERS.values(), ids=OTHERS)
+def test_other_architectures_train_and_export(tmp_path, train, daliclip, change):
+    train(
+        "--lr", 1e-3, "--activation-checkpointing", model=write_model(tmp_path / "model", TINY_MODEL | change), steps=30
+    )
+    losses = [line["loss"] for line in metrics(tmp_path / "run")]
+    assert np.mean(losses[-5:]) < np.mean(losses[:5])
+    daliclip("export", tmp_path / "run", "--format", "open_clip", "--output", tmp_path / "out")
+    assert (
+        "cannot hold"
+        in daliclip("export", tmp_path / "run", "--format", "transformers", "--output", tmp_path / "no", expect=2).err
+    )
+
+
+def factors(**settings):
+    schedule = Schedule(OptimizerSettings(**settings), 100)
+    return [schedule.factor(step) for step in range(1, 101)]
+
+
+def test_schedules_equal_torchs_and_open_clips():
+    from open_clip_train.scheduler import const_lr_cooldown, cosine_lr
+
+    def optimizer():
+        return torch.optim.SGD([torch.zeros(1, requires_grad=True)], 1.0)
+
+    def walk(scheduler):
+        return [(scheduler.get_last_lr()[0], scheduler.optimizer.step(), scheduler.step())[0] for _ in range(100)]
+
+    schedulers = torch.optim.lr_scheduler
+    assert factors() == pytest.approx(walk(schedulers.OneCycleLR(optimizer(), 1.0, total_steps=100, pct_start=0.1)))
+    assert factors(schedule="restarts", warmup=0, restart_every=30) == pytest.approx(
+        walk(schedulers.CosineAnnealingWarmRestarts(optimizer(), 30))
+    )
+    assert factors(schedule="linear", warmup=0) == pytest.approx(walk(schedulers.LinearLR(optimizer(), 1, 0, 100)))
+    for warmup in (20, 0.2):
+        assert factors(schedule="cosine", warmup=warmup) == pytest.approx(
+            list(map(cosine_lr(optimizer(), 1.0, 20, 100), range(100)))
+        )
+    theirs = const_lr_cooldown(optimizer(), 1.0, 5, 100, 25)
+    assert factors(schedule="constant", warmup=5, cooldown=0.25) == pytest.approx(list(map(theirs, range(100))))
