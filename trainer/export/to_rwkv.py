@@ -1,0 +1,28 @@
+"""RWKV-CLIP's published layout: a bare state dict. The configuration beside it is for daliclip."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from dali_pipe.errors import InputError
+from trainer.config import ModelSettings
+from trainer.export.check import CAPTIONS, Reloaded
+from trainer.models.encoder import Encoder
+from trainer.models.registry import resolve_model
+from trainer.models.spec import ModelSpec
+
+
+def write(encoder: Encoder, folder: Path) -> None:
+    if encoder.spec.family != "rwkv":
+        raise InputError(f"this is not an RWKV-CLIP model. Export it with --format {encoder.spec.family}.")
+    torch.save({name: tensor.detach() for name, tensor in encoder.weights().items()}, folder / "model.pt")
+    (folder / "rwkv.json").write_text(json.dumps(encoder.spec.config, indent=2))
+
+
+def reload(folder: Path, spec: ModelSpec, media: Any) -> Reloaded:
+    blueprint = resolve_model(ModelSettings(model=f"rwkv:{folder / 'rwkv.json'}", pretrained=str(folder / "model.pt")))
+    encoder = blueprint.build().eval()
+    return Reloaded(None, encoder.encode_media(media), encoder.encode_text(blueprint.tokenizer()(CAPTIONS), np.empty(0)))
