@@ -63,7 +63,8 @@ def measure_end_to_end(bench: Bench) -> Iterator[Result]:
         options = (
             f"--model {MODEL} --dataset-type webdataset --dataset-resampled --train-num-samples 100000000 --epochs 1 "
             f"--batch-size {size} --workers {workers} --log-every-n-steps {every} --device {bench.device} "
-            f"--precision {'amp_bf16' if bench.on_gpu else 'fp32'} --opt-kwargs fused=True --local-loss --gather-with-grad"
+            f"--precision {'amp_bf16' if bench.on_gpu else 'fp32'} "
+            "--opt-kwargs fused=True --local-loss --gather-with-grad"
         ).split()
         places = [
             "--train-data",

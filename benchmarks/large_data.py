@@ -1,5 +1,6 @@
 """How reading and indexing behave at scale."""
 
+import functools
 import itertools
 import json
 import os
@@ -98,8 +99,9 @@ def _open_and_seek(source: Path, cache: Path, fingerprint: str | None) -> dict[s
         "samples": len(dataset),
     }
     seeks = {
-        step: round(float(np.median([seconds(lambda: feed.batch(step)) for _ in range(5)])), 4) for step in (0, 10**6)
-    }  # noqa: B023
+        step: round(float(np.median([seconds(functools.partial(feed.batch, step)) for _ in range(5)])), 4)
+        for step in (0, 10**6)
+    }
     return found | {"seconds_to_seek_to_step": seeks, "fingerprint": dataset.fingerprint}
 
 

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.jobs import Job, kill_tree, wait_until
-from trainer.run_folder import CHECKPOINTS, read_status
+from trainer.run_folder import CHECKPOINTS
 
 _STATEFUL = ("--patch-dropout", "0.25", "--ema-decay", "0.9", "--batch-size", "8")
 
@@ -33,17 +33,11 @@ def survive_kills(job: Job, kills: int) -> dict[str, Any]:
 
     for number in range(kills):
         with job.started("killed", "--checkpoint-every", "3", "--keep-last", "100") as process:
-            goal = (number + 1) * job.steps // (kills + 3)
-
-            def has_advanced(goal: int = goal, process: subprocess.Popen = process) -> bool:
-                status = read_status(job.folder / "killed")
-                return status.get("pid") == process.pid and len(job.metrics("killed")) > max(goal, seen)
-
-            seen = len(job.metrics("killed"))
+            goal = max((number + 1) * job.steps // (kills + 3), len(job.metrics("killed")) + 1)
             if number % 5 == 4:
                 time.sleep(chance.uniform(0.5, 6))  # most likely while it starts up
             else:
-                wait_until(has_advanced, process, lambda: job.log("killed"))
+                job.wait_for_step("killed", goal, process)
                 if number % 2:
                     time.sleep(chance.uniform(0, 0.05))
                 else:
@@ -114,6 +108,7 @@ def nodes(folder: Path, steps: int = 150) -> dict[str, Any]:
         def start(node: int) -> subprocess.Popen:
             launcher = [
                 *f"ip netns exec {hosts[node]} env GLOO_SOCKET_IFNAME=cable DALICLIP_CORES=1".split(),
+                "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1",  # as launch/scripts/several_nodes.sh explains
                 *(sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--max-restarts=5"),
                 *(
                     "--rdzv-backend=c10d",

@@ -16,7 +16,12 @@ from trainer.ranks import join_ranks
 
 def scan(r: Tensor, k: Tensor, v: Tensor, w: Tensor, u: Tensor) -> Tensor:
     """The definition: a state of keys by values, carried over the tokens once in each direction."""
-    tokens = list(zip(*(x.unbind(1) for x in (r[..., None, :], k[..., None], v[..., None, :], (-w.exp()).exp()[..., None])), strict=True))
+    tokens = list(
+        zip(
+            *(x.unbind(1) for x in (r[..., None, :], k[..., None], v[..., None, :], (-w.exp()).exp()[..., None])),
+            strict=True,
+        )
+    )
     y = (r * u * k).sum(-1, keepdim=True) * v
     for direction in (1, -1):
         state, outputs = r.new_zeros(len(r), *u.shape, u.shape[1]), []
@@ -46,22 +51,39 @@ def _named_pass(bench: Bench, name: str) -> tuple[float, float]:
 
 def measure_wkv(bench: Bench) -> Iterator[Result]:
     names = ["chunked", *["kernel"] * bench.on_gpu]
-    found = alternate({name: lambda name=name: in_fresh_process(_named_pass, bench, name) for name in ("scan", *names)}, bench.rounds)  # type: ignore[misc]
+    found = alternate(
+        {name: lambda name=name: in_fresh_process(_named_pass, bench, name) for name in ("scan", *names)}, bench.rounds
+    )  # type: ignore[misc]
     for name in names:
         for at, (what, unit) in enumerate((("time", "s"), ("memory", "MB"))):
             ours, peer = (statistics.median(values[at] for values in found[side]) for side in (name, "scan"))  # type: ignore[index]
-            yield Result(f"WKV ({name}) {what}, 16 x 196 tokens, against the scan", unit, ours, peer, lower_is_better=True)
+            yield Result(
+                f"WKV ({name}) {what}, 16 x 196 tokens, against the scan", unit, ours, peer, lower_is_better=True
+            )
 
     size, ranks = 128 if bench.on_gpu else 16, join_ranks(bench.device)
-    config = TrainConfig(model="RWKV-CLIP-B-32", train_data=("synthetic",), output=str(bench.scratch / "none"), steps=99, batch_size=size, compile=bench.compile)
+    config = TrainConfig(
+        model="RWKV-CLIP-B-32",
+        train_data=("synthetic",),
+        output=str(bench.scratch / "none"),
+        steps=99,
+        batch_size=size,
+        compile=bench.compile,
+    )
     run = assemble(config, ranks)
     batches = [next(run.data.batches(0))]
     run.stepper.step(batches, 1)
 
     def operators() -> float:
         towers = ((12, 49, 8, 80), (6, 77, 10, 64))
-        return sum(layers * _pass(bench, choose_wkv(ranks.device, shape[2]), size, *shape)[0] for layers, *shape in towers)
+        return sum(
+            layers * _pass(bench, choose_wkv(ranks.device, shape[2]), size, *shape)[0] for layers, *shape in towers
+        )
 
-    times = alternate({"wkv": operators, "step": lambda: seconds(lambda: (run.stepper.step(batches, 1), bench.wait()))}, bench.rounds)
+    times = alternate(
+        {"wkv": operators, "step": lambda: seconds(lambda: (run.stepper.step(batches, 1), bench.wait()))}, bench.rounds
+    )
     wkv, step = (statistics.median(values) for values in times.values())
-    yield Result("WKV's share of an RWKV-CLIP-B-32 step", "%", 100 * wkv / step, details={"batch": size, "step_seconds": step})
+    yield Result(
+        "WKV's share of an RWKV-CLIP-B-32 step", "%", 100 * wkv / step, details={"batch": size, "step_seconds": step}
+    )

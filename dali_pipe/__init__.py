@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from dali_pipe.audio_transform import AudioTransform
     from dali_pipe.batch import Batch
     from dali_pipe.dataset import Dataset
     from dali_pipe.errors import InputError, StorageError
@@ -11,9 +12,19 @@ if TYPE_CHECKING:
     from dali_pipe.loader import Loader
     from dali_pipe.sources.record import SourceOptions
 
-__all__ = ["Batch", "Dataset", "ImageTransform", "InputError", "Loader", "SourceOptions", "StorageError"]
+__all__ = [
+    "AudioTransform",
+    "Batch",
+    "Dataset",
+    "ImageTransform",
+    "InputError",
+    "Loader",
+    "SourceOptions",
+    "StorageError",
+]
 
 _HOMES = {
+    "AudioTransform": "audio_transform",
     "Batch": "batch",
     "Dataset": "dataset",
     "ImageTransform": "image_transform",

@@ -28,12 +28,16 @@ def define_pipeline(
     return pipeline
 
 
+def _graph_inputs(parameters: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    return {name: values for name, values in parameters.items() if not name.startswith("_")}
+
+
 def decode_screened(transform: Transform, screened: Sequence[tuple[Bytes, int, int]], threads: int = 1) -> Any:
     """A few samples that are already in memory, as evaluation would see them, on the CPU."""
     parameters = transform.parameters(np.array([item[1:] for item in screened]), None)
     pipeline = define_pipeline(transform, len(screened), False, torch.device("cpu"), threads, 0)
     encoded = [np.frombuffer(item[0], np.uint8) for item in screened]
-    media, _ = pipeline.run(encoded=encoded, tokens=np.zeros((len(screened), 1), np.int64), **parameters)
+    media, _ = pipeline.run(encoded=encoded, tokens=np.zeros((len(screened), 1), np.int64), **_graph_inputs(parameters))
     return transform.finish(torch.from_dlpack(media.as_tensor()).clone(), parameters)
 
 
@@ -82,7 +86,7 @@ class Decoder:
         outputs = pipeline.run(
             encoded=[data[ends[at] : ends[at + 1]] for at in chosen.tolist()],
             tokens=batch.tokens[batch.encoded_rows[chosen]],
-            **{name: values[chosen] for name, values in batch.parameters.items()},
+            **{name: values[chosen] for name, values in _graph_inputs(batch.parameters).items()},
         )
         self._pipeline = pipeline
         return outputs

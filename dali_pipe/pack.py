@@ -25,6 +25,7 @@ from dali_pipe.storage import atomic_write
 from dali_pipe.verify import Verified, verify
 
 _CHUNK = 64
+_AUDIO_SUFFIXES = {b"fLaC": "flac", b"OggS": "ogg", b"RIFF": "wav", b"RF64": "wav"}
 _SUFFIXES = {b"\xff": "jpg", b"\x89": "png", b"R": "webp"}
 
 
@@ -116,6 +117,8 @@ class Packer:
 
     def _media(self, data: bytes, verified: Verified, origin: str) -> dict[str, bytes]:
         image = verified.content
+        if image is None:
+            return {_AUDIO_SUFFIXES.get(data[:4], "mp3"): data}
         if isinstance(image, np.ndarray):
             pixels = image.transpose(1, 2, 0) * self.transform.std + self.transform.mean
             if pixels.min() < -0.01 or pixels.max() > 1.01:

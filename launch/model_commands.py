@@ -21,13 +21,17 @@ def run_train(config: TrainConfig) -> int:
 
 
 def run_eval(settings: EvalSettings) -> None:
-    from trainer.evaluation.standalone import prepare, warn_of_bad_samples
+    from trainer.evaluation.standalone import evaluate_under_noise, prepare
 
     task, evaluation = prepare(settings, settings.template)
     if settings.template and not evaluation.dataset.labels():
         raise InputError(f"--template has no effect: {settings.data[0]} has no labels (see --label-column)")
-    report = task.evaluate(evaluation)
-    warn_of_bad_samples(evaluation)
+    report = (
+        evaluate_under_noise(task, settings.generator, settings, evaluation)
+        if settings.generator
+        else task.evaluate(evaluation)
+    )
+    evaluation.warn_of_bad_samples()
     if not evaluation.ranks.is_first:
         return
     print(json_line(report.metrics).strip() if settings.json else report.summary().replace(", ", "\n"))
@@ -39,11 +43,11 @@ def run_eval(settings: EvalSettings) -> None:
 
 def run_embed(settings: EmbedSettings) -> None:
     from trainer.evaluation.embedding_file import write_embeddings
-    from trainer.evaluation.standalone import prepare, warn_of_bad_samples
+    from trainer.evaluation.standalone import prepare
 
     task, evaluation = prepare(settings)
     rows = write_embeddings(task.encoder, evaluation, Path(settings.output))
-    warn_of_bad_samples(evaluation)
+    evaluation.warn_of_bad_samples()
     if evaluation.ranks.is_first:
         print(f"wrote {rows:,} rows to {settings.output}")
 

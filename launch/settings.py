@@ -64,6 +64,7 @@ class EvalSettings(PassSettings):
 
     template: tuple[str, ...] = setting((), "zero-shot prompts, with {} for the class; several make an ensemble")
     json: bool = setting(False, "print one JSON object")
+    generator: str | None = setting(None, "also score under the noise of this perturbation run or AnyAttack checkpoint")
     picture: str | None = setting(None, "write a picture of examples to this PNG file")
 
 

@@ -10,16 +10,18 @@ import torch
 from dali_pipe.errors import InputError
 from trainer import layout
 from trainer.checkpoint import Checkpoint, find_checkpoint, latest_checkpoint
-from trainer.config import TrainConfig
+from trainer.config import AugmentationSettings, TrainConfig
 from trainer.data import TrainData
 from trainer.models.encoder import Encoder
 from trainer.models.registry import Blueprint, absolute_model_name, base_of, family_of, resolve_model
+from trainer.models.sync_norm import synchronise_batch_norm
 from trainer.precision import Precision
 from trainer.ranks import Ranks
 from trainer.rehearsal import largest_batch, rehearse
 from trainer.resume import check_resumable
 from trainer.run import Run
 from trainer.schedules import Schedule
+from trainer.setting import flag
 from trainer.step import Stepper
 from trainer.tasks import TASKS
 
@@ -51,12 +53,17 @@ def assemble(config: TrainConfig, ranks: Ranks) -> Run:
         weight_decay=decay if config.weight_decay is None else config.weight_decay,
     )
     task = kind(config, encoder, ranks, facts).to(ranks.device).train()
+    if not checkpoint:
+        task.initialise()
     fitting = largest_batch(task, tokenizer, precision, config.prefetch + 4) if config.batch_size == "auto" else None
     config = task.config = data.config = _settle_sizes(config, ranks, data.size, saved, fitting)
     assert config.steps
     schedule_start = check_resumable(config, data.fingerprint, checkpoint, is_fork) if checkpoint else 0
 
     flops = rehearse(task, tokenizer, precision)
+    if config.sync_batch_norm and ranks.size > 1:
+        synchronise_batch_norm(task)
+    task.prepare(data, precision)
     stepper = Stepper(config, task, ranks, Schedule(config, config.steps, schedule_start))
     run = Run(config, ranks, data, stepper, config.steps, flops_per_sample=flops)
     if checkpoint:
@@ -80,6 +87,10 @@ def _blueprint(config: TrainConfig, checkpoint: Checkpoint | None, ranks: Ranks)
         return base_of(spec) if spec.lora else Blueprint(spec, checkpoint, averaged=False)
     ranks.on_first(lambda: bool(ranks.size > 1 and resolve_model(config)))  # one rank downloads
     blueprint = resolve_model(config)
+    if blueprint.spec.modality == "audio":
+        image_only = [field for field in dataclasses.fields(AugmentationSettings) if field.name != "augment"]
+        if given := [field.name for field in image_only if getattr(config, field.name) != field.default]:
+            raise InputError(f"{flag(given[0])} has no effect on an audio model")
     if config.loss == "siglip":
         family_of(blueprint.spec.family).add_logit_bias(blueprint.spec)
         blueprint.spec.new = blueprint.spec.new if blueprint.weights else []

@@ -16,6 +16,9 @@ FP16 = Needs("--precision fp16 or auto", lambda c: c.precision in ("fp16", "auto
 LORA = Needs("--lora-rank", lambda c: c.lora_rank)
 VALIDATION = Needs("--val-data", lambda c: c.val_data)
 CONTRASTIVE = Needs("--task contrastive", lambda c: c.task == "contrastive")
+PROBE = Needs("--task probe", lambda c: c.task == "probe")
+PERTURBATION = Needs("--task perturbation", lambda c: c.task == "perturbation")
+TRAINS_ENCODER = Needs("a task that trains the encoder", lambda c: c.task != "perturbation")
 
 
 def _schedule(name: str) -> Needs:
@@ -94,6 +97,9 @@ class ModelSettings:
     context_length: int | None = setting(
         None, "another caption length; a pretrained position table is resized", POSITIVE
     )
+    audio_fill: Literal["pad", "repeatpad", "repeat"] | None = setting(
+        None, "how a short clip is brought to length (default: the model's)"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,9 +110,9 @@ class JobSettings:
         REQUIRED, "files, folders, globs, brace patterns or URLs, or 'synthetic'", free=True
     )
     output: str = setting(REQUIRED, "the run folder; the same command resumes from it", free=True)
-    task: Literal["contrastive"] = setting("contrastive", "what to train")
-    loss: Literal["clip", "siglip", "multi-positive"] | None = setting(
-        None, "default: siglip for a model with a logit bias, else clip"
+    task: Literal["contrastive", "probe", "perturbation"] = setting("contrastive", "what to train")
+    loss: Literal["clip", "siglip", "multi-positive", "ce", "bce", "mse"] | None = setting(
+        None, "default: clip; siglip for a model with a logit bias; bce for a probe"
     )
     train_weights: tuple[float, ...] = setting(
         (), "each source's share of the draws (default: its size)", POSITIVE, needs=REAL_DATA
@@ -163,8 +169,10 @@ class OptimizerSettings:
 class TuningSettings:
     """Fine-tuning ("media" is the image or audio tower)"""
 
-    freeze: tuple[Tower, ...] = setting((), "towers that do not train", needs=CONTRASTIVE)
-    freeze_media_blocks: int = setting(0, "freeze the media tower's input and this many blocks", NOT_NEGATIVE)
+    freeze: tuple[Tower, ...] = setting((), "towers that do not train", needs=TRAINS_ENCODER)
+    freeze_media_blocks: int = setting(
+        0, "freeze the media tower's input and this many blocks", NOT_NEGATIVE, needs=TRAINS_ENCODER
+    )
     freeze_text_blocks: int = setting(
         0, "freeze the text tower's input and this many blocks", NOT_NEGATIVE, needs=CONTRASTIVE
     )
@@ -173,16 +181,23 @@ class TuningSettings:
         "train everything for this long before freezing",
         NOT_NEGATIVE,
         needs=Needs(
-            "a --freeze flag, real data and no --fsdp",
-            lambda c: (c.freeze or c.freeze_media_blocks or c.freeze_text_blocks) and not c.fsdp and REAL_DATA.holds(c),
+            "a --freeze flag, contrastive training on real data, and no --fsdp",
+            lambda c: (
+                (c.freeze or c.freeze_media_blocks or c.freeze_text_blocks)
+                and not c.fsdp
+                and REAL_DATA.holds(c)
+                and CONTRASTIVE.holds(c)
+            ),
         ),
     )
-    media_lr: float | None = setting(None, "the media tower's learning rate", POSITIVE)
+    media_lr: float | None = setting(None, "the media tower's learning rate", POSITIVE, needs=TRAINS_ENCODER)
     text_lr: float | None = setting(None, "the text tower's learning rate", POSITIVE, needs=CONTRASTIVE)
     new_lr: float | None = setting(
         None, "the learning rate of what pretrained weights lack: adapters, heads, a logit bias", POSITIVE
     )
-    media_weight_decay: float | None = setting(None, "the media tower's weight decay", NOT_NEGATIVE)
+    media_weight_decay: float | None = setting(
+        None, "the media tower's weight decay", NOT_NEGATIVE, needs=TRAINS_ENCODER
+    )
     text_weight_decay: float | None = setting(None, "the text tower's weight decay", NOT_NEGATIVE, needs=CONTRASTIVE)
     new_weight_decay: float | None = setting(None, "the weight decay of new parameters", NOT_NEGATIVE)
     lora_rank: int = setting(0, "train LoRA adapters of this rank, and nothing else", NOT_NEGATIVE, needs=CONTRASTIVE)
@@ -193,6 +208,29 @@ class TuningSettings:
     lora_targets: tuple[str, ...] = setting(
         (), "names of the linear layers to adapt (default: attention's)", needs=LORA
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskSettings:
+    """Probes and the perturbation generator"""
+
+    classes: str | None = setting(None, "a JSON or text file of class names (default: the data's labels)", needs=PROBE)
+    head: Literal["linear", "mlp"] = setting("linear", "the probe's classifier", needs=PROBE)
+    head_activation: Literal["relu", "elu", "prelu", "softmax", "sigmoid"] | None = setting(
+        None, "applied to its output", needs=PROBE
+    )
+    normalize_features: bool = setting(False, "probe unit-length embeddings", needs=PROBE)
+    mixup: float = setting(0.0, "mix inputs and labels by Beta(X, X); LAION uses 0.5", NOT_NEGATIVE, needs=PROBE)
+    generator: str | None = setting(None, "start from this AnyAttack checkpoint", needs=PERTURBATION)
+    noise_bound: float = setting(
+        16.0, "the most that a pixel may change, in grey levels of 255", POSITIVE, needs=PERTURBATION
+    )
+    noise_hosts: int = setting(5, "images that each noise is tried on in a step", POSITIVE, needs=PERTURBATION)
+    temperature: tuple[float, ...] = setting(
+        (1.0, 0.07), "the loss's first and last temperature", POSITIVE, count=2, needs=PERTURBATION
+    )
+    temperature_steps: int = setting(10_000, "steps from the one to the other", POSITIVE, needs=PERTURBATION)
+    sync_batch_norm: bool = setting(False, "take batch norm's statistics over all ranks")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -289,6 +327,7 @@ class TrainConfig(
     SourceSettings,
     AugmentationSettings,
     TuningSettings,
+    TaskSettings,
     DeviceSettings,
     SpeedSettings,
     WatchingSettings,
@@ -301,6 +340,11 @@ class TrainConfig(
             if isinstance(value := getattr(self, name), str):
                 object.__setattr__(self, name, (value,))
         check_settings(self)
+        losses = {"contrastive": ("clip", "siglip", "multi-positive"), "probe": ("ce", "bce", "mse")}.get(self.task, ())
+        if self.loss and self.loss not in losses:
+            raise InputError(
+                f"--loss {self.loss} is not for --task {self.task}, which takes {', '.join(losses) or 'none'}"
+            )
         if self.steps and self.epochs:
             raise InputError("give --steps or --epochs, not both")
         if self.is_synthetic and not self.steps:

@@ -6,6 +6,7 @@ from collections.abc import Generator
 from dataclasses import dataclass
 from typing import Any
 
+from dali_pipe.audio_transform import AudioTransform
 from dali_pipe.batch import Batch
 from dali_pipe.dataset import Dataset, Sources
 from dali_pipe.errors import InputError
@@ -35,8 +36,8 @@ def make_transform(
     spec: ModelSpec, settings: SourceSettings, augmentation: AugmentationSettings | None = None
 ) -> Transform:
     """The model's own preprocessing, with the user's augmentation when training."""
-    chosen = _shared_fields(augmentation, ImageTransform) | _shared_fields(settings, ImageTransform)
-    return ImageTransform(**spec.preprocess | chosen)
+    kind = AudioTransform if spec.modality == "audio" else ImageTransform
+    return kind(**spec.preprocess | _shared_fields(augmentation, kind) | _shared_fields(settings, kind))
 
 
 def open_dataset(

@@ -47,6 +47,10 @@ class Model:
         """Each image is a path, a file's bytes or a Pillow image."""
         return self._encode_media([images] if isinstance(images, Media) else images)
 
+    def encode_audio(self, clips: Media | Sequence[Media]) -> Tensor:
+        """Each clip is a path or a file's bytes."""
+        return self.encode_image(clips)
+
     def _encode_media(self, items: Sequence[Media]) -> Tensor:
         from dali_pipe.decoder import decode_screened
 

@@ -1,7 +1,9 @@
 """Spreading a task over the ranks. Both ways average the gradients and show the same whole tensors to a checkpoint."""
 
 import contextlib
+import functools
 import gc
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -28,16 +30,14 @@ class Replicated:
             return
         self.module = self.task
         gc.collect()  # an earlier wrapper's hooks go with it
-        # Looking for unused parameters also stops DDP from rearranging its buckets after the first step. That would
-        # change the order of the sums, and so the last bits of a resumed run. On a GPU, overlap matters more.
-        self.module = DistributedDataParallel(
-            self.task,
-            broadcast_buffers=False,
-            gradient_as_bucket_view=True,
-            find_unused_parameters=self.ranks.device.type == "cpu",
-        )
+        # Batch norm's statistics are exchanged only for evaluation. The argument was renamed within torch 2.11 to 2.14.
+        is_new = "forward_sync_buffers" in inspect.signature(DistributedDataParallel.__init__).parameters
+        options: dict[str, Any] = {"forward_sync_buffers" if is_new else "broadcast_buffers": False}
+        self.module = DistributedDataParallel(self.task, gradient_as_bucket_view=True, **options)
         if self.bf16_gradients:
             self.module.register_comm_hook(self.ranks, _exchange_in_bf16)
+        elif self.ranks.device.type == "cpu" and self.ranks.size > 2:
+            self.module.register_comm_hook(self.ranks, _exchange_in_rank_order)
 
     def exchanging(self, enabled: bool) -> contextlib.AbstractContextManager:
         if enabled or not isinstance(self.module, DistributedDataParallel):
@@ -67,6 +67,15 @@ def _exchange_in_bf16(ranks: Ranks, bucket: dist.GradBucket) -> torch.futures.Fu
     gradients = bucket.buffer()
     exchange: Any = dist.all_reduce((gradients / ranks.size).bfloat16(), async_op=True)
     return exchange.get_future().then(lambda done: gradients.copy_(done.value()[0]))
+
+
+def _exchange_in_rank_order(ranks: Ranks, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    # A ring adds in an order that depends on an element's place in its bucket, and DDP rearranges the buckets after
+    # its first step. So the first step after a resume would differ in its last bits.
+    gradients = bucket.buffer()
+    parts = [torch.empty_like(gradients) for _ in range(ranks.size)]
+    exchange: Any = dist.all_gather(parts, gradients, async_op=True)
+    return exchange.get_future().then(lambda _: gradients.copy_(functools.reduce(torch.add, parts)).div_(ranks.size))
 
 
 def _norm(gradients: list[Tensor], device: torch.device) -> Tensor:

@@ -26,6 +26,10 @@ _SCHEDULE = {
 # These decide which tensors a checkpoint has, or what its data position means.
 _FIXED = {
     "task",
+    "classes",
+    "head",
+    "head_activation",
+    "audio_fill",
     "image_size",
     "context_length",
     "optimizer",

@@ -199,7 +199,8 @@ def write_everywhere(folder, rows, tokenizer):
     ]
     write_tar(folder / "data.tar", members)
     write_recordio(folder / "data.rec", [(tokenizer(texts), data) for _, data, texts in rows])
-    names = "beside hub table.csv coco/annotations/captions_val2017.json coco/dataset.json#test data.parquet data.tar data.rec"
+    names = "beside hub table.csv coco/annotations/captions_val2017.json coco/dataset.json#test "
+    names += "data.parquet data.tar data.rec"
     return [folder / name for name in names.split()]
 
 

@@ -22,7 +22,15 @@ from trainer.models.registry import resolve_model
 from trainer.models.wkv import checked, choose_wkv, chunked_wkv
 from trainer.ranks import Ranks
 
-SMALL = {"width": 16, "image_size": 32, "patch_size": 8, "image_layers": 2, "image_heads": 2, "text_layers": 2, "text_heads": 1}
+SMALL = {
+    "width": 16,
+    "image_size": 32,
+    "patch_size": 8,
+    "image_layers": 2,
+    "image_heads": 2,
+    "text_layers": 2,
+    "text_heads": 1,
+}
 
 
 @pytest.fixture
@@ -33,7 +41,12 @@ def small(tmp_path):
 
 @pytest.mark.parametrize("operator", [recurrence, chunked_wkv, scan])
 def test_the_worked_example(operator):
-    rows = [[1, 2, 1, 0, 1, 2, 0.9, 0.1], [0, 1, 1, 1, 3, 0, 0.5, 0.25], [1, -1, 0, 2, 0, 1, 0.25, 0.5], [2, 1, -1, 1, 1, 1, 0.3, 0.7]]
+    rows = [
+        [1, 2, 1, 0, 1, 2, 0.9, 0.1],
+        [0, 1, 1, 1, 3, 0, 0.5, 0.25],
+        [1, -1, 0, 2, 0, 1, 0.25, 0.5],
+        [2, 1, -1, 1, 1, 1, 0.3, 0.7],
+    ]
     r, k, v, decay = torch.tensor(rows).view(1, 4, 1, 8).split(2, -1)
     y = operator(r, k, v, (-decay.log()).log(), torch.tensor([[0.5, 2]]))
     assert y.flatten().tolist() == pytest.approx([9.625, 2.125, 6.5, 2.5, -1.5, -5, 4.25, 3.5], abs=1e-5)
@@ -63,8 +76,14 @@ def test_the_kernel_compiles_for_hopper(size):
 
     for function in (kernel.forward_kernel, kernel.backward_kernel):
         constants = {"N": size, "WIDTH": kernel.padded_width(size)}
-        kinds = dict.fromkeys(function.arg_names, "*fp32") | {"T": "i32", "H": "i32"} | dict.fromkeys(constants, "constexpr")
-        compiled = triton.compile(triton.compiler.ASTSource(function, kinds, constants), GPUTarget("cuda", 90, 32), kernel.LAUNCH)
+        kinds = (
+            dict.fromkeys(function.arg_names, "*fp32")
+            | {"T": "i32", "H": "i32"}
+            | dict.fromkeys(constants, "constexpr")
+        )
+        compiled = triton.compile(
+            triton.compiler.ASTSource(function, kinds, constants), GPUTarget("cuda", 90, 32), kernel.LAUNCH
+        )
         assert compiled.asm["cubin"] and compiled.metadata.shared <= 227 * 1024
 
 
@@ -105,7 +124,9 @@ def test_b32_gives_the_authors_embeddings(shared, tokenizer):
 
     expected = json.loads((shared / "spec/rwkv-clip-check.json").read_text())
     encoder = resolve_model(ModelSettings(model="RWKV-CLIP-B-32")).build().eval()
-    encoder.load_weights({name: torch.tensor(value(name, tuple(t.shape))).float() for name, t in encoder.weights().items()}, "")
+    encoder.load_weights(
+        {name: torch.tensor(value(name, tuple(t.shape))).float() for name, t in encoder.weights().items()}, ""
+    )
     pixels = (chance("pixels").randint(0, 256, (2, 224, 224, 3)) / 255 - CLIP_MEAN) / CLIP_STD
     with torch.no_grad():
         image = encoder.encode_media(torch.tensor(pixels).float().permute(0, 3, 1, 2))
@@ -129,7 +150,13 @@ def test_initial_values(tmp_path):
         text + "att.ln_x.weight": (2 / 3) ** 0.7,
     }
     assert {name: found[name].flatten()[10].item() for name in at_channel_10} == pytest.approx(at_channel_10, abs=1e-6)
-    for name, gain in {"att.gate": 0.1, "att.value": 1, "att.output": 0, "ffn.key": 0.5 * 3.5**0.5, "ffn.value": 0}.items():
+    for name, gain in {
+        "att.gate": 0.1,
+        "att.value": 1,
+        "att.output": 0,
+        "ffn.key": 0.5 * 3.5**0.5,
+        "ffn.value": 0,
+    }.items():
         assert torch.linalg.svdvals(found[f"{text}{name}.weight"]).tolist() == pytest.approx([gain] * 64, abs=1e-4)
 
 
@@ -138,7 +165,9 @@ def test_accumulation_and_checkpointing_keep_drop_path(small):
     replayed, plain = (make_stepper(small, Ranks(), activation_checkpointing=choice) for choice in (True, False))
     replayed.backward(batches, 1)
     outputs = [plain._forward(batches, index, 1) for index in range(2)]
-    plain_loss("clip", *(torch.cat([output[side] for output in outputs]) for side in (0, 1)), *outputs[0][2:], PAIR_IDS).backward()
+    plain_loss(
+        "clip", *(torch.cat([output[side] for output in outputs]) for side in (0, 1)), *outputs[0][2:], PAIR_IDS
+    ).backward()
     assert_close(gradients(replayed), gradients(plain), 1e-3)
     assert not torch.equal(plain._forward(batches, 0, 2)[0], outputs[0][0])
 
@@ -152,7 +181,10 @@ def test_training_from_recordio_and_the_published_layout(small, tmp_path, tokeni
     written = torch.load(tmp_path / "out/model.pt")
     torch.testing.assert_close(written, weights(tmp_path / "run"))
 
-    published = {f"module._orig_mod.{k}": v.bfloat16() if "text" in k and k.endswith("time_decay") else v for k, v in written.items()}
+    published = {
+        f"module._orig_mod.{k}": v.bfloat16() if "text" in k and k.endswith("time_decay") else v
+        for k, v in written.items()
+    }
     torch.save(published, tmp_path / "model_31.pt")
     ours, reloaded = trainer.load(tmp_path / "run"), trainer.load(small, str(tmp_path / "model_31.pt"))
     torch.testing.assert_close(reloaded.encode_text("red"), ours.encode_text("red"), atol=1e-2, rtol=0)

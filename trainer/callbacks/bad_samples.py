@@ -37,7 +37,7 @@ class BadSamples(Callback):
             return
         path, example = run.folder / BAD_SAMPLES, found[0][1]
         if not run.counts["bad_samples"]:
-            log.warning(f"{example.file}: {example.key}: {example.reason}. Bad samples are replaced: see {path}.")
+            log.warning(f"{example.file}: {example.key}: {example.reason}. Bad samples are replaced; see {path}")
         run.counts["bad_samples"] += len(found)
         if run.ranks.is_first:
             self._list(run, found)

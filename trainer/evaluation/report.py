@@ -1,6 +1,7 @@
 """What an evaluation is given, and what it gives back."""
 
 import contextlib
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +19,8 @@ from trainer.data import make_transform
 from trainer.models.spec import ModelSpec
 from trainer.precision import Precision
 from trainer.ranks import Ranks
+
+log = logging.getLogger("daliclip")
 
 
 @dataclass
@@ -72,6 +75,10 @@ class Evaluation:
         if not ranks.sum([usable])[0]:
             example = next(bad[0] for bad in ranks.gather(self.bad[:1]) if bad)
             raise InputError(f"{example.file}: no usable samples. For example {example.key}: {example.reason}.")
+
+    def warn_of_bad_samples(self) -> None:
+        if bad := [item for items in self.ranks.gather(self.bad) for item in items]:
+            log.warning(f"left out {len(bad):,} bad sample(s), such as {bad[0].file}: {bad[0].key}: {bad[0].reason}")
 
     def counts(self, samples: int) -> dict[str, int]:
         return {"samples": samples, "bad_samples": len(self.dataset) - samples}

@@ -1,20 +1,23 @@
 """Evaluating or embedding outside a training run."""
 
 import logging
+import os
 
 import torch
 from tqdm import tqdm
 
+from dali_pipe.errors import InputError
 from trainer.checkpoint import Checkpoint
-from trainer.config import TrainConfig
+from trainer.config import ModelSettings, TrainConfig
 from trainer.data import open_dataset
 from trainer.evaluation.config import PassSettings
-from trainer.evaluation.report import Evaluation
+from trainer.evaluation.report import Evaluation, Report
 from trainer.models.registry import Blueprint, resolve_model
 from trainer.precision import Precision
 from trainer.ranks import Ranks, join_ranks
 from trainer.resume import config_of
 from trainer.tasks import TASKS
+from trainer.tasks.perturbation import Perturbation
 from trainer.tasks.task import Task
 
 log = logging.getLogger("daliclip")
@@ -62,6 +65,17 @@ def _task(blueprint: Blueprint, settings: PassSettings, ranks: Ranks) -> Task:
     return task
 
 
-def warn_of_bad_samples(evaluation: Evaluation) -> None:
-    if bad := [item for items in evaluation.ranks.gather(evaluation.bad) for item in items]:
-        log.warning(f"left out {len(bad):,} bad sample(s), such as {bad[0].file}: {bad[0].key}: {bad[0].reason}")
+def evaluate_under_noise(victim: Task, generator: str, settings: PassSettings, evaluation: Evaluation) -> Report:
+    """`generator` is a perturbation run, which brings its own encoder, or a published file made for the victim's."""
+    ranks = evaluation.ranks
+    if os.path.isdir(generator):
+        task = _task(resolve_model(ModelSettings(model=generator)), settings, ranks)
+    else:
+        config = TrainConfig(
+            model=settings.model, train_data=settings.data, output="", task="perturbation", generator=generator
+        )
+        task = Perturbation(config, victim.encoder, ranks, {})
+        task.initialise()
+    if not isinstance(task, Perturbation):
+        raise InputError(f"--generator {generator}: was not trained with --task perturbation")
+    return task.to(ranks.device).eval().evaluate(evaluation, victim.encoder)

@@ -36,7 +36,9 @@ def export(run: Path, format: str, output: Path, averaged: bool = True) -> float
         folder = Path(scratch) / "export"
         folder.mkdir()
         target.write(encoder, folder)
-        difference = reference.compare(target.reload(folder, spec, reference.input))
+        difference = reference.compare(
+            target.reload(folder, spec, reference.input if format == "peft" else reference.native_input)
+        )
         for path in folder.iterdir():  # safetensors ignores the umask
             path.chmod(folder.stat().st_mode & 0o666)
         folder.replace(output)

@@ -49,6 +49,7 @@ class Reference:
         cpu, codec = torch.device("cpu"), TokenCodec(tokenizer)
         self.spec = encoder.spec
         self.input = synthetic_media(encoder.spec, 2, cpu)
+        self.native_input = encoder.native_input(self.input)
         self._media = embed_media(encoder.eval(), self.input, Precision("fp32", cpu))
         self._text = embed_tokens(
             encoder, codec.encode(CAPTIONS), codec.context_length, codec.pad_id, Precision("fp32", cpu)

@@ -25,4 +25,6 @@ def write(encoder: Encoder, folder: Path) -> None:
 def reload(folder: Path, spec: ModelSpec, media: Any) -> Reloaded:
     blueprint = resolve_model(ModelSettings(model=f"rwkv:{folder / 'rwkv.json'}", pretrained=str(folder / "model.pt")))
     encoder = blueprint.build().eval()
-    return Reloaded(None, encoder.encode_media(media), encoder.encode_text(blueprint.tokenizer()(CAPTIONS), np.empty(0)))
+    return Reloaded(
+        None, encoder.encode_media(media), encoder.encode_text(blueprint.tokenizer()(CAPTIONS), np.empty(0))
+    )

@@ -16,6 +16,11 @@ _BLOCK_LISTS = re.compile(r"(.*\.)?(resblocks|blocks|layers|layer\d*|block)")
 _MEDIA_PREFIXES = ("visual", "vision_model", "image_model", "audio")
 
 
+def mix_with_mirror(rows: Tensor, shares: Tensor) -> Tensor:
+    """Mixup: row i keeps its share of itself, and takes the rest from the row as far from the other end."""
+    return torch.lerp(rows.flip(0), rows, shares.view(-1, *[1] * (rows.ndim - 1)))
+
+
 class Encoder(nn.Module):
     """Wraps `net`, whose weights carry the names of the library that the model comes from."""
 
@@ -27,6 +32,13 @@ class Encoder(nn.Module):
     def encode_media(self, media: Any) -> Tensor:
         """Projected features, not yet of unit length."""
         raise NotImplementedError
+
+    def encode_mixed(self, media: Any, shares: Tensor) -> Tensor:
+        return self.encode_media(mix_with_mirror(media, shares))
+
+    def native_input(self, media: Any) -> Any:
+        """A batch's media as the model's home library takes it."""
+        return media
 
     def encode_text(self, tokens: Tensor, lengths: np.ndarray) -> Tensor:
         raise NotImplementedError

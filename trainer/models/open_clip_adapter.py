@@ -43,8 +43,6 @@ class OpenClipAdapter(Encoder):
         super().__init__(spec, net)
 
     def encode_media(self, media: Any) -> Tensor:
-        if self.spec.modality == "audio":  # the fused encoder writes into `longer`, and a replay must not see that
-            return self.net.encode_audio(media | {"longer": media["longer"].clone()}, normalize=False)
         return self.net.encode_image(media, normalize=False)
 
     def encode_text(self, tokens: Tensor, lengths: np.ndarray) -> Tensor:

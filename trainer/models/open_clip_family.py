@@ -1,12 +1,16 @@
 """Models by their open_clip names. Plain ones get our towers, and the rest open_clip's own."""
 
+import copy
+import dataclasses
 import difflib
 import json
 import math
 import os
+import re
 from pathlib import Path
 from typing import Any
 
+from dali_pipe.audio_transform import AudioTransform
 from dali_pipe.errors import InputError
 from dali_pipe.tokens import Tokenizer
 from trainer.models import open_clip_files
@@ -19,6 +23,26 @@ CONFIG_FILE = "open_clip_config.json"
 _PREPROCESS = ("mean", "std", "interpolation", "resize_mode", "fill_color")
 _WEIGHT_FILES = ("open_clip_model.safetensors", "open_clip_pytorch_model.*", "*.safetensors", "*.bin", "*.pt", "*.pth")
 _TOKENIZER_KEYS = {"hf_tokenizer_name", "tokenizer_type", "tokenizer_kwargs"}
+_OWN_SIZES = {
+    # A CLAP for two cores: one second of speech-band sound, in open_clip's NaFlex architecture.
+    "CLAP-mini": {
+        "embed_dim": 128,
+        "audio_cfg": {
+            "model_type": "naflexvit",
+            "sample_rate": 8000,
+            "clip_samples": 8000,
+            "window_size": 256,
+            "hop_size": 80,
+            "mel_bins": 40,
+            "fmin": 50,
+            "fmax": 4000,
+            "patch_freq": 40,
+            "patch_time": 4,
+            "naflexvit_cfg": {"embed_dim": 128, "depth": 4, "num_heads": 4, "embed_norm_layer": "layernorm"},
+        },
+        "text_cfg": {"context_length": 16, "width": 64, "heads": 4, "layers": 2},
+    }
+}
 
 
 def resolve(name: str, pretrained: str | None) -> tuple[ModelSpec, str | None]:
@@ -30,11 +54,12 @@ def resolve(name: str, pretrained: str | None) -> tuple[ModelSpec, str | None]:
         config, preprocess, weights = _from_folder(name[10:]) if name.startswith("local") else _from_hub(name[7:])
     else:
         name = name.replace("/", "-")
-        if name not in (known := open_clip_files.builtin_names()):
+        if name not in (known := [*open_clip_files.builtin_names(), *_OWN_SIZES]):
             close = difflib.get_close_matches(name, [*known, "RWKV-CLIP-B-32", "RWKV-CLIP-B-16"], 3, 0.5)
             hint = f"Did you mean {' or '.join(close)}?" if close else "open_clip.list_models() has the names."
             raise InputError(f"--model {name}: no such model or run folder. {hint}")
-        config, preprocess, weights = open_clip_files.builtin_config(name), {}, None
+        config = copy.deepcopy(_OWN_SIZES[name]) if name in _OWN_SIZES else open_clip_files.builtin_config(name)
+        preprocess, weights = {}, None
         if pretrained and not is_file:
             preprocess, weights = _from_tag(name, pretrained)
             if preprocess.get("quick_gelu"):  # these weights give other embeddings under plain GELU
@@ -42,15 +67,28 @@ def resolve(name: str, pretrained: str | None) -> tuple[ModelSpec, str | None]:
     spec = ModelSpec(
         "open_clip", config, {key: preprocess[key] for key in _PREPROCESS if preprocess.get(key) is not None}
     )
+    if "genlip" in name or "genlap" in name:
+        raise InputError(f"--model {name}: is generative, and has no pair of towers to contrast")
     if "audio_cfg" in config:
-        spec.modality, spec.preprocess = "audio", {}
-    elif "vision_cfg" not in config or not ({"text_cfg", "multimodal_cfg"} & set(config)) or "genlip" in name:
+        spec.modality, spec.preprocess = (
+            "audio",
+            _audio_preprocess(config["audio_cfg"])
+            | {key: preprocess[key] for key in ("audio_fill",) if key in preprocess},
+        )
+    elif "vision_cfg" not in config or not ({"text_cfg", "multimodal_cfg"} & set(config)):
         raise InputError(f"--model {name}: has no pair of towers to contrast")
     else:
         spec.preprocess["size"] = config["vision_cfg"].get("image_size", 224)
     if _text_config(spec).get("hf_tokenizer_name"):
         spec.files = saved_files(_download(name, "its tokenizer", lambda library: library.get_tokenizer(name)))
     return spec, pretrained if is_file else weights
+
+
+def _audio_preprocess(audio: dict[str, Any]) -> dict[str, Any]:
+    chosen = {field.name: audio[field.name] for field in dataclasses.fields(AudioTransform) if field.name in audio}
+    # NaFlex models mask what a short clip leaves empty.
+    fill = "pad" if audio.get("model_type") == "naflexvit" else "repeatpad"
+    return chosen | {"fusion": audio.get("enable_fusion", False), "audio_fill": fill}
 
 
 def _text_config(spec: ModelSpec) -> dict[str, Any]:
@@ -130,12 +168,22 @@ def tokenizer(spec: ModelSpec) -> Tokenizer:
 def build(spec: ModelSpec, from_scratch: bool) -> Encoder:
     if is_plain(spec.config):
         return FastClip(spec)
+    from trainer.models.clap_adapter import ClapAdapter
     from trainer.models.open_clip_adapter import OpenClipAdapter
 
     with spec.as_folder() as folder:
         write_config(spec, folder)
-        return OpenClipAdapter(spec, folder, from_scratch)
+        return (ClapAdapter if spec.modality == "audio" else OpenClipAdapter)(spec, folder, from_scratch)
 
 
 def load_file(encoder: Encoder, path: str) -> None:
-    encoder.load_weights(read_weights(path), path)
+    stored = read_weights(path)
+    if any(name.startswith("audio_model.") for name in stored):  # open_clip's CLAP tags point at Transformers' files
+        from open_clip.audio.convert import load_hf_clap_state_dict
+
+        own = encoder.weights()
+        unused = {
+            name: tensor for name, tensor in own.items() if re.search(r"encoder\.(tscam_conv|head)\.|attn_mask", name)
+        }
+        stored = unused | {name: tensor for name, tensor in load_hf_clap_state_dict(path).items() if name in own}
+    encoder.load_weights(stored, path)

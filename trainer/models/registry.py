@@ -83,6 +83,10 @@ def resolve_model(settings: ModelSettings) -> Blueprint:
         if spec.modality != "image":
             raise InputError("--image-size has no effect on an audio model")
         spec.preprocess["size"] = settings.image_size
+    if settings.audio_fill:
+        if spec.modality != "audio":
+            raise InputError("--audio-fill has no effect on an image model")
+        spec.preprocess["audio_fill"] = settings.audio_fill
     family_of(spec.family).resize(spec, settings.image_size, settings.context_length)
     return blueprint
 

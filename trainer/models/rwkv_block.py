@@ -33,7 +33,9 @@ class BlockShape:
         else:
             parts = x.reshape(len(x), self.grid, self.grid, self.heads, 4, -1).unbind(4)
             pads = [(1, -1), (-1, 1), (0, 0, 1, -1), (0, 0, -1, 1)]  # type: ignore[list-item]
-        return torch.stack([F.pad(part, (0, 0, 0, 0, *pad)) for part, pad in zip(parts, pads, strict=True)], -2).view(x.shape)
+        return torch.stack([F.pad(part, (0, 0, 0, 0, *pad)) for part, pad in zip(parts, pads, strict=True)], -2).view(
+            x.shape
+        )
 
 
 def _channels(values: Tensor) -> nn.Parameter:
@@ -67,7 +69,9 @@ class TokenMix(nn.Module):
         self.time_decay = _channels(-6 + 5 * spread ** (0.7 + 1.3 * depth))
         self.time_decay_w1, self.time_decay_w2 = _uniform(down, width, _DECAY_RANK), _uniform(up, _DECAY_RANK, width)
         self.time_faaaa = nn.Parameter((depth * (1 - spread) + 0.1 * ((channel + 1) % 3 - 1)).view(shape.heads, -1))
-        self.receptance, self.key, self.value, self.gate, self.output = (_linear(shape, width, width, gain) for gain in (1, 0.1, 1, 0.1, 0))
+        self.receptance, self.key, self.value, self.gate, self.output = (
+            _linear(shape, width, width, gain) for gain in (1, 0.1, 1, 0.1, 0)
+        )
         self.ln_x = nn.GroupNorm(shape.heads, width, eps=6.4e-4 if shape.is_text else 1e-5)
         nn.init.constant_(self.ln_x.weight, ((layer + 1) / shape.layers) ** 0.7 if shape.is_text else 1)
 
@@ -75,9 +79,15 @@ class TokenMix(nn.Module):
         change = self.shape.shifted(x) - x
         hints = torch.tanh(torch.addcmul(x, change, self.time_maa_x) @ self.time_maa_w1).split(_MIX_RANK, -1)
         bases = self.time_maa_w, self.time_maa_k, self.time_maa_v, self.time_maa_r, self.time_maa_g
-        xw, xk, xv, xr, xg = (torch.addcmul(x, change, base + hint @ up) for base, hint, up in zip(bases, hints, self.time_maa_w2.unbind(), strict=True))
+        xw, xk, xv, xr, xg = (
+            torch.addcmul(x, change, base + hint @ up)
+            for base, hint, up in zip(bases, hints, self.time_maa_w2.unbind(), strict=True)
+        )
         w = self.time_decay + torch.tanh(xw @ self.time_decay_w1) @ self.time_decay_w2
-        inputs = [part.to(w.dtype).unflatten(2, (self.shape.heads, -1)) for part in (self.receptance(xr), self.key(xk), self.value(xv), w)]
+        inputs = [
+            part.to(w.dtype).unflatten(2, (self.shape.heads, -1))
+            for part in (self.receptance(xr), self.key(xk), self.value(xv), w)
+        ]
         with torch.autocast(x.device.type, enabled=False):
             y = wkv(*inputs, self.time_faaaa)  # type: ignore[call-arg]
             # The group norm, as a layer norm over each head: torch's group norm is slow on such small groups.
@@ -98,7 +108,11 @@ class ChannelMix(nn.Module):
         self.receptance, self.value = _linear(shape, width, width, 0), _linear(shape, shape.hidden, width, 0)
 
     def forward(self, x: Tensor) -> Tensor:
-        shares = (self.time_maa_k, self.time_maa_r) if self.shape.is_text else (1 - self.spatial_mix_k, 1 - self.spatial_mix_r)
+        shares = (
+            (self.time_maa_k, self.time_maa_r)
+            if self.shape.is_text
+            else (1 - self.spatial_mix_k, 1 - self.spatial_mix_r)
+        )
         change = self.shape.shifted(x) - x
         xk, xr = (torch.addcmul(x, change, share) for share in shares)
         return torch.sigmoid(self.receptance(xr)) * self.value(F.relu(self.key(xk)).square())

@@ -39,7 +39,9 @@ class _ImageTower(nn.Module):
         grid = -(-config["image_size"] // self.patch)
         self.patch_embed = nn.ModuleDict({"projection": nn.Conv2d(3, width, self.patch, self.patch)})
         self.pos_embed = nn.Parameter(torch.zeros(1, grid * grid, width))
-        self.layers = _Stack(BlockShape(width, config["image_heads"], 5 * width, config["image_layers"], grid), config["drop_path"])
+        self.layers = _Stack(
+            BlockShape(width, config["image_heads"], 5 * width, config["image_layers"], grid), config["drop_path"]
+        )
         self.ln1 = nn.LayerNorm(width)
 
     def forward(self, images: Tensor) -> Tensor:
@@ -55,7 +57,9 @@ class _TextTower(nn.Module):
         self.emb = nn.Embedding.from_pretrained(torch.empty(49408, width).uniform_(-1e-4, 1e-4), freeze=False)
         self.dropout = nn.Dropout(config["dropout"])
         hidden = 32 * int(3.5 * width / 32)
-        self.blocks = _Stack(BlockShape(width, config["text_heads"], hidden, config["text_layers"], dropout=config["dropout"]))
+        self.blocks = _Stack(
+            BlockShape(width, config["text_heads"], hidden, config["text_layers"], dropout=config["dropout"])
+        )
         self.ln_out = nn.LayerNorm(width)
 
     def forward(self, tokens: Tensor) -> Tensor:
@@ -86,7 +90,10 @@ class RwkvClip(Encoder):
         self.net.image_model.layers.checkpointing = self.net.text_model.blocks.checkpointing = True
 
     def undecayed(self) -> set[str]:
-        return {"image_model.pos_embed", *(name for name, _ in self.net.named_parameters() if name.endswith("time_faaaa"))}
+        return {
+            "image_model.pos_embed",
+            *(name for name, _ in self.net.named_parameters() if name.endswith("time_faaaa")),
+        }
 
     def training_flops(self, lengths: np.ndarray) -> float | None:
         """Matrix products, and WKV counted as its two scans."""

@@ -26,7 +26,16 @@ _B_32: dict[str, Any] = {
     "dropout": 0.0,
     "logit_bias": False,
 }
-_TINY = {"width": 64, "image_size": 64, "patch_size": 8, "image_layers": 3, "image_heads": 2, "text_layers": 2, "text_heads": 2, "drop_path": 0.1}
+_TINY = {
+    "width": 64,
+    "image_size": 64,
+    "patch_size": 8,
+    "image_layers": 3,
+    "image_heads": 2,
+    "text_layers": 2,
+    "text_heads": 2,
+    "drop_path": 0.1,
+}
 SIZES = {"RWKV-CLIP-B-32": {}, "RWKV-CLIP-B-16": {"patch_size": 16}, "RWKV-CLIP-tiny": _TINY}
 
 
@@ -48,16 +57,24 @@ def _read_config(path: str) -> dict[str, Any]:
         if name not in _B_32:
             raise InputError(f"{path}: has no field {name!r}. There are: {', '.join(_B_32)}.")
         is_rate = isinstance(_B_32[name], float)
-        if name != "logit_bias" and not (isinstance(value, int | float) and (0 <= value < 1 if is_rate else type(value) is int and value > 0)):
-            raise InputError(f"{path}: {name} must be {'at least 0 and below 1' if is_rate else 'a whole number above 0'}")
+        if name != "logit_bias" and not (
+            isinstance(value, int | float) and (0 <= value < 1 if is_rate else type(value) is int and value > 0)
+        ):
+            raise InputError(
+                f"{path}: {name} must be {'at least 0 and below 1' if is_rate else 'a whole number above 0'}"
+            )
     for tower in ("image", "text"):
         if config["width"] % (4 * config[f"{tower}_heads"]) or config[f"{tower}_layers"] < 2:
-            raise InputError(f"{path}: the {tower} tower needs at least 2 layers, and heads whose size is a multiple of 4")
+            raise InputError(
+                f"{path}: the {tower} tower needs at least 2 layers, and heads whose size is a multiple of 4"
+            )
     return config
 
 
 def resize(spec: ModelSpec, image_size: int | None, context_length: int | None) -> None:
-    spec.config |= {name: value for name, value in (("image_size", image_size), ("context_length", context_length)) if value}
+    spec.config |= {
+        name: value for name, value in (("image_size", image_size), ("context_length", context_length)) if value
+    }
 
 
 def add_logit_bias(spec: ModelSpec) -> None:

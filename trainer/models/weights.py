@@ -38,7 +38,10 @@ def read_weights(path: str) -> dict[str, Tensor]:
             f"{path}: cannot be read as weights: {str(error).splitlines()[0] if str(error) else 'cut short'}"
         ) from error
     if isinstance(stored, dict):
-        stored = next((stored[key] for key in ("state_dict", "model") if isinstance(stored.get(key), dict)), stored)
+        stored = next(
+            (stored[key] for key in ("state_dict", "model", "decoder_state_dict") if isinstance(stored.get(key), dict)),
+            stored,
+        )
     if not isinstance(stored, dict) or not any(isinstance(value, Tensor) for value in stored.values()):
         raise InputError(f"{path}: holds no state dict")
     return {_WRAPPERS.sub("", name): value for name, value in stored.items() if isinstance(value, Tensor)}

@@ -12,6 +12,7 @@ from trainer.config import TrainConfig
 from trainer.data import TrainData
 from trainer.evaluation.report import Evaluation, Report
 from trainer.models.encoder import Encoder
+from trainer.precision import Precision
 from trainer.ranks import Ranks
 
 Outputs = tuple[Tensor, ...]
@@ -44,6 +45,12 @@ class Task(nn.Module):
     @staticmethod
     def learn_facts(config: TrainConfig, data: TrainData) -> dict[str, Any]:
         return {}
+
+    def initialise(self) -> None:
+        """Called once, when a run begins afresh."""
+
+    def prepare(self, data: TrainData, precision: Precision) -> None:
+        """Long work that each start needs, done before the loop and its watchdog begin."""
 
     def forward(self, batch: Batch) -> Outputs:
         """Runs under autocast, and holds every use of a parameter."""

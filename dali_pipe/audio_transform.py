@@ -1,0 +1,66 @@
+"""How clips are brought to one rate and length: the settings, each sample's parameters, and the DALI graph."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from dali_pipe.audio_screening import screen_audio
+from dali_pipe.hashing import below, uniform
+from dali_pipe.screening import MAX_PIXELS, Bytes
+
+_WINDOW, _FUSION = range(2)
+
+
+@dataclass(frozen=True)
+class AudioTransform:
+    """The defaults are CLAP's. Training takes a seeded window of a long clip, and evaluation its beginning.
+
+    A batch's media is a dict: `waveform` [batch, clip_samples], `filled` (how much of that is not padding), `longer`,
+    and with `fusion` also `mel_fusion` [batch, 4, frames, mel_bins].
+    """
+
+    sample_rate: int = 48_000
+    clip_samples: int = 480_000
+    audio_fill: Literal["pad", "repeatpad", "repeat"] = "repeatpad"
+    fusion: bool = False
+    window_size: int = 1024
+    hop_size: int = 480
+    mel_bins: int = 64
+    fmin: float = 50
+    fmax: float = 14_000
+    max_pixels: int = MAX_PIXELS  # here: samples in all channels
+
+    def screen(self, data: Bytes, distrust: bool = False) -> tuple[Bytes, int, int]:
+        return screen_audio(data, self.max_pixels, distrust)
+
+    def parameters(self, extents: np.ndarray, keys: np.ndarray | None) -> dict[str, np.ndarray]:
+        """Names that start with an underscore are for `finish`, and not for the graph."""
+        frames, rates = extents.T
+        lengths = -(-frames * self.sample_rate // rates)
+        spare = np.maximum(lengths - self.clip_samples, 0)
+        starts = spare * 0 if keys is None or self.fusion else below(spare + 1, keys, _WINDOW)
+        # Fusion looks at the whole of every clip.
+        width = np.full(len(lengths), self.clip_samples + self.fusion * spare.max())
+        # Where fusion's three windows start, as shares of the possible starts: one in each third.
+        thirds = np.arange(3)
+        places = (
+            np.tile(thirds / 2, (len(lengths), 1))
+            if keys is None
+            else (thirds + uniform(keys[:, None], _FUSION, thirds)) / 3
+        )
+        window = {"start": starts[:, None].astype(np.int32), "shape": width[:, None].astype(np.int32)}
+        return window | {"_lengths": lengths, "_places": places}
+
+    def define_graph(self, encoded: Any, on_gpu: bool, train: bool, hardware_share: float) -> Any:
+        from nvidia.dali import fn, types
+
+        # DALI decodes sound only on the CPU. Cutting it there too keeps the copy to the device small.
+        sound, _ = fn.decoders.audio(encoded, downmix=True, dtype=types.FLOAT, sample_rate=self.sample_rate)
+        window = {name: fn.external_source(name=name) for name in ("start", "shape")}
+        return fn.slice(sound, axes=[0], out_of_bounds_policy="pad", **window)
+
+    def finish(self, decoded: Any, parameters: dict[str, np.ndarray]) -> Any:
+        from dali_pipe.audio_features import finish_clips
+
+        return finish_clips(self, decoded, parameters["_lengths"], parameters["_places"])

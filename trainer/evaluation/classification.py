@@ -1,0 +1,26 @@
+"""Accuracy, mean average precision and mean ROC AUC, defined as scikit-learn defines them."""
+
+import numpy as np
+
+
+def _curve(scores: np.ndarray, truth: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """True and false positives at each distinct threshold, from the strictest down, starting at none."""
+    order = np.argsort(-scores, kind="stable")
+    last_of_ties = np.append(np.diff(scores[order]) != 0, True)
+    hits = np.cumsum(truth[order])[last_of_ties]
+    return np.append(0, hits), np.append(0, np.flatnonzero(last_of_ties) + 1 - hits)
+
+
+def classification_metrics(scores: np.ndarray, targets: np.ndarray) -> dict[str, float]:
+    """Both are [samples, classes]. A class with no positives has AP 0; one with only one kind of label has no AUC."""
+    precisions, areas = [], []
+    for column, truth in zip(scores.T, targets.T > 0, strict=True):
+        hits, misses = _curve(column, truth)
+        precisions.append((np.diff(hits) * hits[1:] / (hits + misses)[1:]).sum() / max(1, hits[-1]))
+        if hits[-1] and misses[-1]:
+            areas.append(np.trapezoid(hits, misses) / (hits[-1] * misses[-1]))
+    return {
+        "top1": float((scores.argmax(1) == targets.argmax(1)).mean()),
+        "map": float(np.mean(precisions)),
+        "mauc": float(np.mean(areas)) if areas else float("nan"),
+    }

@@ -1,0 +1,144 @@
+"""A classifier on an image or audio encoder's features, with the encoder frozen or fine-tuned."""
+
+import logging
+from collections.abc import Generator
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dali_pipe.batch import Batch, to_device
+from dali_pipe.errors import InputError
+from trainer.config import TrainConfig
+from trainer.data import TrainData
+from trainer.evaluation.classification import classification_metrics
+from trainer.evaluation.report import Evaluation, Report
+from trainer.models.encoder import Encoder, mix_with_mirror
+from trainer.models.freezing import frozen_names
+from trainer.precision import Precision
+from trainer.ranks import Ranks
+from trainer.synthetic import feature_width
+from trainer.tasks.classes import multi_hot, read_classes
+from trainer.tasks.features import Features
+from trainer.tasks.task import Defaults, Outputs, Task
+
+log = logging.getLogger("daliclip")
+
+
+def _head(config: TrainConfig, width: int, classes: int) -> nn.Sequential:
+    hidden = [nn.Linear(width, 2 * width), nn.ReLU(), nn.Dropout(0.1)] if config.head == "mlp" else []
+    activations = {
+        "relu": nn.ReLU(),
+        "elu": nn.ELU(),
+        "prelu": nn.PReLU(classes),
+        "softmax": nn.Softmax(-1),
+        "sigmoid": nn.Sigmoid(),
+    }
+    last = [activations[config.head_activation]] if config.head_activation else []
+    return nn.Sequential(*hidden, nn.Linear(2 * width if hidden else width, classes), *last)
+
+
+def probe_loss(kind: str | None, outputs: Tensor, targets: Tensor, shares: Tensor | None = None) -> Tensor:
+    """`shares` are mixup's: how much of each sample is itself."""
+    if kind == "ce":  # the first label counts, and a sample with none counts for nothing
+        targets = torch.zeros_like(targets).scatter_(1, targets.argmax(1, keepdim=True), 1) * targets
+    targets = targets if shares is None else mix_with_mirror(targets, shares)
+    if kind == "ce":
+        return F.cross_entropy(outputs, targets)
+    return F.mse_loss(outputs, targets) if kind == "mse" else F.binary_cross_entropy_with_logits(outputs, targets)
+
+
+class Probe(Task):
+    def __init__(self, config: TrainConfig, encoder: Encoder, ranks: Ranks, facts: dict[str, Any]) -> None:
+        super().__init__(config, encoder, ranks, facts)
+        self._columns = {name: column for column, name in enumerate(facts["classes"])}
+        self._is_frozen = "media" in config.freeze
+        self._cached: dict[str, Features] = {}  # by the set's fingerprint
+        frozen = set(frozen_names(encoder, config))
+        for name, tensor in encoder.weights().items():
+            if name in frozen or encoder.tower_of(name) != "media":
+                tensor.requires_grad_(False)
+        self.head = _head(config, feature_width(encoder), len(self._columns))
+
+    @staticmethod
+    def defaults(config: TrainConfig, encoder: Encoder) -> Defaults:
+        lr = 1e-3 if "media" in config.freeze else 1e-5 if encoder.spec.base else 5e-4
+        return Defaults("bce", lr, weight_decay=0.01 if "media" in config.freeze else 0.2)
+
+    @staticmethod
+    def learn_facts(config: TrainConfig, data: TrainData) -> dict[str, Any]:
+        found = data.dataset.labels() if data.dataset else []
+        classes = read_classes(config.classes) if config.classes else found
+        if len(classes) < 2 or not set(classes) & set(found):
+            raise InputError(
+                f"{config.train_data[0]}: a probe needs samples labelled with at least two classes. The data's labels are "
+                f"{found[:5]} and the classes are {classes[:5]}. See --label-column and --classes."
+            )
+        if unknown := sorted(set(found) - set(classes)):
+            log.warning(f"{len(unknown)} label(s) are not in {config.classes} and are ignored, such as {unknown[0]!r}")
+        return {"classes": classes}
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        self.encoder.train(mode and not self._is_frozen)
+        return self
+
+    def prepare(self, data: TrainData, precision: Precision) -> None:
+        config = self.config
+        if self._is_frozen and not config.augment and not config.mixup:
+            assert data.dataset and isinstance(config.batch_size, int)
+            log.info(f"computing the features of {len(data.dataset):,} samples, once")
+            # A fixed batch size, because a feature's last bits depend on it and a resumed run may choose another.
+            evaluation = Evaluation(data.dataset, data.spec, data.tokenizer, config, self.ranks, precision, 32)
+            self._features(evaluation)
+            evaluation.warn_of_bad_samples()
+
+    def _features(self, evaluation: Evaluation) -> Features:
+        fingerprint = evaluation.dataset.fingerprint
+        features = self._cached.get(fingerprint) or Features.of(self.encoder, evaluation)
+        if self._is_frozen:
+            self._cached[fingerprint] = features
+        return features
+
+    def batches(self, data: TrainData, start: int) -> Generator[Batch, None, None]:
+        loader = data.loader(start, needs_captions=False, describe=True)
+        if data.fingerprint not in self._cached or self.config.augment or self.config.mixup:
+            return iter(loader)
+        plan = loader.plan
+        assert plan.order
+        return self._cached[data.fingerprint].batches(plan.order, plan.span, plan.batch_size, start, self.ranks.device)
+
+    def _classify(self, features: Tensor) -> Tensor:
+        return self.head(F.normalize(features.float(), dim=-1) if self.config.normalize_features else features).float()
+
+    def forward(self, batch: Batch) -> Outputs:
+        if isinstance(batch.media, dict) and "features" in batch.media:
+            return (self._classify(batch.media["features"]),)
+        if not self.config.mixup:
+            return (self._classify(self.encoder.encode_media(batch.media)),)
+        drawn = torch.distributions.Beta(self.config.mixup, self.config.mixup).sample((len(batch),))
+        shares = to_device(drawn.numpy(), self.ranks.device)
+        return self._classify(self.encoder.encode_mixed(batch.media, shares)), shares
+
+    def loss(self, outputs: list[Outputs], batches: list[Batch]) -> Tensor:
+        ((scores, *shares),), (batch,) = outputs, batches
+        targets = to_device(multi_hot([info.labels for info in batch.info], self._columns), scores.device)
+        return probe_loss(self.config.loss, scores, targets, *shares)
+
+    @torch.no_grad()
+    def evaluate(self, evaluation: Evaluation) -> Report:
+        if not set(evaluation.dataset.labels()) & set(self._columns):
+            raise InputError(
+                f"{evaluation.dataset.sources[0]}: has none of this probe's classes, such as {self.facts['classes'][0]!r}"
+            )
+        features = self._features(evaluation)
+        scores = torch.cat([self._classify(part.to(self.ranks.device)).cpu() for part in features.vectors.split(4096)])
+        targets = multi_hot([info.labels for info in features.info], self._columns)
+        metrics: dict[str, Any] = classification_metrics(scores.numpy(), targets)
+        metrics["loss"] = probe_loss(self.config.loss, scores, torch.from_numpy(targets)).item()
+        length = "unit-length" if self.config.normalize_features else "unnormalised"
+        metrics["features"] = (
+            f"{'frozen' if self._is_frozen else 'fine-tuned'} {length} projected {self.encoder.spec.modality} embedding"
+        )
+        return Report(metrics | evaluation.counts(len(targets)))
