@@ -15,6 +15,7 @@ from benchmarks.harness import Bench, Result, alternate, best_of_each, in_fresh_
 from benchmarks.photos import photo, write_shards
 from dali_pipe import Dataset, ImageTransform, Loader
 from dali_pipe.feed import Feed
+from dali_pipe.feed_process import tune_process
 from dali_pipe.loader import hardware_decoder_share
 from dali_pipe.processes import usable_cores
 from trainer.models.open_clip_files import clip_tokenizer
@@ -56,7 +57,11 @@ def with_pillow(bench: Bench, source: str | Path, workers: int) -> float:
     settings = parse_args(["--train-data", shards, *options.split()])
     settings.world_size, settings.rank = 1, 0
     loader = get_wds_dataset(
-        settings, open_clip.image_transform(224, True), True, tokenizer=clip_tokenizer()
+        settings,
+        open_clip.image_transform(224, True),
+        True,
+        tokenizer=clip_tokenizer(),
+        model_traits=open_clip.CLIP.traits,
     ).dataloader
     return _rate(bench, (batch["image"].to(bench.device, non_blocking=True) for batch in loader))
 
@@ -98,10 +103,21 @@ def measure_loaders(bench: Bench) -> Iterator[Result]:
             yield best_of_each(f"loader, {label}, against {title}", chosen)
 
 
+def _feed_rate(dataset: Dataset) -> float:
+    tune_process()
+    batches = Feed(Loader(dataset, 256, device="cpu").plan).batches(0)
+    return statistics.median(25_600 / seconds(lambda: sum(1 for _ in itertools.islice(batches, 100))) for _ in range(9))
+
+
 def measure_feed(bench: Bench) -> Iterator[Result]:
-    batches = Feed(Loader(_dataset(bench, bench.data or bench.shards(256)), 256, device="cpu").plan).batches(0)
-    rates = [100 * 256 / seconds(lambda: sum(1 for _ in itertools.islice(batches, 100))) for _ in range(5)]
-    yield Result("feed alone (order, read, tokens), one process", "samples/s", statistics.median(rates))
+    dataset = _dataset(bench, bench.data or bench.shards(256))
+    stored = {"kb_per_sample": round(sum(part.found.size for part in dataset.parts) / len(dataset) / 1000)}
+    yield Result(
+        "feed alone (order, read, tokens), one process",
+        "samples/s",
+        in_fresh_process(_feed_rate, dataset),
+        details=stored,
+    )
 
 
 def measure_bad_samples(bench: Bench) -> Iterator[Result]:

@@ -81,10 +81,8 @@ class Decoder:
 
     def _run(self, batch: EncodedBatch, chosen: np.ndarray) -> tuple[Any, ...]:
         pipeline, self._pipeline = self._pipeline or self._define(), None  # a failure leaves a pipeline unusable
-        data = np.frombuffer(batch.encoded, np.uint8)
-        ends = [0, *batch.encoded_ends.tolist()]
         outputs = pipeline.run(
-            encoded=[data[ends[at] : ends[at + 1]] for at in chosen.tolist()],
+            encoded=[np.frombuffer(batch.encoded[at], np.uint8) for at in chosen.tolist()],
             tokens=batch.tokens[batch.encoded_rows[chosen]],
             **{name: values[chosen] for name, values in _graph_inputs(batch.parameters).items()},
         )

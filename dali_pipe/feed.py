@@ -1,7 +1,7 @@
 """Choosing, reading and screening the samples of each batch. Imports neither DALI nor torch."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ import numpy as np
 from dali_pipe.dataset import Dataset, Part
 from dali_pipe.errors import InputError, Unusable
 from dali_pipe.hashing import below, mix
-from dali_pipe.index_file import Entry
+from dali_pipe.index_file import Entry, gather_tokens
 from dali_pipe.order import Draws, Order
 from dali_pipe.reader import DEFAULT_BUFFER, Reader, Stored
 from dali_pipe.screening import Bytes
@@ -41,8 +41,7 @@ class SampleInfo(NamedTuple):
 class EncodedBatch:
     number: int
     samples: np.ndarray
-    encoded: bytes  # the media of the rows in `encoded_rows`, end to end
-    encoded_ends: np.ndarray
+    encoded: list[Bytes]  # the media of the rows in `encoded_rows`
     encoded_rows: np.ndarray
     parameters: dict[str, np.ndarray]  # for those rows
     ready: dict[int, np.ndarray]  # the other rows, which were stored as floats
@@ -152,37 +151,39 @@ class Feed:
     def _assemble(
         self, number: int, by_slot: dict[int, _Row], keys: np.ndarray | None, bad: list[BadSample]
     ) -> EncodedBatch:
-        plan, dataset, rows = self.plan, self.plan.dataset, list(by_slot.values())
-        counts = np.array([row[2].caption_count for row in rows], np.int64)
-        choices = counts * 0 if keys is None else below(np.maximum(counts, 1), keys, _CAPTION)
-        captions = [
-            row[2].tokens(c) if row[2].caption_count else () for row, c in zip(rows, choices.tolist(), strict=True)
-        ]
-        lengths = np.array([len(caption) for caption in captions], np.int64)
-        tokens = np.full((len(rows), dataset.context_length), dataset.pad_id, np.int64)
-        ids = np.fromiter(itertools.chain.from_iterable(captions), np.int64, lengths.sum())
-        tokens[np.arange(dataset.context_length) < lengths[:, None]] = ids
-
-        ready = {at: row[3] for at, row in enumerate(rows) if isinstance(row[3], np.ndarray)}
-        encoded_rows = np.array([at for at in range(len(rows)) if at not in ready], np.int64)
-        encoded = [row for row in rows if not isinstance(row[3], np.ndarray)]
-        extents = np.array([row[4:] for row in encoded], np.int64).reshape(-1, 2)
+        plan, dataset = self.plan, self.plan.dataset
+        samples, parts, entries, media, heights, widths = zip(*by_slot.values(), strict=True) if by_slot else [()] * 6
+        tokens, lengths = _pick_captions(dataset, entries, keys)
+        ready = {at: pixels for at, pixels in enumerate(media) if type(pixels) is np.ndarray}
+        encoded_rows = np.delete(np.arange(len(samples)), list(ready))
+        extents = np.array([heights, widths], np.int64).T[encoded_rows]
         keys = keys[encoded_rows] if keys is not None and plan.augment else None
         return EncodedBatch(
             number=number,
-            samples=np.array([row[0] for row in rows], np.int64),
-            encoded=b"".join([row[3] for row in encoded]),  # type: ignore[misc]
-            encoded_ends=np.cumsum([len(row[3]) for row in encoded], dtype=np.int64),
+            samples=np.array(samples, np.int64),
+            encoded=[media[at] for at in encoded_rows.tolist()],
             encoded_rows=encoded_rows,
-            parameters=plan.transform.parameters(extents, keys) if encoded else {},
+            parameters=plan.transform.parameters(extents, keys) if len(extents) else {},
             ready=ready,
             tokens=tokens,
             lengths=lengths,
-            pair_ids=np.array([dataset.identities(row[0], row[1], row[2])[1] for row in rows], np.int64),
+            pair_ids=np.array([ids[1] for ids in map(dataset.identities, samples, parts, entries)], np.int64),
             slots=list(by_slot),
-            info=[describe_sample(dataset, *row[:3]) for row in rows] if plan.describe else [],
+            info=[describe_sample(dataset, *row[:3]) for row in by_slot.values()] if plan.describe else [],
             bad=bad,
         )
+
+
+def _pick_captions(
+    dataset: Dataset, entries: Sequence[Entry], keys: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Padded ids and lengths of one caption for each sample: the first, or the one that its key picks."""
+    counts = np.array([entry.caption_count for entry in entries], np.int64)
+    choices = counts * 0 if keys is None else below(np.maximum(counts, 1), keys, _CAPTION)
+    ids, lengths = gather_tokens(entries, counts, choices)
+    tokens = np.full((len(entries), dataset.context_length), dataset.pad_id, np.int64)
+    tokens[np.arange(dataset.context_length) < lengths[:, None]] = ids
+    return tokens, lengths
 
 
 def ready_pixels(data: Bytes, shape: tuple[int, ...]) -> np.ndarray:

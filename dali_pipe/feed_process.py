@@ -2,6 +2,8 @@
 
 import contextlib
 import fcntl
+import gc
+import itertools
 import os
 import pickle
 import queue
@@ -13,7 +15,7 @@ from typing import IO
 
 from dali_pipe.errors import InputError, StorageError
 from dali_pipe.feed import EncodedBatch, Feed, FeedPlan
-from dali_pipe.processes import STOP_SIGNALS
+from dali_pipe.processes import STOP_SIGNALS, keep_freed_memory
 
 _BATCHES_AHEAD = 4
 
@@ -45,11 +47,15 @@ class FeedProcess:
 
     def __next__(self) -> EncodedBatch:
         try:
-            result = pickle.load(self._batches)
+            result, sizes = pickle.load(self._batches)
+            media = memoryview(self._batches.read(sum(sizes)))
+            if len(media) < sum(sizes):
+                raise EOFError
         except (EOFError, pickle.UnpicklingError) as error:
             raise RuntimeError(f"the feed process ended with status {self._child.wait()}") from error
         if isinstance(result, Exception):
             raise result
+        result.encoded = [media[start:end] for start, end in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
         return result
 
     def stop(self) -> None:
@@ -65,7 +71,12 @@ class FeedProcess:
 def _send(results: queue.Queue, pipe: IO[bytes]) -> None:
     with contextlib.suppress(BrokenPipeError):
         while True:
-            pickle.dump(results.get(), pipe, protocol=5)
+            result, media = results.get(), []
+            if isinstance(result, EncodedBatch):
+                media, result.encoded = result.encoded, []
+            pickle.dump((result, [len(data) for data in media]), pipe, protocol=5)
+            # Joined, because each write would have to win the interpreter lock back from the feed.
+            pipe.write(b"".join(media))
             pipe.flush()
     os._exit(0)
 
@@ -75,7 +86,15 @@ def _exit_with_parent() -> None:
     os._exit(0)
 
 
+def tune_process() -> None:
+    """The feed holds many small tuples and makes almost no cycles, so frequent collections would only cost."""
+    gc.freeze()
+    gc.set_threshold(200_000)
+    keep_freed_memory()
+
+
 def _serve() -> None:
+    tune_process()
     pipe = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # a library that prints must not corrupt the stream
     plan, first = pickle.load(sys.stdin.buffer)

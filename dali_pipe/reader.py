@@ -1,5 +1,6 @@
 """Fetching samples' bytes: one read for each run of neighbours, kept until the run is used up."""
 
+import itertools
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -7,7 +8,7 @@ from typing import TypeVar
 
 from dali_pipe import storage
 from dali_pipe.dataset import Dataset, Part
-from dali_pipe.index_file import IN_PART, NOWHERE, OWN_FILE, UNPACKED, Entry
+from dali_pipe.index_file import IN_PART, NOWHERE, UNPACKED, Entry
 from dali_pipe.order import Draws
 from dali_pipe.screening import Bytes
 
@@ -83,11 +84,11 @@ class Reader:
                     size += len(data)
                     for offset, length, at in members:
                         contents[at] = data[offset - first : offset - first + length]
-            stored += [(part, entry, content) for entry, content in zip(entries, contents, strict=True)]
+            stored += zip(itertools.repeat(part), entries, contents)
         return stored, size
 
     def _with_own_files(self, stored: list[Stored]) -> list[Stored]:
-        elsewhere = [at for at, (_, entry, _) in enumerate(stored) if entry.place >= OWN_FILE]
+        elsewhere = [at for at, item in enumerate(stored) if type(item[2]) is str]
         for at, content in zip(
             elsewhere, self._file_reads.map(_read_own_file, [stored[n] for n in elsewhere]), strict=True
         ):

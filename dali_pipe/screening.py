@@ -11,12 +11,14 @@ from dali_pipe.errors import Unusable
 
 Bytes = bytes | memoryview
 MAX_PIXELS = 64_000_000
+_USUAL_JPEG = struct.Struct(">6s14x4s65x4s65x5sHHB")  # JFIF, two quantisation tables, a baseline frame
+_USUAL_MARKERS = (b"\xff\xd8\xff\xe0\x00\x10", b"\xff\xdb\x00\x43", b"\xff\xdb\x00\x43", b"\xff\xc0\x00\x11\x08")
 _FRAME = struct.Struct(">BHHB")
 
 
 def screen_image(data: Bytes, max_pixels: int, distrust: bool = False) -> tuple[Bytes, int, int]:
     """Bytes that DALI decodes to the right pixels, with their upright height and width."""
-    size = None if distrust else plain_size(data)
+    size = None if distrust else _usual_jpeg_size(data) or plain_size(data)
     if size is None:
         image = decode_with_pillow(data, max_pixels)
         encoded = io.BytesIO()
@@ -29,6 +31,14 @@ def screen_image(data: Bytes, max_pixels: int, distrust: bool = False) -> tuple[
 
 def _too_large(width: int, height: int, max_pixels: int) -> Unusable:
     return Unusable(f"too many pixels: {width} x {height} is over the limit of {max_pixels:,}")
+
+
+def _usual_jpeg_size(data: Bytes) -> tuple[int, int] | None:
+    """A short cut for the header that libjpeg writes by default, which is what resized web images have."""
+    if len(data) < _USUAL_JPEG.size or data[-2:] != b"\xff\xd9":
+        return None
+    fields = _USUAL_JPEG.unpack_from(data)
+    return fields[4:6] if fields[:4] == _USUAL_MARKERS and fields[6] == 3 and fields[4] and fields[5] else None
 
 
 def plain_size(data: Bytes) -> tuple[int, int] | None:
