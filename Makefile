@@ -21,9 +21,9 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/installed: setup.cfg | $(BIN)/pip
-	$(BIN)/pip install --no-compile -e .
+	$(BIN)/pip install -e .
 	touch $@
 
 .venv/installed-dev: setup.cfg | $(BIN)/pip
-	$(BIN)/pip install --no-compile -e '.[dev]'
+	$(BIN)/pip install -e '.[dev]'
 	touch $@ .venv/installed

@@ -35,9 +35,10 @@ class Job:
             model.mkdir()
             (model / "open_clip_config.json").write_text(json.dumps({"model_cfg": MODEL}))
         return [
-            *("--model", f"local-dir:{model}", "--train-data", str(self.folder / "data")),
+            *("--model", f"local-dir:{model}"),
+            *(() if "--train-data" in self.options else ("--train-data", str(self.folder / "data"), "--flip", "0.5")),
             *("--output", str(self.folder / run), "--index-dir", str(self.folder / "index")),
-            *f"--steps {self.steps} --global-batch-size 16 --log-every 1 --device cpu --flip 0.5".split(),
+            *f"--steps {self.steps} --global-batch-size 16 --log-every 1 --device cpu".split(),
             *self.options,
         ]
 

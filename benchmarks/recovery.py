@@ -1,4 +1,4 @@
-"""Recovery drills with real processes: python -m benchmarks.recovery [kills] [ranks] [nodes] [memory]
+"""Recovery drills with real processes: python -m benchmarks.recovery [kills] [ranks] [nodes] [memory] [tasks]
 
 The tests run short forms of the same functions.
 """
@@ -17,7 +17,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import soundfile
+
 from benchmarks.jobs import Job, kill_tree, wait_until
+from benchmarks.photos import photo
 from trainer.run_folder import CHECKPOINTS
 
 _STATEFUL = ("--patch-dropout", "0.25", "--ema-decay", "0.9", "--batch-size", "8")
@@ -136,9 +140,9 @@ def nodes(folder: Path, steps: int = 150) -> dict[str, Any]:
     }
 
 
-def memory(folder: Path, steps: int = 5000) -> dict[str, Any]:
-    """Resident memory in each fifth of a run that validates and saves 50 times."""
-    every = str(steps // 50)
+def memory(folder: Path, steps: int = 5000, validations: int = 50) -> dict[str, Any]:
+    """Resident memory in each fifth of a run that keeps validating and saving."""
+    every = str(steps // validations)
     job = Job(folder, steps, ("--val-data", str(folder / "data"), "--val-every", every, "--checkpoint-every", every))
     job.finish("long")
     used = job.metrics("long", "memory_gb")
@@ -149,7 +153,39 @@ def memory(folder: Path, steps: int = 5000) -> dict[str, Any]:
     }
 
 
-DRILLS: dict[str, Callable[[Path], dict[str, Any]]] = {"kills": kills, "ranks": ranks, "nodes": nodes, "memory": memory}
+def tasks(folder: Path) -> dict[str, Any]:
+    """Each of the other tasks, killed twice."""
+    probe = ("--task", "probe", "--train-data", str(_labelled(folder / "images", "jpg")))
+    kinds = {
+        "audio": ("--model", "CLAP-mini", "--train-data", str(_labelled(folder / "clips", "wav"))),
+        "frozen probe": (*probe, "--freeze", "media", "--no-augment", "--head", "mlp"),
+        "fine-tuned probe": (*probe, "--mixup", "0.5"),
+        "perturbation": ("--task", "perturbation", "--noise-hosts", "2"),
+    }
+    return {
+        name: survive_kills(Job(folder / name, 150 if "frozen" in name else 40, options), 2)
+        for name, options in kinds.items()
+    }
+
+
+def _labelled(folder: Path, kind: str) -> Path:
+    for number in range(40):
+        path = folder / f"class {number % 4}" / f"{number}.{kind}"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if kind == "wav":
+            soundfile.write(path, np.random.default_rng(number).normal(0, 0.1, 3000 + 300 * number), 8000)
+        else:
+            path.write_bytes(photo(number, 64))
+    return folder
+
+
+DRILLS: dict[str, Callable[[Path], dict[str, Any]]] = {
+    "kills": kills,
+    "ranks": ranks,
+    "nodes": nodes,
+    "memory": memory,
+    "tasks": tasks,
+}
 
 if __name__ == "__main__":
     for drill in sys.argv[1:] or DRILLS:

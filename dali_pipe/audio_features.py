@@ -49,7 +49,7 @@ def finish_clips(
     if transform.fusion:
         longer = lengths // transform.hop_size > size // transform.hop_size
         media["mel_fusion"] = log_mel(transform, media["waveform"])[:, None].repeat(1, 4, 1, 1)
-        for row in np.flatnonzero(longer):
+        for row in np.flatnonzero(lengths > size):
             media["mel_fusion"][row] = _fuse(
                 log_mel(transform, decoded[row, : lengths[row]]), size // transform.hop_size + 1, places[row]
             )

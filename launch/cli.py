@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.metadata
+import io
 import sys
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -69,6 +70,8 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # clusters often run in an ASCII locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     if sys.argv[1:2] == ["train"]:
         leave_quietly_on_signals()
     leave(run(sys.argv[1:]))

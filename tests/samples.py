@@ -6,6 +6,7 @@ import struct
 import tarfile
 
 import numpy as np
+import soundfile
 from PIL import Image
 
 from trainer.checkpoint import find_checkpoint
@@ -106,3 +107,13 @@ def weights(run, file="model"):
 def same_weights(first, second, file="model"):
     a, b = weights(first, file), weights(second, file)
     return a.keys() == b.keys() and len(a) > 0 and all(a[name].equal(b[name]) for name in a)
+
+
+def tone(hertz, rate, seconds):
+    return (0.3 * np.sin(2 * np.pi * hertz * np.arange(int(rate * seconds)) / rate)).astype(np.float32)
+
+
+def encode_sound(sound, rate, format, subtype=None):
+    file = io.BytesIO()
+    soundfile.write(file, sound, rate, subtype, format=format)
+    return file.getvalue()

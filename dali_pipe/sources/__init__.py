@@ -1,6 +1,7 @@
 """One file per format. Each turns a `Scan` into `Sample` records, and `scan_samples` picks one by content."""
 
 import gzip
+import re
 import zlib
 from collections.abc import Callable, Iterator
 
@@ -10,6 +11,7 @@ from dali_pipe.sources import recordio
 from dali_pipe.sources.caption_json import scan_json
 from dali_pipe.sources.delimited import scan_delimited
 from dali_pipe.sources.folder import caption_from_label, scan_folder
+from dali_pipe.sources.jsonl import scan_jsonl
 from dali_pipe.sources.npz import scan_npz
 from dali_pipe.sources.parquet import scan_parquet
 from dali_pipe.sources.record import Sample, Scan, open_plain
@@ -45,12 +47,14 @@ def _recognise(path: str) -> Scanner:
     if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise InputError(f"{path}: is a workbook or a zip archive. Save the sheet as CSV, or unpack the archive.")
     encoding = declared_encoding(head)
-    if b"\0" in head and not encoding:
+    if head.count(0) > 4 and not encoding:
         raise InputError(f"{path}: cut short, or not a format that daliclip reads (tar, RecordIO, Parquet, NPZ, text)")
     text = head.decode(encoding or "utf-8", errors="ignore").lstrip()
     if text.lower().startswith(("<!doctype", "<html", "<?xml")):
         raise InputError(f"{path}: is a web page, probably from a failed download")
     is_json = text.startswith("{") or (text.startswith("[") and text[1:].lstrip()[:1] in '{["]')
+    if not is_json and re.search(r'^\{\s*"', text, re.MULTILINE):  # below a comment, or a damaged first line
+        return scan_jsonl
     return scan_json if is_json else scan_delimited
 
 

@@ -1,5 +1,6 @@
 """One JSON document: COCO's captions, Karpathy's splits, or a plain list of objects."""
 
+import itertools
 import json
 import posixpath
 from collections import defaultdict
@@ -17,9 +18,9 @@ from dali_pipe.sources.text import open_text
 
 def scan_json(scan: Scan) -> Iterator[Sample]:
     with open_text(scan) as file:
-        is_lines = sum(file.readline().rstrip().startswith("{") for _ in range(20)) > 1
-        file.seek(0)
-        if is_lines and file.readline().strip() not in ("[", "{") and _first_character(file) == "{":
+        # Two objects that each begin a line are JSON Lines, which must not be loaded whole.
+        starts = [line[:1] for line in itertools.islice(filter(str.strip, file), 20)]
+        if starts[:1] == ["{"] and starts.count("{") > 1 and not set(starts) & set(" \t]"):
             return scan_jsonl(scan)
         file.seek(0)
         try:
@@ -37,11 +38,6 @@ def scan_json(scan: Scan) -> Iterator[Sample]:
     except (KeyError, TypeError) as error:
         raise InputError(f"{scan.path}: looks like COCO or Karpathy captions, but an entry lacks {error}") from error
     return locate_files(scan, samples, _usual_folders(scan.path))
-
-
-def _first_character(file: Any) -> str:
-    file.seek(0)
-    return file.read(4096).lstrip()[:1]
 
 
 def _coco(document: dict[str, Any]) -> list[Sample]:

@@ -105,7 +105,7 @@ def texts(value: Any) -> list[str]:
         return texts(next((value[name] for name in ("raw", "caption", "text") if name in value), None))
     if value is None or value != value:  # pandas writes a missing value as NaN
         return []
-    text = (value.decode(errors="replace") if isinstance(value, bytes) else str(value)).strip()
+    text = (value.decode(errors="replace") if isinstance(value, bytes) else str(value)).replace("\0", "").strip()
     # JSON can hold half a surrogate pair, which no tokenizer can encode.
     return [text if text.isascii() else text.encode(errors="replace").decode()] if text else []
 

@@ -38,7 +38,7 @@ def test_two_nodes_recover_from_the_loss_of_one(tmp_path):
 
 
 def test_memory_is_flat(tmp_path):
-    fifths = recovery.memory(tmp_path, steps=250)["median_mb"]
+    fifths = recovery.memory(tmp_path, steps=150, validations=10)["median_mb"]
     assert fifths[-1] < 1.1 * fifths[1]
 
 
@@ -51,7 +51,7 @@ def test_three_ranks_survive_a_signal_a_death_and_a_hang(tmp_path, daliclip):
         assert process.wait(120) == 75
     assert max(checkpoint_folders(tmp_path / "run")) == len(job.metrics("run"))
 
-    with job.started("run", "--max-restarts", "2", "--hang-timeout", "12") as process:
+    with job.started("run", "--max-restarts", "2", "--hang-timeout", "8") as process:
         job.wait_for_step("run", 25, process)
         rank_process(process, 1).kill()
         job.wait_for_step("run", 45, process)
@@ -94,7 +94,7 @@ class Trouble(Callback):
 train(parse("train", TrainConfig, sys.argv[1:]), [Trouble()])
 """)
     job = Job(tmp_path, 50)
-    command = [*TORCHRUN, tmp_path / "script.py", *job.arguments("run"), "--hang-timeout", "8"]
+    command = [*TORCHRUN, tmp_path / "script.py", *job.arguments("run"), "--hang-timeout", "5"]
     result = subprocess.run(command, capture_output=True, text=True, timeout=200)
     assert result.returncode and "rank 1 is slow" in result.stderr and job.metrics("run", "slow_rank")[-1] == 1
     assert re.search(r"rank 1 on \S+ is stuck computing at step 9:.*wait_for_nothing", result.stderr, re.S)

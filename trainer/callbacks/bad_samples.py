@@ -47,7 +47,8 @@ class BadSamples(Callback):
             run.request_stop(
                 WRONG_INPUT,
                 f"{self._bad / self._drawn:.1%} of recent samples are unusable, more than --max-bad-share "
-                f"{run.config.max_bad_share:g}; for example {example.file}: {example.key}: {example.reason}. The run is "
+                f"{run.config.max_bad_share:g}; for example {example.file}: {example.key}: {example.reason}. "
+                "The run is "
                 f"saved, and {path} lists them. Repair the data or raise the limit, then run the same command.",
             )
 

@@ -31,9 +31,12 @@ CAPTIONS = [
 
 
 def probe_image() -> Image.Image:
-    """Smooth and not square, so that a wrong crop or resize mode shows and resampling noise does not."""
+    """Smooth and not square, so that a wrong crop or resize mode shows and resampling noise does not.
+
+    At three to one the centre crop's margins are whole pixels, which libraries would otherwise round differently.
+    """
     coarse = np.random.default_rng(0).integers(0, 256, (5, 8, 3), np.uint8)
-    return Image.fromarray(coarse).resize((480, 300), Image.Resampling.BICUBIC)
+    return Image.fromarray(coarse).resize((900, 300), Image.Resampling.BICUBIC)
 
 
 class Reloaded(NamedTuple):

@@ -127,7 +127,7 @@ class RwkvBlock(nn.Module):
         self.dropout = nn.Dropout(shape.dropout)
 
     def forward(self, x: Tensor, wkv: Wkv, paths: Tensor | None) -> Tensor:
-        """`paths` [2, batch, 1, 1] scale the two branches: drop path, drawn outside so that all blocks compile alike."""
+        """`paths` [2, batch, 1, 1] scale the two branches: drop path, drawn outside so that blocks compile alike."""
         x = self.ln0(x)
         mixed = self.att(self.ln1(x), wkv)
         x = self.dropout(x + (mixed if paths is None else mixed * paths[0]))

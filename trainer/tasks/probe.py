@@ -72,7 +72,8 @@ class Probe(Task):
         classes = read_classes(config.classes) if config.classes else found
         if len(classes) < 2 or not set(classes) & set(found):
             raise InputError(
-                f"{config.train_data[0]}: a probe needs samples labelled with at least two classes. The data's labels are "
+                f"{config.train_data[0]}: a probe needs samples labelled with at least two classes. "
+                "The data's labels are "
                 f"{found[:5]} and the classes are {classes[:5]}. See --label-column and --classes."
             )
         if unknown := sorted(set(found) - set(classes)):
@@ -121,6 +122,10 @@ class Probe(Task):
         shares = to_device(drawn.numpy(), self.ranks.device)
         return self._classify(self.encoder.encode_mixed(batch.media, shares)), shares
 
+    def flops(self, batch: Batch) -> float | None:
+        is_cached = isinstance(batch.media, dict) and "features" in batch.media
+        return 4 * len(batch) * sum(tensor.numel() for tensor in self.head.parameters()) if is_cached else None
+
     def loss(self, outputs: list[Outputs], batches: list[Batch]) -> Tensor:
         ((scores, *shares),), (batch,) = outputs, batches
         targets = to_device(multi_hot([info.labels for info in batch.info], self._columns), scores.device)
@@ -130,7 +135,8 @@ class Probe(Task):
     def evaluate(self, evaluation: Evaluation) -> Report:
         if not set(evaluation.dataset.labels()) & set(self._columns):
             raise InputError(
-                f"{evaluation.dataset.sources[0]}: has none of this probe's classes, such as {self.facts['classes'][0]!r}"
+                f"{evaluation.dataset.sources[0]}: has none of this probe's classes, "
+                f"such as {self.facts['classes'][0]!r}"
             )
         features = self._features(evaluation)
         scores = torch.cat([self._classify(part.to(self.ranks.device)).cpu() for part in features.vectors.split(4096)])

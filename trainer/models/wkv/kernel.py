@@ -89,7 +89,7 @@ def backward_kernel(
     DR: tl.tensor, DK: tl.tensor, DV: tl.tensor, DA: tl.tensor, PAIRS: tl.tensor,
     T: tl.int32, H: tl.int32, N: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """PAIRS[head, i, j] gets what chunks i and j add to the log decays between them, and [head, i, i] i's part of du."""
+    """PAIRS[head, i, j] gets what chunks i and j add to the decays between them, and [head, i, i] i's part of du."""
     chunk, chunks, slot = tl.program_id(1), tl.num_programs(1), tl.arange(0, WIDTH)
     at, real = _cells(chunk, T, H, N, WIDTH)
     r, k, v = tl.load(R + at, real, 0.0), tl.load(K + at, real, 0.0), tl.load(V + at, real, 0.0)

@@ -1,0 +1,49 @@
+import numpy as np
+import pytest
+import soundfile
+import torch
+from open_clip.audio.naflex_audio import AudioNaFlexCfg, AudioNaFlexPatchify
+
+import trainer
+from tests.samples import TINY_MODEL, encode_sound, metrics, tone, write_model
+
+PITCHES = {"low": 200, "middle": 900, "high": 2500}
+
+
+@pytest.fixture(scope="module")
+def tones(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tones")
+    for name, hertz in PITCHES.items():
+        (folder / name).mkdir()
+        for number in range(4):
+            sound = tone(hertz * (1 + number / 30), 8000, 0.3 + 0.3 * number)
+            (folder / f"{name}/{number}.wav").write_bytes(
+                encode_sound(sound + np.random.default_rng(0).normal(0, 0.01, len(sound)), 8000, "WAV")
+            )
+    return folder
+
+
+def test_sound_trains_evaluates_embeds_packs_and_exports(train, daliclip, tones, tmp_path):
+    daliclip("pack", tones, "--output", tmp_path / "packed", "--model", "CLAP-mini", "--caption-template", "{} tone")
+    train("--lr", 1e-3, model="CLAP-mini", data=tmp_path / "packed", steps=40)
+    scores = daliclip("eval", "--model", tmp_path / "run", "--data", tones, "--template", "{} tone", "--json").json()
+    assert scores["top1"] == 1 and "text_to_audio_r1" in scores
+    daliclip("embed", "--model", tmp_path / "run", "--data", tones, "--output", tmp_path / "out.npz")
+    model, path = trainer.load(tmp_path / "run", device="cpu"), tones / "high/0.wav"
+    assert np.allclose(np.load(tmp_path / "out.npz")["audio"][0], model.encode_audio(path)[0], atol=1e-5)
+    daliclip("export", tmp_path / "run", "--format", "open_clip", "--output", tmp_path / "out")
+
+    net = model._encoder.net
+    patchify = AudioNaFlexPatchify(AudioNaFlexCfg.from_clip_audio_cfg(net.audio.cfg))
+    patches = patchify((torch.from_numpy(soundfile.read(path, dtype="float32")[0])[None], 8000))
+    theirs = net.encode_audio({name: value[None] for name, value in patches.items()}, normalize=True)
+    assert theirs[0] @ model.encode_audio(path)[0] > 0.999
+    assert "no effect on an audio model" in train("--flip", 0.5, model="CLAP-mini", data=tones, run="no", expect=2).err
+
+
+@pytest.mark.parametrize("options", ["", "--task probe --mixup 0.5"])
+def test_fused_htsat_takes_a_step(train, tones, tmp_path, options):
+    audio = {"model_type": "HTSAT", "model_name": "tiny", "enable_fusion": True, "clip_samples": 24_000}
+    model = write_model(tmp_path / "model", {"embed_dim": 16, "audio_cfg": audio, "text_cfg": TINY_MODEL["text_cfg"]})
+    train("--batch-size", 2, "--optimizer", "sgd", *options.split(), model=model, data=tones, steps=1)
+    assert 0 < metrics(tmp_path / "run")[0]["grad_norm"] < np.inf

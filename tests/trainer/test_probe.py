@@ -1,0 +1,120 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn import metrics as sklearn
+
+from tests.samples import TINY_MODEL, metrics, same_weights, weights, write_model
+from trainer.evaluation.classification import classification_metrics
+from trainer.tasks.classes import read_classes
+from trainer.tasks.probe import Probe, probe_loss
+
+PROBE = ["--task", "probe"]
+FROZEN = [*PROBE, "--freeze", "media", "--no-augment", "--lr", 0.05]
+
+
+@given(st.integers(0, 10**6), st.integers(4, 60), st.integers(2, 5), st.sampled_from([0, 1, 8]))
+def test_metrics_equal_scikit_learns(seed, count, classes, decimals):
+    chance = np.random.default_rng(seed)
+    targets = (chance.random((count, classes)) < 0.4).astype(float)
+    targets[0], targets[1] = 0, 1
+    scores = (chance.normal(size=targets.shape) + targets).round(decimals)
+    assert classification_metrics(scores, targets) == pytest.approx(
+        {
+            "top1": sklearn.accuracy_score(targets.argmax(1), scores.argmax(1)),
+            "map": sklearn.average_precision_score(targets, scores),
+            "mauc": sklearn.roc_auc_score(targets, scores),
+        }
+    )
+
+
+def test_mixup_weighs_each_samples_two_labels():
+    scores, labels, shares = torch.randn(4, 3), torch.tensor([0, 2, 1, 1]), torch.rand(4)
+    own, other = (F.cross_entropy(scores, classes, reduction="none") for classes in (labels, labels.flip(0)))
+    torch.testing.assert_close(
+        probe_loss("ce", scores, F.one_hot(labels).float(), shares), (shares * own + (1 - shares) * other).mean()
+    )
+
+
+@pytest.mark.parametrize("content", ['["b", "007"]', '{"b": 0, "007": 1}', "\ufeffb\r\n\r\n007\r\n"])
+def test_class_lists(tmp_path, content):
+    (tmp_path / "classes").write_text(content)
+    assert read_classes(tmp_path / "classes") == ["b", "007"]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--loss ce --normalize-features --lr 0.3",
+        "--head mlp --head-activation prelu",
+        "--loss mse --head-activation sigmoid",
+    ],
+)
+def test_a_frozen_probe_learns_and_leaves_its_encoder_alone(train, daliclip, pairs, tmp_path, options):
+    train(run="base", steps=1)
+    train(*FROZEN, *options.split(), "--val-data", pairs, "--best-metric", "map", model=tmp_path / "base", steps=80)
+    scores = daliclip("eval", "--model", tmp_path / "run/best", "--data", pairs, "--json").json()
+    assert scores["top1"] > 0.9 and scores["mauc"] > 0.95 and scores["features"].startswith("frozen")
+    assert scores["map"] == pytest.approx(metrics(tmp_path / "run", "validation.jsonl")[-1]["map"])
+    assert all(weights(tmp_path / "run")[name].equal(tensor) for name, tensor in weights(tmp_path / "base").items())
+
+
+def test_cached_features_train_as_the_loader_would(train, tmp_path, monkeypatch):
+    from tests.samples import write_jsonl
+
+    data = write_jsonl(tmp_path / "data", 20)
+    (data.parent / "images/3.jpg").write_bytes(b"")
+    train(*FROZEN, data=data, run="cached")
+    monkeypatch.setattr(Probe, "prepare", lambda *_: None)
+    train(*FROZEN, data=data)
+    cached, plain = ([line["loss"] for line in metrics(tmp_path / run)] for run in ("cached", "run"))
+    assert cached == pytest.approx(plain, rel=1e-4)
+
+
+def test_fine_tuning_with_mixup_resumes_exactly(train, tmp_path):
+    options = [*PROBE, "--mixup", 0.5, "--head", "mlp", "--new-lr", 0.01, "--keep-every", 3]
+    train(*options)
+    train(*options, "--resume-from", tmp_path / "run/checkpoints/step-000000003", run="resumed")
+    assert same_weights(tmp_path / "run", tmp_path / "resumed")
+    middle, end = weights(tmp_path / "run/checkpoints/step-000000003"), weights(tmp_path / "run")
+    assert {name.split(".")[0] for name in end if not end[name].equal(middle[name])} == {"visual", "head"}
+
+
+def test_synchronised_batch_norm_makes_two_ranks_one(train, pairs, tmp_path):
+    model = write_model(
+        tmp_path / "model",
+        TINY_MODEL | {"vision_cfg": {"image_size": 32, "layers": [1, 1, 1, 1], "width": 4, "head_width": 32}},
+    )
+    options = [*PROBE, "--optimizer", "sgd", "--global-batch-size", "8", "--log-every", "1", "--val-data", str(pairs)]
+    train(*options, model=model, steps=3)
+    job = ["--model", model, "--train-data", pairs, "--output", tmp_path / "two", "--steps", "3", "--device", "cpu"]
+    subprocess.run(
+        [sys.executable, "-m", "launch", "train", *job, *options, "--nproc", "2", "--sync-batch-norm"],
+        check=True,
+        timeout=200,
+    )
+    for file, name in (
+        ("metrics.jsonl", "loss"),
+        ("metrics.jsonl", "grad_norm"),
+        ("validation.jsonl", "loss"),
+        ("validation.jsonl", "map"),
+    ):
+        one, two = ([line[name] for line in metrics(tmp_path / run, file)] for run in ("run", "two"))
+        assert two == pytest.approx(one, rel=1e-3)
+
+
+def test_multiple_labels_and_missing_ones(train, pairs, tmp_path):
+    rows = [{"image": f"{pairs.parent}/images/{n}.jpg", "tags": ["any", "other", f"c{n % 2}"]} for n in range(8)]
+    (tmp_path / "tags.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    (tmp_path / "classes.txt").write_text("c1\nc0\nany\n")
+    assert (
+        "'other'" in train(*FROZEN, "--classes", tmp_path / "classes.txt", data=tmp_path / "tags.jsonl", steps=20).err
+    )
+    assert weights(tmp_path / "run")["head.0.bias"].argmax() == 2
+    assert "--label-column" in train(*FROZEN, "--classes", tmp_path / "classes.txt", run="no", expect=2).err
