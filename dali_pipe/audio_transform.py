@@ -5,7 +5,6 @@ from typing import Any, Literal
 
 import numpy as np
 
-from dali_pipe.audio_screening import screen_audio
 from dali_pipe.hashing import below, uniform
 from dali_pipe.screening import MAX_PIXELS, Bytes
 
@@ -32,6 +31,8 @@ class AudioTransform:
     max_pixels: int = MAX_PIXELS  # here: samples in all channels
 
     def screen(self, data: Bytes, distrust: bool = False) -> tuple[Bytes, int, int]:
+        from dali_pipe.audio_screening import screen_audio  # image runs should not have to load libsndfile
+
         return screen_audio(data, self.max_pixels, distrust)
 
     def parameters(self, extents: np.ndarray, keys: np.ndarray | None) -> dict[str, np.ndarray]:

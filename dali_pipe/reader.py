@@ -1,5 +1,6 @@
 """Fetching samples' bytes: one read for each run of neighbours, kept until the run is used up."""
 
+import errno
 import itertools
 import time
 from collections.abc import Callable, Sequence
@@ -20,6 +21,7 @@ DEFAULT_BUFFER = 2 << 30
 _MAX_GAP = 256 << 10  # a longer stretch of unwanted bytes is worth a second read
 _CONCURRENT_READS = 64
 _SLOW_CALL = 1e-3
+_NO_SUCH_FILE = (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError)
 
 
 class Spreader:
@@ -119,7 +121,9 @@ def _read_own_file(stored: Stored) -> bytes | str:
     def attempt() -> bytes | str:
         try:
             return storage.read(path)
-        except (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError):
+        except (OSError, ValueError) as error:
+            if not isinstance(error, _NO_SUCH_FILE) and getattr(error, "errno", None) != errno.ENAMETOOLONG:
+                raise
             # When the folder or the table has gone too, the storage is at fault and not the sample.
             if not storage.stat(part.summary.base) or not storage.stat(part.found.path):
                 raise

@@ -1,7 +1,7 @@
 """AdamW with its moments in 8 bits.
 
-torchao's and bitsandbytes' versions cannot skip a step without the host reading the device. This one unpacks a tensor's
-moments, runs torch's fused update on them, and packs them again; codes and scales are plain tensors in a checkpoint.
+The step is skipped and clipped on the device, through `found_inf` and `grad_scale`, which only torch's fused update
+takes. So this unpacks a tensor's moments, runs that update, and packs them again into plain tensors.
 """
 
 from typing import Any

@@ -29,7 +29,7 @@ def versions() -> dict[str, str]:
 
 def record_provenance(run: Run) -> None:
     """The settled configuration, which `daliclip train` takes back, and a line for each start."""
-    (run.folder / "config.yaml").write_text(
+    (run.folder / "resolved.yaml").write_text(
         yaml.safe_dump(settings_of(run.config), sort_keys=True, allow_unicode=True), "utf-8"
     )
     device = run.ranks.device

@@ -84,6 +84,9 @@ class RunLock:
 
     def __init__(self, run: Path) -> None:
         self._run = run
+        is_ours = (run / _LOCK).exists() or checkpoint_folders(run)
+        if not is_ours and (taken := [name for name in (METRICS, VALIDATION, STATUS) if (run / name).exists()]):
+            raise InputError(f"--output {run}: is not a run folder, and a run would overwrite its {taken[0]}")
         try:
             run.mkdir(parents=True, exist_ok=True)
             self._file = open(run / _LOCK, "a+b")  # noqa: SIM115 (held until release)

@@ -6,8 +6,6 @@ import zlib
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from braceexpand import braceexpand
-
 from dali_pipe import storage
 from dali_pipe.errors import InputError
 from dali_pipe.sources import shard_scanner
@@ -17,6 +15,7 @@ from dali_pipe.sources.record import MEDIA_SUFFIXES, open_plain, suffix
 _ARCHIVES = (".tar", ".tgz", ".tar.gz", ".rec")
 _ARRAYS = (".parquet", ".npz")
 _TABLES = ("csv", "tsv", "jsonl", "ndjson", "json")
+_NOT_ARCHIVES = MEDIA_SUFFIXES | {*_TABLES, "parquet", "npz", "idx", "txt", "md", "cls", "xml"}
 
 
 class Found(NamedTuple):
@@ -59,6 +58,8 @@ def _cut_split(source: str) -> tuple[str, str | None]:
 
 
 def _expand_braces(source: str) -> list[str]:
+    from braceexpand import braceexpand
+
     try:
         return [source] if "{" not in source or storage.stat(source) else list(braceexpand(source, escape=False))
     except ValueError:
@@ -74,10 +75,13 @@ def _stat_all(paths: list[str]) -> list[storage.Stat | None]:
         return [found for stats in stretches for found in stats]
 
 
-def _shards_among(paths: list[str]) -> list[str]:
+def _shards_among(names: list[str], folder: str = "") -> list[str]:
     """img2dataset puts a .parquet and a .json of metadata beside each tar, and RecordIO has its .idx."""
-    archives = [path for path in paths if path.lower().endswith(_ARCHIVES)]
-    return archives or [path for path in paths if path.lower().endswith(_ARRAYS)]
+    for kinds in (_ARCHIVES, _ARRAYS):
+        if chosen := {name for name in names if name.lower().endswith(kinds)}:
+            unexplained = (name for name in names if name not in chosen and suffix(name) not in _NOT_ARCHIVES)
+            return sorted(chosen | {name for name in unexplained if _is_shard(storage.join(folder, name))})
+    return []
 
 
 def _is_shard(path: str) -> bool:
@@ -93,7 +97,7 @@ def _parts_of_folder(folder: str, split: str | None) -> list[Found]:
     media = [name for name in names if suffix(name) in MEDIA_SUFFIXES]
     stems = {posixpath.splitext(name)[0] for name in media}
     chosen = [name for name in names if posixpath.basename(name).lower() in ("metadata.csv", "metadata.jsonl")]
-    shards = _shards_among(names)
+    shards = _shards_among(names, folder)
     if shards and (len(media) <= len(shards) + 2 or not (chosen or media)):  # a few pictures may illustrate a README
         chosen = shards
     if not chosen and not media:

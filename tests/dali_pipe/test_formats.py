@@ -52,6 +52,13 @@ def test_img2dataset_folder_with_one_key_in_two_shards(tmp_path):
     assert captions_of(tmp_path, caption_column="alt") == [["other"], ["other"]]
 
 
+def test_shards_under_any_name_are_found_in_a_folder(tmp_path):
+    for number, name in enumerate(["0.tar", "1", "2.shard"]):
+        write_shard(tmp_path / name, [JPEG], number)
+    (tmp_path / "LICENSE").write_text("MIT")
+    assert captions_of(tmp_path) == captions_of(tmp_path / "*") == [[f"picture {number}"] for number in range(3)]
+
+
 def test_concatenated_tars_are_read_to_the_end(tmp_path):
     parts = [write_shard(tmp_path / f"{number}.tar", [JPEG], number).read_bytes() for number in range(2)]
     (tmp_path / "both").write_bytes(b"".join(parts))

@@ -43,7 +43,11 @@ def test_memory_is_flat(tmp_path):
 
 
 def test_three_ranks_survive_a_signal_a_death_and_a_hang(tmp_path, daliclip):
-    job = Job(tmp_path, 80, "--nproc 3 --global-batch-size 12 --checkpoint-every 5".split())
+    job = Job(
+        tmp_path,
+        80,
+        "--nproc 3 --global-batch-size 12 --checkpoint-every 5 --freeze text --freeze-after-epochs 4".split(),
+    )
     job.finish("calm")
     with job.started("run") as process:
         job.wait_for_step("run", 7, process)

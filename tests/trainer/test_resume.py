@@ -90,7 +90,7 @@ def test_changes_are_named_and_refused_unless_harmless_or_allowed(train, tmp_pat
 
 def test_a_finished_run_is_extended_only_by_a_new_schedule(train, tmp_path, at_step, daliclip):
     train()
-    assert "finished at step 6" in daliclip("train", tmp_path / "run/config.yaml").err
+    assert "finished at step 6" in daliclip("train", tmp_path / "run/resolved.yaml").err
     assert "--new-schedule" in train("--allow-change", "steps", steps=10, expect=2).err
     longer = ["--new-schedule", "--schedule", "linear", "--warmup", 0, "--lr", 0.004]
     at_step(8, interrupt)
@@ -209,6 +209,7 @@ def test_a_job_on_another_node_keeps_its_folder_while_its_heart_beats(train, tmp
 
     monkeypatch.setattr(run_folder, "LEASE_SECONDS", 1.5)
     (tmp_path / "run").mkdir()
+    (tmp_path / "run/lock").touch()
 
     def beat():
         (tmp_path / "beat").write_text(
@@ -226,3 +227,10 @@ def test_a_job_on_another_node_keeps_its_folder_while_its_heart_beats(train, tmp
         stopped.set()
         heart.join()
     train(steps=1)
+
+
+def test_somebody_elses_files_are_not_overwritten(train, tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/validation.jsonl").write_text("mine")
+    assert "would overwrite its validation.jsonl" in train(expect=2).err
+    assert (tmp_path / "run/validation.jsonl").read_text() == "mine"

@@ -152,7 +152,7 @@ def add_logit_bias(spec: ModelSpec) -> None:
 
 
 def write_config(spec: ModelSpec, folder: Path) -> None:
-    preprocess = {key: value for key, value in spec.preprocess.items() if key in _PREPROCESS}
+    preprocess = {key: value for key, value in spec.preprocess.items() if key in (*_PREPROCESS, "audio_fill")}
     (folder / CONFIG_FILE).write_text(json.dumps({"model_cfg": spec.config, "preprocess_cfg": preprocess}, indent=2))
 
 

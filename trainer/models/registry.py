@@ -34,7 +34,7 @@ class Blueprint:
         return family_of(self.spec.family).tokenizer(self.spec)
 
     def build(self) -> Encoder:
-        """The model with its weights. A checkpoint's adapters come merged unless the spec still asks for them."""
+        """The model with its weights. A checkpoint's adapters come merged."""
         family = family_of(self.spec.family)
         encoder = family.build(self.spec, from_scratch=self.weights is None)
         if isinstance(self.weights, str):
