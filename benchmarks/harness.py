@@ -35,6 +35,14 @@ class Bench:
         folder = self.scratch / f"shards-{side}-{count}"
         return folder if folder.exists() else write_shards(folder, count, side, shard_size=500)
 
+    def seconds(self, work: Callable[[], object], times: int = 1) -> float:
+        """For one call, with the device's queue drained."""
+        started = time.perf_counter()
+        for _ in range(times):
+            work()
+        self.wait()
+        return (time.perf_counter() - started) / times
+
     def wait(self) -> None:
         if self.on_gpu:
             torch.cuda.synchronize()

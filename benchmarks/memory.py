@@ -35,7 +35,7 @@ def time_and_peak(bench: Bench, work: Callable[[], object]) -> tuple[float, floa
     bench.wait()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    elapsed = seconds(lambda: ([work() and None for _ in range(10)], bench.wait())) / 10
+    elapsed = bench.seconds(work, 10)
     return elapsed, (torch.cuda.max_memory_allocated() - before) / 2**20
 
 

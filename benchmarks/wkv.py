@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from benchmarks.harness import Bench, Result, alternate, in_fresh_process, seconds
+from benchmarks.harness import Bench, Result, alternate, in_fresh_process
 from benchmarks.memory import time_and_peak
 from trainer.assembly import assemble
 from trainer.config import TrainConfig
@@ -72,7 +72,7 @@ def measure_wkv(bench: Bench) -> Iterator[Result]:
     )
     run = assemble(config, ranks)
     batches = [next(run.data.batches(0))]
-    run.stepper.step(batches, 1)
+    bench.seconds(lambda: run.stepper.step(batches, 1))
 
     def operators() -> float:
         towers = ((12, 49, 8, 80), (6, 77, 10, 64))
@@ -81,7 +81,7 @@ def measure_wkv(bench: Bench) -> Iterator[Result]:
         )
 
     times = alternate(
-        {"wkv": operators, "step": lambda: seconds(lambda: (run.stepper.step(batches, 1), bench.wait()))}, bench.rounds
+        {"wkv": operators, "step": lambda: bench.seconds(lambda: run.stepper.step(batches, 1))}, bench.rounds
     )
     wkv, step = (statistics.median(values) for values in times.values())
     yield Result(

@@ -6,6 +6,7 @@ from open_clip.audio.naflex_audio import AudioNaFlexCfg, AudioNaFlexPatchify
 
 import trainer
 from tests.samples import TINY_MODEL, encode_sound, metrics, tone, write_model
+from trainer.models.open_clip_files import builtin_config
 
 PITCHES = {"low": 200, "middle": 900, "high": 2500}
 
@@ -47,3 +48,28 @@ def test_fused_htsat_takes_a_step(train, tones, tmp_path, options):
     model = write_model(tmp_path / "model", {"embed_dim": 16, "audio_cfg": audio, "text_cfg": TINY_MODEL["text_cfg"]})
     train("--batch-size", 2, "--optimizer", "sgd", *options.split(), model=model, data=tones, steps=1)
     assert 0 < metrics(tmp_path / "run")[0]["grad_norm"] < np.inf
+
+
+def test_weights_in_the_layout_of_laions_tags_load(tmp_path):
+    import transformers
+
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained("FacebookAI/roberta-base")
+    except OSError:
+        pytest.skip("the model hub cannot be reached")
+    small = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    theirs = transformers.ClapModel(transformers.ClapConfig(text_config=small | {"layer_norm_eps": 1e-5})).eval()
+    torch.save(theirs.state_dict(), tmp_path / "pytorch_model.bin")
+    config = builtin_config("CLAP-HTSAT-tiny-Roberta-base")
+    config["text_cfg"] |= {"hf_model_name": "FacebookAI/roberta-base", "hf_model_config": small}
+    tokenizer.save_pretrained(tmp_path / "model")
+    ours = trainer.load(write_model(tmp_path / "model", config), str(tmp_path / "pytorch_model.bin"), device="cpu")
+
+    sound = np.random.default_rng(0).normal(0, 0.1, 480_000).astype("f4")
+    features = transformers.ClapFeatureExtractor(truncation="rand_trunc", frequency_min=50)(
+        sound, sampling_rate=48_000, return_tensors="pt"
+    )
+    with torch.no_grad():
+        expected = theirs(**tokenizer(["a dog barks"], return_tensors="pt"), **features)
+    found = ours.encode_audio(encode_sound(sound, 48_000, "WAV", "FLOAT")), ours.encode_text("a dog barks")
+    torch.testing.assert_close(found, (expected.audio_embeds, expected.text_embeds), atol=1e-3, rtol=0)

@@ -78,7 +78,7 @@ def evaluate_robustness(
     for batch in evaluation.batches():
         clean = pixels.restore(batch.media)
         noises = {
-            "clean": 0,
+            "clean": torch.zeros_like(clean),
             "generator": noise_for(wanted[done : done + len(batch)]),
             "random": bound * _random_signs(batch.samples, clean),
         }
@@ -91,7 +91,7 @@ def evaluate_robustness(
         done += len(batch)
 
     media = {name: gather_rows(embedded[name], evaluation) for name in ("clean", "generator", "random")}
-    metrics = {}
+    metrics: dict[str, float] = {}
     for name, vectors in media.items():
         scores = score_embeddings(victim, vectors, samples, evaluation, None).metrics
         scores["cosine_to_target"] = F.cosine_similarity(vectors, media["clean"][targets]).mean().item()

@@ -36,7 +36,7 @@ _TINY = {
     "text_heads": 2,
     "drop_path": 0.1,
 }
-SIZES = {"RWKV-CLIP-B-32": {}, "RWKV-CLIP-B-16": {"patch_size": 16}, "RWKV-CLIP-tiny": _TINY}
+SIZES: dict[str, dict[str, Any]] = {"RWKV-CLIP-B-32": {}, "RWKV-CLIP-B-16": {"patch_size": 16}, "RWKV-CLIP-tiny": _TINY}
 
 
 def resolve(name: str, pretrained: str | None) -> tuple[ModelSpec, str | None]:
