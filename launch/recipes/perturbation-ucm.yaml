@@ -9,5 +9,6 @@ lr: 3e-4
 schedule: restarts
 restart_every: 200
 warmup: 0
-temperature_steps: 50
+temperature: [0.5, 0.25]  # the published 0.07 is for batches of 600
+temperature_steps: 200
 flip: 0.5

@@ -14,7 +14,7 @@ from trainer.models.spec import ModelSpec
 from trainer.models.weights import read_weights
 
 _B_32: dict[str, Any] = {
-    "width": 640,
+    "width": 960,
     "image_size": 224,
     "patch_size": 32,
     "image_layers": 12,
@@ -27,13 +27,13 @@ _B_32: dict[str, Any] = {
     "logit_bias": False,
 }
 _TINY = {
-    "width": 64,
+    "width": 96,
     "image_size": 64,
     "patch_size": 8,
     "image_layers": 3,
-    "image_heads": 2,
+    "image_heads": 4,
     "text_layers": 2,
-    "text_heads": 2,
+    "text_heads": 4,
     "drop_path": 0.1,
 }
 SIZES: dict[str, dict[str, Any]] = {"RWKV-CLIP-B-32": {}, "RWKV-CLIP-B-16": {"patch_size": 16}, "RWKV-CLIP-tiny": _TINY}
