@@ -66,7 +66,10 @@ def _softmax_loss(pairs: Pairs, ranks: Ranks, gradients: Gradients | None) -> Te
     for span, logits in pairs.tiles():
         by_row = torch.logaddexp(by_row, logits.logsumexp(1))
         by_column[span] = logits.logsumexp(0)
-    by_column = all_gather(by_column[None], ranks).logsumexp(0)
+    if ranks.size > 1:  # two reductions, because gathering would move ranks times as much
+        dist.all_reduce(peak := by_column.clone(), dist.ReduceOp.MAX)
+        dist.all_reduce(total := (by_column - peak).exp())
+        by_column = peak + total.log()
 
     if gradients:
         for span, logits in pairs.tiles():
