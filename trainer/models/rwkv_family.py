@@ -14,7 +14,7 @@ from trainer.models.spec import ModelSpec
 from trainer.models.weights import read_weights
 
 _B_32: dict[str, Any] = {
-    "width": 960,
+    "width": 640,
     "image_size": 224,
     "patch_size": 32,
     "image_layers": 12,
