@@ -5,12 +5,12 @@ import re
 import shutil
 import signal
 import subprocess
-import sys
 
 import pytest
 
 from benchmarks import recovery
 from benchmarks.jobs import Job, rank_process
+from tests.processes import torchrun
 from trainer.run_folder import checkpoint_folders
 
 
@@ -71,16 +71,6 @@ def test_three_ranks_survive_a_signal_a_death_and_a_hang(tmp_path, daliclip):
     assert (status["state"], status["alive"], status["step"], status["checkpoint_step"]) == ("finished", False, 80, 80)
 
 
-TORCHRUN = [
-    sys.executable,
-    "-m",
-    "torch.distributed.run",
-    "--standalone",
-    "--local-addr=127.0.0.1",
-    "--nproc-per-node=2",
-]
-
-
 def test_a_slow_rank_and_then_a_stuck_one_are_named(tmp_path):
     (tmp_path / "script.py").write_text("""
 import sys, time
@@ -98,7 +88,7 @@ class Trouble(Callback):
 train(parse("train", TrainConfig, sys.argv[1:]), [Trouble()])
 """)
     job = Job(tmp_path, 50)
-    command = [*TORCHRUN, tmp_path / "script.py", *job.arguments("run"), "--hang-timeout", "5"]
+    command = [*torchrun(2), tmp_path / "script.py", *job.arguments("run"), "--hang-timeout", "5"]
     result = subprocess.run(command, capture_output=True, text=True, timeout=200)
     assert result.returncode and "rank 1 is slow" in result.stderr and job.metrics("run", "slow_rank")[-1] == 1
     assert re.search(r"rank 1 on \S+ is stuck computing at step 9:.*wait_for_nothing", result.stderr, re.S)
@@ -107,7 +97,7 @@ train(parse("train", TrainConfig, sys.argv[1:]), [Trouble()])
 
 def test_torchrun_does_not_undo_a_saved_stop(tmp_path):
     job = Job(tmp_path, 500)
-    with job.started("run", launcher=[*TORCHRUN, "--max-restarts=1"]) as process:
+    with job.started("run", launcher=[*torchrun(2), "--max-restarts=1"]) as process:
         job.wait_for_step("run", 3, process)
         rank_process(process, 1).terminate()
         process.wait(120)

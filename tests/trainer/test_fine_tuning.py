@@ -1,6 +1,5 @@
 import json
 import subprocess
-import sys
 
 import open_clip
 import peft
@@ -11,6 +10,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import trainer
+from tests.processes import torchrun
 from tests.samples import TINY_MODEL, metrics, picture, same_weights, weights, write_model
 from trainer.export import to_open_clip
 
@@ -205,14 +205,6 @@ def test_lora_on_two_compiled_ranks_follows_one_eager_rank(base, train, pairs, t
         "import torch\nfrom launch.cli import main\nreal = torch.nn.Module.compile\n"
         "torch.nn.Module.compile = lambda self, mode, **options: real(self, backend='aot_eager', **options)\nmain()\n"
     )
-    launcher = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    ]
     job = [
         "--model",
         base[0],
@@ -226,7 +218,7 @@ def test_lora_on_two_compiled_ranks_follows_one_eager_rank(base, train, pairs, t
         "--device",
         "cpu",
     ]
-    subprocess.run([*launcher, tmp_path / "script.py", "train", *job, *options], check=True, timeout=300)
+    subprocess.run([*torchrun(2), tmp_path / "script.py", "train", *job, *options], check=True, timeout=300)
     for name in ("loss", "grad_norm"):
         one, two = ([line[name] for line in metrics(tmp_path / run)] for run in ("run", "two"))
         assert two == pytest.approx(one, rel=1e-3)

@@ -1,13 +1,13 @@
 import functools
 import os
 import subprocess
-import sys
 
 import open_clip
 import pytest
 import torch
 import torch.nn.functional as F
 
+from tests.processes import torchrun
 from tests.samples import TINY_MODEL, write_model
 from tests.trainer.reference import PAIR_IDS, assert_close, gradients, inputs, make_stepper, micro_batches, plain_loss
 from trainer.ranks import Ranks
@@ -52,15 +52,7 @@ def test_embeddings_loss_and_gradients_equal_open_clips(tmp_path, quick_gelu, lo
 def test_every_layout_gives_the_gradient_of_the_one_global_loss(tiny_model, tmp_path, processes, device):
     if device == "cuda" and torch.cuda.device_count() < processes:
         pytest.skip("needs more GPUs")
-    launcher = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        f"--nproc-per-node={processes}",
-    ]
-    command = [*launcher, "-m", "tests.trainer.gradient_worker", tiny_model, device, tmp_path / "out"]
+    command = [*torchrun(processes), "-m", "tests.trainer.gradient_worker", tiny_model, device, tmp_path / "out"]
     subprocess.run(command, check=True, timeout=300, env=os.environ | {"OMP_NUM_THREADS": "1"})
     results, skipped = torch.load(tmp_path / "out")
     assert len(results) == (6 if processes == 1 else 12) and skipped == [True] * processes
