@@ -117,6 +117,8 @@ class Dataset:
     def identities(self, number: int, part: Part, entry: Entry) -> tuple[int, int]:
         """Ids of a sample's image and of its positives. The source's number in the top bits keeps sources apart."""
         scope = part.source << (ID_BITS + 1)
+        if not (entry.media_id or entry.pair_id):
+            return scope | number, scope | number
         named = scope | 1 << ID_BITS
         folder = self._bases[part.summary.base] if entry.place == index_file.OWN_FILE else 0
         media = named | entry.media_id ^ folder if entry.media_id else scope | number

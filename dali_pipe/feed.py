@@ -10,7 +10,7 @@ import numpy as np
 from dali_pipe.dataset import Dataset, Part
 from dali_pipe.errors import InputError, Unusable
 from dali_pipe.hashing import below, mix
-from dali_pipe.index_file import Entry, gather_tokens
+from dali_pipe.index_file import Entry
 from dali_pipe.order import Draws, Order
 from dali_pipe.reader import DEFAULT_BUFFER, Reader, Stored
 from dali_pipe.screening import Bytes
@@ -178,9 +178,15 @@ def _pick_captions(
     dataset: Dataset, entries: Sequence[Entry], keys: np.ndarray | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """Padded ids and lengths of one caption for each sample: the first, or the one that its key picks."""
-    counts = np.array([entry.caption_count for entry in entries], np.int64)
-    choices = counts * 0 if keys is None else below(np.maximum(counts, 1), keys, _CAPTION)
-    ids, lengths = gather_tokens(entries, counts, choices)
+    counts, choices = [entry.caption_count for entry in entries], [0] * len(entries)
+    if keys is not None and max(counts) > 1:
+        choices = below(np.maximum(counts, 1), keys, _CAPTION).tolist()
+    if all(entry.token_bytes == 2 for entry in entries):
+        stored = list(map(Entry.stored_tokens, entries, choices))
+        ids, lengths = np.frombuffer(b"".join(stored), "<u2"), np.fromiter(map(len, stored), np.int64) // 2
+    else:
+        chosen = list(map(Entry.tokens, entries, choices))
+        ids, lengths = np.concatenate(chosen), np.fromiter(map(len, chosen), np.int64)
     tokens = np.full((len(entries), dataset.context_length), dataset.pad_id, np.int64)
     tokens[np.arange(dataset.context_length) < lengths[:, None]] = ids
     return tokens, lengths

@@ -13,8 +13,10 @@ def mix(*values: ArrayLike) -> np.ndarray:
     state = np.zeros(1, np.uint64)
     for value in values:
         state = (state ^ np.asarray(value).astype(np.uint64)) + _GOLDEN
-        state = (state ^ (state >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
-        state = (state ^ (state >> 27)) * np.uint64(0x94D049BB133111EB)
+        state ^= state >> 30
+        state *= np.uint64(0xBF58476D1CE4E5B9)
+        state ^= state >> 27
+        state *= np.uint64(0x94D049BB133111EB)
         state ^= state >> 31
     return state
 

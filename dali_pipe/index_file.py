@@ -11,11 +11,8 @@ import json
 import os
 import struct
 from array import array
-from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
-
-import numpy as np
 
 from dali_pipe.sources.record import Sample, Scan, Span
 
@@ -61,35 +58,19 @@ class Entry(NamedTuple):
         return struct.unpack_from(f"<{self.caption_count}H", self.content)
 
     def tokens(self, caption: int) -> array:
+        return array("H" if self.token_bytes == 2 else "I", self.stored_tokens(caption))
+
+    def stored_tokens(self, caption: int) -> bytes:
+        """Empty if the sample has no caption."""
+        _, _, _, _, count, width, _, content = self
+        if count < 2:  # most web data, in the feed's inner loop
+            return content[2 : 2 + width * (content[0] | content[1] << 8)] if count else b""
         lengths = self.lengths()
-        start = 2 * self.caption_count + self.token_bytes * sum(lengths[:caption])
-        ids = self.content[start : start + self.token_bytes * lengths[caption]]
-        return array("H" if self.token_bytes == 2 else "I", ids)
+        start = 2 * count + width * sum(lengths[:caption])
+        return content[start : start + width * lengths[caption]]
 
     def texts(self) -> Texts:
         return Texts(*json.loads(self.content[2 * self.caption_count + self.token_bytes * sum(self.lengths()) :]))
-
-
-def gather_tokens(entries: Sequence[Entry], counts: np.ndarray, choices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """`Entry.tokens` for a whole batch at once: the chosen captions' ids end to end, and their lengths."""
-    contents = [entry.content for entry in entries]
-    data = np.frombuffer(b"".join(contents), np.uint8)
-    sizes = np.fromiter(map(len, contents), np.int64, len(contents))
-    starts, widths = np.cumsum(sizes) - sizes, np.array([entry.token_bytes for entry in entries], np.int64)
-
-    def ragged(firsts: np.ndarray, strides: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-        steps = np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
-        return np.repeat(firsts, lengths) + steps * np.repeat(strides, lengths)
-
-    def uint16(at: np.ndarray) -> np.ndarray:
-        return data[at] | data[at + 1].astype(np.int64) << 8
-
-    running = np.append(0, np.cumsum(uint16(ragged(starts, counts * 0 + 2, counts))))
-    first = np.cumsum(counts) - counts
-    lengths = running[first + choices + (counts > 0)] - running[first + choices]
-    at = ragged(starts + 2 * counts + widths * (running[first + choices] - running[first]), widths, lengths)
-    ids = uint16(at)
-    return ids | uint16(at + 2) * np.repeat(widths == 4, lengths) << 16 if 4 in widths else ids, lengths
 
 
 def _name_to_id(name: str | None) -> int:

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import itertools
 import multiprocessing
 import os
@@ -34,6 +35,7 @@ def default_index_dir() -> Path:
     return Path(os.environ.get("DALICLIP_INDEX_DIR") or cache / "daliclip")
 
 
+@functools.lru_cache(4096)  # the feed asks on every read
 def index_path(folder: Path, recipe: str, part: Found) -> Path:
     """A changed file gets a new name, so that a job which still reads the old index is not disturbed."""
     name = digest(recipe, part.path, part.stamp, part.split)

@@ -20,7 +20,8 @@ Stored = tuple[Part, Entry, Bytes | str]
 DEFAULT_BUFFER = 2 << 30
 _MAX_GAP = 256 << 10  # a longer stretch of unwanted bytes is worth a second read
 _CONCURRENT_READS = 64
-_SLOW_CALL = 1e-3
+_SLOW_CALL = 2e-4  # seconds off the processor
+_PROBE_EVERY = 8
 _NO_SUCH_FILE = (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError)
 
 
@@ -29,17 +30,19 @@ class Spreader:
 
     def __init__(self, threads: int) -> None:
         self.pool = ThreadPoolExecutor(threads)
-        self.seconds_per_call = 0.0
+        self._usual_wait = 0.0
+        self._spreads = itertools.count(1)
 
     def map(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
-        results = []
+        results: list[R] = []
         for done, item in enumerate(items):
-            later = self.pool.map(function, items[done + 1 :]) if self.seconds_per_call > _SLOW_CALL else None
-            started = time.perf_counter()
+            # Threads also wait for each other, so only a call that runs alone shows whether storage is still slow.
+            if self._usual_wait > _SLOW_CALL and next(self._spreads) % _PROBE_EVERY:
+                return results + list(self.pool.map(function, items[done:]))
+            started = time.perf_counter() - time.thread_time()
             results.append(function(item))
-            self.seconds_per_call += (time.perf_counter() - started - self.seconds_per_call) / 8
-            if later is not None:
-                return results + list(later)
+            waited = time.perf_counter() - time.thread_time() - started
+            self._usual_wait += (min(waited, 2.5 * _SLOW_CALL) - self._usual_wait) / 4  # one hiccup does not count
         return results
 
 

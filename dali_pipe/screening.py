@@ -35,7 +35,7 @@ def _too_large(width: int, height: int, max_pixels: int) -> Unusable:
 
 def _usual_jpeg_size(data: Bytes) -> tuple[int, int] | None:
     """A short cut for the header that libjpeg writes by default, which is what resized web images have."""
-    if len(data) < _USUAL_JPEG.size or data[-2:] != b"\xff\xd9":
+    if len(data) < _USUAL_JPEG.size or data[-1] != 0xD9 or data[-2] != 0xFF:
         return None
     fields = _USUAL_JPEG.unpack_from(data)
     return fields[4:6] if fields[:4] == _USUAL_MARKERS and fields[6] == 3 and fields[4] and fields[5] else None
