@@ -20,14 +20,14 @@ from dali_pipe.loader import hardware_decoder_share
 from dali_pipe.processes import usable_cores
 from trainer.models.open_clip_files import clip_tokenizer
 
+_TIMED_BATCHES = 60
+
 
 def _batch_size(bench: Bench) -> int:
     return 256 if bench.on_gpu else 64
 
 
-def _rate(bench: Bench, batches: Iterator[Any], count: int | None = None) -> float:
-    count = count or (60 if bench.on_gpu else 30)
-
+def _rate(bench: Bench, batches: Iterator[Any], count: int = _TIMED_BATCHES) -> float:
     def drain(number: int) -> None:
         for _ in itertools.islice(batches, number):
             pass
@@ -41,7 +41,7 @@ def _dataset(bench: Bench, source: str | Path) -> Dataset:
     return Dataset(source, clip_tokenizer(), index_dir=bench.scratch)
 
 
-def ours(bench: Bench, source: str | Path, count: int | None = None) -> float:
+def ours(bench: Bench, source: str | Path, count: int = _TIMED_BATCHES) -> float:
     with contextlib.closing(iter(Loader(_dataset(bench, source), _batch_size(bench), device=bench.device))) as batches:
         return _rate(bench, batches, count)
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from dali_pipe import index_file, storage
 from dali_pipe.errors import InputError
 from dali_pipe.hashing import digest
-from dali_pipe.index_file import ID_BITS, Entry, Summary
+from dali_pipe.index_file import ID_BITS, Entries, Entry, Summary
 from dali_pipe.indexing import Indexer, default_index_dir, index_path
 from dali_pipe.sources.discover import Found, discover
 from dali_pipe.sources.record import SourceOptions
@@ -104,13 +104,13 @@ class Dataset:
     def index_of(self, part: Part) -> Path:
         return index_path(self._folder, self._recipe, part.found)
 
-    def entries(self, start: int, stop: int) -> Iterator[tuple[Part, list[Entry]]]:
+    def entries(self, start: int, stop: int) -> Iterator[tuple[Part, Entries]]:
         """The index entries of a range of samples, part by part."""
         while start < stop:
             number = bisect.bisect_right(self._firsts, start) - 1
             part, first, end = self.parts[number], self._firsts[number], min(stop, self._firsts[number + 1])
             path = str(self.index_of(part))
-            read = functools.partial(index_file.read_entries, path, part.summary.records_at, start - first, end - first)
+            read = functools.partial(Entries, path, part.summary.records_at, start - first, end - first)
             yield part, storage.with_retries(path, read)
             start = end
 

@@ -15,7 +15,7 @@ from typing import IO
 
 from dali_pipe.errors import InputError, StorageError
 from dali_pipe.feed import EncodedBatch, Feed, FeedPlan
-from dali_pipe.processes import STOP_SIGNALS, keep_freed_memory
+from dali_pipe.processes import STOP_SIGNALS, spare_page_faults
 
 _BATCHES_AHEAD = 4
 
@@ -90,7 +90,7 @@ def tune_process() -> None:
     """The feed holds many small tuples and makes almost no cycles, so frequent collections would only cost."""
     gc.freeze()
     gc.set_threshold(200_000)
-    keep_freed_memory()
+    spare_page_faults()
 
 
 def _serve() -> None:

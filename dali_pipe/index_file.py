@@ -11,6 +11,7 @@ import json
 import os
 import struct
 from array import array
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -20,6 +21,7 @@ VERSION = 1
 _PREFIX = b"DCLIPIDX" + struct.pack("<I", VERSION)
 # entry offset, entry size, media offset, media size, media id, pair id, caption count, bytes per token id, place
 _RECORD = struct.Struct("<QIQIQQHBB")
+_MEDIA = struct.Struct("<12xQI19xB")
 IN_PART, UNPACKED, OWN_FILE, NOWHERE = range(4)
 ID_BITS = 52
 MAX_CAPTIONS = 0xFFFF
@@ -138,14 +140,35 @@ def read_summary(path: Path) -> tuple[Summary, list[str]] | None:
     return (summary, labels) if summary.records_at + summary.samples * _RECORD.size == start else None
 
 
-def read_entries(path: str, records_at: int, start: int, stop: int) -> list[Entry]:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        raw = os.pread(descriptor, (stop - start) * _RECORD.size, records_at + start * _RECORD.size)
-        records = list(_RECORD.iter_unpack(raw))
-        first = records[0][0]
-        contents = os.pread(descriptor, records[-1][0] + records[-1][1] - first, first)
-    finally:
-        os.close(descriptor)
-    make = tuple.__new__  # twice as fast as Entry(...), and this is the feed's inner loop
-    return [make(Entry, (*row[2:], contents[row[0] - first : row[0] - first + row[1]])) for row in records]
+class Entries(Sequence[Entry]):
+    """A range of entries, kept as stored: objects made when it is read would have left the cache before their turn."""
+
+    def __init__(self, path: str, records_at: int, start: int, stop: int) -> None:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            self._records = os.pread(descriptor, (stop - start) * _RECORD.size, records_at + start * _RECORD.size)
+            self._first = _RECORD.unpack_from(self._records)[0]
+            last, size, *_ = _RECORD.unpack_from(self._records, (stop - start - 1) * _RECORD.size)
+            self._contents = os.pread(descriptor, last + size - self._first, self._first)
+        finally:
+            os.close(descriptor)
+
+    def __len__(self) -> int:
+        return len(self._records) // _RECORD.size
+
+    def __iter__(self) -> Iterator[Entry]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, at: int) -> Entry:  # type: ignore[override]
+        start, length, offset, size, media, pair, count, width, place = _RECORD.unpack_from(
+            self._records, at * _RECORD.size
+        )
+        start -= self._first
+        # Twice as fast as Entry(...), and this is the feed's inner loop.
+        return tuple.__new__(
+            Entry, (offset, size, media, pair, count, width, place, self._contents[start : start + length])
+        )
+
+    def media(self) -> list[tuple[int, int, int]]:
+        """The offset, size and place of each sample's bytes."""
+        return list(_MEDIA.iter_unpack(self._records))

@@ -88,8 +88,6 @@ class Loader:
         self._prefetch = max(1, prefetch)
 
     def __iter__(self) -> Generator[Batch, None, None]:
-        from dali_pipe.decoder import Decoder
-
         process = FeedProcess(self.plan, self._first) if self.plan.order else None
         encoded: Iterator[EncodedBatch] = process or Feed(self.plan).batches(self._first)
         local = threading.local()
@@ -106,6 +104,8 @@ class Loader:
         fetcher, decoders = ThreadPoolExecutor(1, "feed"), ThreadPoolExecutor(_DECODERS, "decode")
         ahead: collections.deque[Future[Batch | None]] = collections.deque()
         try:
+            from dali_pipe.decoder import Decoder  # a second's work, during which the feed starts
+
             while True:
                 while len(ahead) <= self._prefetch:
                     ahead.append(decoders.submit(decode, fetcher.submit(next, encoded, None)))

@@ -8,7 +8,8 @@ from pathlib import Path
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 _PR_SET_PDEATHSIG = 1
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+# glibc's variables, each with its number for mallopt and our value
+_MALLOC = {"MALLOC_TRIM_THRESHOLD_": (-1, 1 << 30), "MALLOC_MMAP_THRESHOLD_": (-3, 32 << 20)}
 
 
 def usable_cores() -> int:
@@ -28,8 +29,14 @@ def die_with_parent(parent: int) -> None:
         os._exit(1)
 
 
-def keep_freed_memory() -> None:
-    """Have glibc reuse large buffers. It would hand each back to the kernel, and fault the next in page by page."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+def spare_page_faults() -> None:
+    """Have glibc reuse large buffers, and torch take huge pages. Otherwise each is faulted in anew, 4 KB at a time.
+
+    This holds for child processes too, and gives way to the user's own settings.
+    """
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    for variable, (option, size) in _MALLOC.items():
+        if mallopt and variable not in os.environ:
+            os.environ[variable] = str(size)
+            mallopt(option, size)

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from dali_pipe import storage
 from dali_pipe.dataset import Dataset, Part
-from dali_pipe.index_file import IN_PART, NOWHERE, UNPACKED, Entry
+from dali_pipe.index_file import IN_PART, NOWHERE, UNPACKED, Entries, Entry
 from dali_pipe.order import Draws
 from dali_pipe.screening import Bytes
 
@@ -17,6 +17,8 @@ T = TypeVar("T")
 R = TypeVar("R")
 # A sample's part, entry and bytes. In place of bytes, a string says why there are none.
 Stored = tuple[Part, Entry, Bytes | str]
+# What neighbours share: their part, its entries and the first one's number, and one read with its offset.
+_Fetched = tuple[Part, Entries, int, memoryview | None, int]
 DEFAULT_BUFFER = 2 << 30
 _MAX_GAP = 256 << 10  # a longer stretch of unwanted bytes is worth a second read
 _CONCURRENT_READS = 64
@@ -50,7 +52,7 @@ class Reader:
     def __init__(self, dataset: Dataset, buffer_bytes: int = DEFAULT_BUFFER) -> None:
         self.dataset = dataset
         self._free_bytes = buffer_bytes
-        self._runs: dict[tuple[int, int], tuple[list[Stored], int]] = {}
+        self._runs: dict[tuple[int, int], tuple[list[_Fetched], int]] = {}
         self._run_reads = Spreader(_CONCURRENT_READS)
         self._file_reads = Spreader(_CONCURRENT_READS)
 
@@ -65,32 +67,40 @@ class Reader:
         for run, fetched in zip(missing, self._run_reads.map(self._fetch_run, missing), strict=True):
             self._runs[run] = fetched
             self._free_bytes -= fetched[1]
-        stored = [self._runs[run][0][sample - run[0]] for sample, run in zip(samples, wanted, strict=True)]
+        stored = [
+            _take(self._runs[run][0][sample - run[0]], sample) for sample, run in zip(samples, wanted, strict=True)
+        ]
         for run, ends in zip(wanted, ends_run, strict=True):
             if (ends or run[1] - run[0] == 1) and run in self._runs:
                 self._free_bytes += self._runs.pop(run)[1]
         return self._with_own_files(stored)
 
     def read_range(self, start: int, stop: int) -> list[Stored]:
-        return self._with_own_files(self._fetch_run((start, stop))[0])
+        return self._with_own_files(list(map(_take, self._fetch_run((start, stop))[0], range(start, stop))))
 
-    def _fetch_run(self, run: tuple[int, int]) -> tuple[list[Stored], int]:
-        stored: list[Stored] = []
+    def _fetch_run(self, run: tuple[int, int]) -> tuple[list[_Fetched], int]:
+        fetched: list[_Fetched] = []
         size = 0
         for part, entries in self.dataset.entries(*run):
-            contents: list[Bytes | str] = [""] * len(entries)
-            for place in {entry.place for entry in entries} & {IN_PART, UNPACKED}:
+            done, media = len(fetched), entries.media()
+            fetched += [(part, entries, run[0] + done, None, 0)] * len(media)
+            for place in {span[2] for span in media} & {IN_PART, UNPACKED}:
                 path = (
                     part.found.path if place == IN_PART else str(self.dataset.index_of(part).with_suffix(".unpacked"))
                 )
-                spans = sorted((entry[0], entry[1], at) for at, entry in enumerate(entries) if entry.place == place)
+                spans = sorted([(span[0], span[1], at) for at, span in enumerate(media, done) if span[2] == place])
                 for first, end, members in _stretches(spans):
-                    data = memoryview(storage.read_range(path, first, end - first))
-                    size += len(data)
-                    for offset, length, at in members:
-                        contents[at] = data[offset - first : offset - first + length]
-            stored += zip(itertools.repeat(part), entries, contents)
-        return stored, size
+                    shared = (
+                        part,
+                        entries,
+                        run[0] + done,
+                        memoryview(storage.read_range(path, first, end - first)),
+                        first,
+                    )
+                    size += end - first
+                    for _, _, at in members:
+                        fetched[at] = shared
+        return fetched, size
 
     def _with_own_files(self, stored: list[Stored]) -> list[Stored]:
         elsewhere = [at for at, item in enumerate(stored) if type(item[2]) is str]
@@ -99,6 +109,13 @@ class Reader:
         ):
             stored[at] = (*stored[at][:2], content)
         return stored
+
+
+def _take(fetched: _Fetched, sample: int) -> Stored:
+    part, entries, first, data, data_offset = fetched
+    entry = entries[sample - first]
+    start = entry.offset - data_offset
+    return part, entry, "" if data is None else data[start : start + entry.size]
 
 
 def _stretches(spans: list[tuple[int, int, int]]) -> list[tuple[int, int, list[tuple[int, int, int]]]]:

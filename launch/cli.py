@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from dali_pipe.errors import InputError
+from dali_pipe.processes import spare_page_faults
 from launch import settings
 from launch.arguments import parse
 from launch.exits import exit_status, leave, leave_quietly_on_signals
@@ -74,4 +75,5 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     if sys.argv[1:2] == ["train"]:
         leave_quietly_on_signals()
+    spare_page_faults()
     leave(run(sys.argv[1:]))

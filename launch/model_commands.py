@@ -7,12 +7,14 @@ from dali_pipe.sheet import save_picture
 from launch.exits import say_once
 from launch.settings import BottleneckSettings, EmbedSettings, EvalSettings, ExportSettings
 from trainer.config import TrainConfig
+from trainer.garbage import making_lasting_objects
 from trainer.outcome import DONE, RUN_AGAIN
 from trainer.run_folder import json_line
 
 
 def run_train(config: TrainConfig) -> int:
-    from trainer.training import train
+    with making_lasting_objects():
+        from trainer.training import train
 
     outcome = train(config)
     if outcome.status not in (DONE, RUN_AGAIN):

@@ -1,6 +1,7 @@
 """Building the optimizer, with its state allocated, and sorting parameters into its groups."""
 
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -26,18 +27,22 @@ def build_optimizer(config: TrainConfig, task: Task, tensors: Mapping[str, Tenso
     betas = (config.betas[0], config.betas[1])
     if config.optimizer == "adamw8bit":
         return AdamW8bit(list(groups.values()), betas, config.eps)
-    optimizer: torch.optim.Optimizer
-    if config.optimizer == "sgd":
-        optimizer = torch.optim.SGD(list(groups.values()), momentum=config.momentum, fused=True)
-    else:
-        kind = torch.optim.AdamW if config.optimizer == "adamw" else torch.optim.Adam
-        optimizer = kind(list(groups.values()), betas=betas, eps=config.eps, fused=True)
     # Allocated now, so that a checkpoint can be copied in, and a skipped first step leaves zeros and not garbage.
-    for tensor in tensors.values():
-        moments = ("momentum_buffer",) if config.optimizer == "sgd" else ("exp_avg", "exp_avg_sq")
-        optimizer.state[tensor] = {name: torch.zeros_like(tensor) for name in moments}
-        if config.optimizer != "sgd":
-            optimizer.state[tensor]["step"] = torch.zeros((), device=tensor.device)
+    moments = ("momentum_buffer",) if config.optimizer == "sgd" else ("exp_avg", "exp_avg_sq")
+    state = {tensor: {name: torch.empty_like(tensor) for name in moments} for tensor in tensors.values()}
+    optimizer: torch.optim.Optimizer
+    # The first optimizer takes seconds to import torch's compiler, and filling fresh memory needs no interpreter.
+    with ThreadPoolExecutor(1) as background:
+        zeroed = background.submit(torch._foreach_zero_, [moment for own in state.values() for moment in own.values()])
+        if config.optimizer == "sgd":
+            optimizer = torch.optim.SGD(list(groups.values()), momentum=config.momentum, fused=True)
+        else:
+            kind = torch.optim.AdamW if config.optimizer == "adamw" else torch.optim.Adam
+            optimizer = kind(list(groups.values()), betas=betas, eps=config.eps, fused=True)
+            for tensor, own in state.items():
+                own["step"] = torch.zeros((), device=tensor.device)
+    zeroed.result()
+    optimizer.state.update(state)
     return optimizer
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import gc
 import inspect
 from collections.abc import Iterator
 from typing import Any
@@ -12,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from trainer.garbage import collect_everything
 from trainer.ranks import Ranks
 from trainer.tasks.task import Task
 
@@ -28,8 +28,9 @@ class Replicated:
         """Call again whenever other parameters have become trainable."""
         if self.ranks.size == 1:
             return
-        self.module = self.task
-        gc.collect()  # an earlier wrapper's hooks go with it
+        if self.module is not self.task:
+            self.module = self.task
+            collect_everything()  # the earlier wrapper's hooks go with it
         # Batch norm's statistics are exchanged only for evaluation. The argument was renamed within torch 2.11 to 2.14.
         is_new = "forward_sync_buffers" in inspect.signature(DistributedDataParallel.__init__).parameters
         options: dict[str, Any] = {"forward_sync_buffers" if is_new else "broadcast_buffers": False}

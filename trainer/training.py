@@ -1,6 +1,7 @@
 """Training from start to end: take the run folder, assemble the run, and loop."""
 
 import dataclasses
+import gc
 import logging
 import os
 import shutil
@@ -11,6 +12,7 @@ from trainer import run_folder
 from trainer.assembly import assemble
 from trainer.callbacks import standard_callbacks
 from trainer.config import TrainConfig
+from trainer.garbage import making_lasting_objects
 from trainer.logs import logging_to
 from trainer.loop import run_loop
 from trainer.outcome import DONE, RUN_AGAIN, Outcome
@@ -30,11 +32,12 @@ def train(config: TrainConfig, callbacks: Sequence[Callback] = ()) -> Outcome:
     ending = "failed", ""
     try:
         with logging_to(folder / "train.log", ranks.rank):
-            run = assemble(config, ranks)
+            with making_lasting_objects():
+                run = assemble(config, ranks)
+                run.callbacks = standard_callbacks(run, callbacks)
             if held:
                 run.status = held[0].status
                 _prepare_folder(run)
-            run.callbacks = standard_callbacks(run, callbacks)
             outcome = run_loop(run)
             run.status["deliberate"] = outcome.deliberate
             if outcome.status == RUN_AGAIN:
@@ -47,6 +50,7 @@ def train(config: TrainConfig, callbacks: Sequence[Callback] = ()) -> Outcome:
         ending = "failed", str(error)
         raise
     finally:
+        gc.unfreeze()
         for lock in held:
             lock.release(*ending)
 
