@@ -43,7 +43,7 @@ def _loss(bench: Bench, side: str) -> tuple[float, float]:
     """One rank's part of the loss and its gradient. Copies stand in for the other 15 ranks' features on both sides."""
     import open_clip
 
-    precision = Precision("auto", torch.device(bench.device))
+    precision = Precision("auto", torch.device(bench.device)).set_up_process()
     images, texts = (
         F.normalize(torch.randn(ROWS, WIDTH, device=bench.device), dim=1).requires_grad_() for _ in range(2)
     )

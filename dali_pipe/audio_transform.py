@@ -11,7 +11,7 @@ from dali_pipe.screening import MAX_PIXELS, Bytes
 _WINDOW, _FUSION = range(2)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class AudioTransform:
     """The defaults are CLAP's. Training takes a seeded window of a long clip, and evaluation its beginning.
 

@@ -9,6 +9,7 @@ import torch
 from nvidia.dali import Pipeline, fn, types
 
 from dali_pipe.batch import Batch, to_device
+from dali_pipe.errors import is_out_of_memory
 from dali_pipe.feed import EncodedBatch, FeedPlan
 from dali_pipe.screening import Bytes
 from dali_pipe.transform import Transform
@@ -63,10 +64,16 @@ class Decoder:
         distrusted: frozenset[int] = frozenset()
         while True:
             everything = np.arange(len(batch.encoded_rows))
+            if len(everything) and self._pipeline is None:
+                # A missing driver or library shows here, where no sample gets the blame.
+                self._pipeline = self._define()
+                self._pipeline.build()
             try:
                 outputs = self._run(batch, everything) if len(everything) else ()
                 break
-            except RuntimeError:
+            except RuntimeError as error:
+                if is_out_of_memory(error):
+                    raise
                 culprits = {batch.slots[batch.encoded_rows[at]] for at in self._failing(batch, everything)}
                 if culprits <= distrusted:  # not the samples' fault
                     raise

@@ -1,4 +1,4 @@
-"""The three ways that reading data goes wrong, each handled differently."""
+"""The ways that reading data goes wrong, each handled differently."""
 
 
 class InputError(Exception):
@@ -11,3 +11,9 @@ class StorageError(Exception):
 
 class Unusable(Exception):
     """One sample cannot be trained on. The message is the reason."""
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """DALI and torch's CPU allocator say so only in words."""
+    signs = ("out of memory", "can't allocate", "bad_alloc")
+    return isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in signs)

@@ -1,6 +1,6 @@
 """How images are cropped, resized and augmented: the settings, and each sample's parameters."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -19,6 +19,7 @@ class ImageTransform:
     """The defaults are open_clip's. Training takes a random crop; evaluation follows `resize_mode`."""
 
     size: int | tuple[int, int] = 224
+    _: KW_ONLY
     mean: tuple[float, ...] = CLIP_MEAN
     std: tuple[float, ...] = CLIP_STD
     interpolation: Literal["bicubic", "bilinear"] = "bicubic"

@@ -84,7 +84,7 @@ class Indexer:
         path = index_path(self.folder, self.recipe, part)
         try:
             with storage.atomic_write(path) as file, storage.atomic_write(path.with_suffix(".unpacked")) as unpacked:
-                scan = Scan(part.path, dataclasses.replace(self.options, split=part.split), unpacked)
+                scan = Scan(part.path, self.options, unpacked, part.split)
                 writer = IndexWriter(file)
                 for chunk, cut in self._tokenized_chunks(scan, pool):
                     for sample in chunk:

@@ -64,6 +64,8 @@ class Loader:
         transform = transform or ImageTransform()
         slots = global_batch_size or batch_size * world_size
         needs_captions = train if needs_captions is None else needs_captions
+        if batch_size < 1 or start_step < 0 or not 0 <= rank < world_size:
+            raise InputError(f"cannot load with {batch_size=}, {start_step=}, {rank=} and {world_size=}")
         if slots % (batch_size * world_size):
             raise InputError(f"a global batch of {slots} does not divide into {world_size} x {batch_size} samples")
         _check_data(dataset, transform, weights, needs_captions)

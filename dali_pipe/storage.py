@@ -42,7 +42,7 @@ def _filesystem(url: str) -> Any:
     try:
         return fsspec.core.url_to_fs(url)[0]
     except ImportError as error:
-        advice = "Install s3fs (daliclip's 's3' extra)." if url.startswith("s3") else str(error)
+        advice = "Run: pip install s3fs (daliclip's 's3' extra)" if url.startswith("s3") else str(error)
         raise InputError(f"{url}: the package for this kind of storage is missing. {advice}") from error
     except ValueError as error:
         raise InputError(f"{url}: {error}") from error

@@ -12,6 +12,7 @@ from typing import Any, Literal, NoReturn
 import yaml
 
 from dali_pipe.errors import InputError
+from launch.recipe_files import find_yaml
 from trainer.setting import check_settings, flag
 
 # What open_clip and its relatives call things, for the suggestion.
@@ -110,7 +111,11 @@ def _build_parser(command: str, settings: type, positional: str | None) -> _Pars
     )
     if positional is None:
         parser.add_argument(
-            "yaml", nargs="?", default=None, metavar="CONFIG.yaml", help="settings; flags override them"
+            "yaml",
+            nargs="?",
+            default=None,
+            metavar="CONFIG.yaml",
+            help="settings, or a recipe's name; flags override them",
         )
     for title, fields in sections(settings):
         group = parser.add_argument_group(title)
@@ -137,10 +142,10 @@ def _unknown(name: str, known: Sequence[str], where: str, as_flag: bool) -> Inpu
     return InputError(f"{where}: no such setting. {hint}")
 
 
-def read_yaml(path: str, kinds: dict[str, Any]) -> dict[str, Any]:
+def read_yaml(path: Path, kinds: dict[str, Any]) -> dict[str, Any]:
     """Scalars are read as text and converted like flags, so 1e-3 is a number and 007 or no can be a name."""
     try:
-        root = yaml.compose(Path(path).read_bytes(), yaml.SafeLoader)
+        root = yaml.compose(path.read_bytes(), yaml.SafeLoader)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from error
     except yaml.YAMLError as error:
@@ -172,7 +177,7 @@ def parse(command: str, settings: type, arguments: Sequence[str], positional: st
             raise _unknown(given[2:].replace("-", "_"), list(kinds), given, as_flag=True)
     flags = vars(parser.parse_args(arguments))
     file = flags.pop("yaml", None)
-    values = read_yaml(file, kinds) if file else {}
+    values = read_yaml(find_yaml(file), kinds) if file else {}
     if {"steps", "epochs"} & set(flags):  # either flag overrides the file's length
         values = {name: value for name, value in values.items() if name not in ("steps", "epochs")}
     values |= {

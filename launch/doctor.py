@@ -40,7 +40,7 @@ def _driver(ranks: Ranks) -> str:
 
 def _decode(device: torch.device) -> tuple[np.ndarray, np.ndarray]:
     """A JPEG through the real loader, and through Pillow, in grey levels."""
-    transform = ImageTransform(64, (0, 0, 0), (1 / 255,) * 3, resize_mode="squash")
+    transform = ImageTransform(64, mean=(0, 0, 0), std=(1 / 255,) * 3, resize_mode="squash")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "images" / "probe.jpg"
         path.parent.mkdir()

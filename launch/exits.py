@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from dali_pipe.errors import InputError, StorageError
+from dali_pipe.errors import InputError, StorageError, is_out_of_memory
 from dali_pipe.hashing import digest
 from dali_pipe.processes import STOP_SIGNALS
 from trainer.logs import logging_to
@@ -56,7 +56,7 @@ def exit_status(command: Callable[[], int]) -> int:
 
 def _unexpected(error: Exception) -> int:
     text, ranks = str(error), _ranks()
-    if isinstance(error, MemoryError) or "out of memory" in text or "can't allocate memory" in text:
+    if is_out_of_memory(error):
         say_once(
             "error: out of memory. Lower --batch-size (with --global-batch-size fixed, the result stays the same), "
             "or try --batch-size auto, --activation-checkpointing or --fsdp."

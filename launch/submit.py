@@ -11,6 +11,7 @@ from pathlib import Path
 
 from dali_pipe.errors import InputError
 from launch.arguments import parse
+from launch.recipe_files import find_yaml
 from launch.settings import SubmitSettings
 from trainer.config import TrainConfig
 
@@ -87,7 +88,7 @@ def run_submit(settings: SubmitSettings, arguments: list[str]) -> None:
     run = Path(config.output).absolute()
     folder = run / "submitted" / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
     # The job reads a copy of the YAML file, so that editing it does not change a job in the queue.
-    file = Path(arguments[0]) if not arguments[0].startswith("-") else None
+    file = find_yaml(arguments[0]) if not arguments[0].startswith("-") else None
     arguments = [str(folder / file.name), *arguments[1:]] if file else arguments
     script = batch_script(settings, arguments, run, folder / "code" if settings.snapshot else None)
     if settings.dry_run:

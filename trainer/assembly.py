@@ -13,6 +13,7 @@ from trainer.checkpoint import Checkpoint, find_checkpoint, latest_checkpoint
 from trainer.config import AugmentationSettings, TrainConfig
 from trainer.data import TrainData
 from trainer.models.encoder import Encoder
+from trainer.models.float8 import use_float8
 from trainer.models.registry import Blueprint, absolute_model_name, base_of, family_of, resolve_model
 from trainer.models.sync_norm import synchronise_batch_norm
 from trainer.precision import Precision
@@ -38,10 +39,10 @@ def assemble(config: TrainConfig, ranks: Ranks) -> Run:
     tokenizer = blueprint.tokenizer()
     data = TrainData.open(config, blueprint.spec, tokenizer, ranks)
     torch.manual_seed(config.seed)
-    encoder = _encoder(config, blueprint, is_new=checkpoint is None)
+    encoder = _encoder(config, blueprint, ranks.device, is_new=checkpoint is None)
     kind = TASKS[config.task]
     facts = checkpoint.state["facts"] if checkpoint else ranks.on_first(lambda: kind.learn_facts(config, data))
-    precision = Precision(config.precision, ranks.device)
+    precision = Precision(config.precision, ranks.device).set_up_process()
 
     defaults = kind.defaults(config, encoder)
     decay = defaults.weight_decay if config.optimizer.startswith("adamw") else 0.0
@@ -64,7 +65,7 @@ def assemble(config: TrainConfig, ranks: Ranks) -> Run:
     if config.sync_batch_norm and ranks.size > 1:
         synchronise_batch_norm(task)
     task.prepare(data, precision)
-    stepper = Stepper(config, task, ranks, Schedule(config, config.steps, schedule_start))
+    stepper = Stepper(config, task, ranks, Schedule(config, config.steps, schedule_start), precision)
     run = Run(config, ranks, data, stepper, config.steps, flops_per_sample=flops)
     if checkpoint:
         state = checkpoint.state
@@ -85,8 +86,7 @@ def _blueprint(config: TrainConfig, checkpoint: Checkpoint | None, ranks: Ranks)
     if checkpoint:
         spec = checkpoint.spec()
         return base_of(spec) if spec.lora else Blueprint(spec, checkpoint, averaged=False)
-    ranks.on_first(lambda: bool(ranks.size > 1 and resolve_model(config)))  # one rank downloads
-    blueprint = resolve_model(config)
+    blueprint = ranks.first_then_all(lambda: resolve_model(config))  # one rank downloads
     if blueprint.spec.modality == "audio":
         image_only = [field for field in dataclasses.fields(AugmentationSettings) if field.name != "augment"]
         if given := [field.name for field in image_only if getattr(config, field.name) != field.default]:
@@ -101,7 +101,7 @@ def _blueprint(config: TrainConfig, checkpoint: Checkpoint | None, ranks: Ranks)
     return blueprint
 
 
-def _encoder(config: TrainConfig, blueprint: Blueprint, is_new: bool) -> Encoder:
+def _encoder(config: TrainConfig, blueprint: Blueprint, device: torch.device, is_new: bool) -> Encoder:
     encoder = blueprint.build()
     if config.lora_rank and (is_new or encoder.spec.lora):
         from trainer.models.lora import attach_adapters, choose_adapters
@@ -113,6 +113,8 @@ def _encoder(config: TrainConfig, blueprint: Blueprint, is_new: bool) -> Encoder
         encoder.use_activation_checkpointing()
     if config.patch_dropout:
         encoder.use_patch_dropout(config.patch_dropout)
+    if config.float8:
+        use_float8(encoder, device)
     return encoder
 
 

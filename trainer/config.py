@@ -242,20 +242,25 @@ class SpeedSettings:
         False,
         "replay compiled blocks as CUDA graphs",
         free=True,
-        needs=Needs("--compile", lambda c: c.compile is not False),
+        needs=Needs("--compile on a GPU", lambda c: c.compile is not False and c.device != "cpu"),
     )
     activation_checkpointing: bool = setting(
         False, "recompute each block in the backward pass, to save memory", free=True
     )
     fsdp: bool = setting(False, "shard weights, gradients and optimizer state over the ranks", free=True)
     bf16_gradients: bool = setting(False, "exchange gradients in bf16, which rounds them")
+    float8: bool = setting(
+        False,
+        "round the blocks' matrix products to float8 (Ada, Hopper or later; a CPU imitates it)",
+        needs=Needs("--task contrastive and no LoRA", lambda c: CONTRASTIVE.holds(c) and not c.lora_rank),
+    )
     prefetch: int = setting(3, "decoded batches kept ready", POSITIVE, free=True, needs=REAL_DATA)
     hardware_decoder_share: float | None = setting(
         None,
         "the share of JPEGs for the GPU's fixed decoder (default: by the threads)",
         SHARE,
         free=True,
-        needs=REAL_DATA,
+        needs=Needs("real data on a GPU", lambda c: REAL_DATA.holds(c) and c.device != "cpu"),
     )
     read_buffer_gb: float = setting(
         2.0, "memory on each rank for blocks that were read ahead", POSITIVE, free=True, needs=REAL_DATA

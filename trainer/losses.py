@@ -15,6 +15,9 @@ from torch import Tensor
 from trainer.ranks import Ranks
 
 TILE_ELEMENTS = {"cpu": 1 << 22, "cuda": 1 << 25}
+# Renamed within torch 2.11 to 2.14. The forms that take lists make NCCL copy once for each rank.
+_all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 class Pairs(NamedTuple):
@@ -120,16 +123,15 @@ def all_gather(tensor: Tensor, ranks: Ranks) -> Tensor:
     if ranks.size == 1:
         return tensor
     gathered = tensor.new_empty(ranks.size * len(tensor), *tensor.shape[1:])
-    dist.all_gather(list(gathered.chunk(ranks.size)), tensor.contiguous())
+    _all_gather_single(gathered, tensor.contiguous())
     return gathered
 
 
 def _reduce_scatter(tensor: Tensor, ranks: Ranks) -> Tensor:
     if ranks.size == 1:
         return tensor
-    chunks = list(tensor.chunk(ranks.size))
-    own = torch.empty_like(chunks[0])
-    dist.reduce_scatter(own, chunks)
+    own = tensor.new_empty(len(tensor) // ranks.size, *tensor.shape[1:])
+    _reduce_scatter_single(own, tensor)
     return own
 
 

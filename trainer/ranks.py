@@ -65,6 +65,12 @@ class Ranks:
             raise box[1]
         return box[0]
 
+    def first_then_all(self, work: Callable[[], T]) -> T:
+        """Every rank's own result, with rank 0 going first: it fills a shared cache, or complains for all."""
+        own: list[T] = []
+        self.on_first(lambda: own.append(work()))
+        return own[0] if own else work()
+
     def is_first_to_say(self, message: str) -> bool:
         """True on one of the ranks that have this message. It waits for no other rank."""
         try:

@@ -28,9 +28,8 @@ class StepResult(NamedTuple):
 
 
 class Stepper:
-    def __init__(self, config: TrainConfig, task: Task, ranks: Ranks, schedule: Schedule) -> None:
-        self.config, self.task, self.ranks, self.schedule = config, task, ranks, schedule
-        self.precision = Precision(config.precision, ranks.device)
+    def __init__(self, config: TrainConfig, task: Task, ranks: Ranks, schedule: Schedule, precision: Precision) -> None:
+        self.config, self.task, self.ranks, self.schedule, self.precision = config, task, ranks, schedule, precision
         sharded = config.fsdp and ranks.size > 1
         if sharded and self.precision.name == "fp16":
             raise InputError("--fsdp does not work with fp16. Use --precision bf16.")

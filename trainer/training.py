@@ -8,6 +8,7 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
+from dali_pipe.errors import InputError
 from trainer import run_folder
 from trainer.assembly import assemble
 from trainer.callbacks import standard_callbacks
@@ -26,6 +27,8 @@ log = logging.getLogger("daliclip")
 def train(config: TrainConfig, callbacks: Sequence[Callback] = ()) -> Outcome:
     """Train, or resume, in this process. Under torchrun every rank calls this. Raises `InputError`."""
     ranks = join_ranks(config.device)
+    if (config.nproc or 1) > ranks.size:
+        raise InputError("nproc has no effect from Python: start this script with torchrun, or use `daliclip train`")
     folder = Path(config.output)
     held: list[run_folder.RunLock] = []
     ranks.on_first(lambda: held.append(run_folder.RunLock(folder)))

@@ -49,8 +49,8 @@ def _coco(document: dict[str, Any]) -> list[Sample]:
 
 def _karpathy(scan: Scan, images: list[dict[str, Any]]) -> list[Sample]:
     splits = {image.get("split", "") for image in images}
-    wanted = set(scan.options.split.split(",")) if scan.options.split else splits
-    if wanted - splits or (len(splits) > 1 and not scan.options.split):
+    wanted = set(scan.split.split(",")) if scan.split else splits
+    if wanted - splits or (len(splits) > 1 and not scan.split):
         raise InputError(
             f"{scan.path}: holds the splits {', '.join(sorted(splits))}. Choose by ending the source in "
             f"'#{min(splits)}'; commas join several."

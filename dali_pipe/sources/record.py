@@ -19,7 +19,7 @@ def suffix(name: str) -> str:
     return posixpath.splitext(name)[1][1:].lower()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SourceOptions:
     """Choices for data that does not explain itself. `None` means: find out."""
 
@@ -29,7 +29,6 @@ class SourceOptions:
     separator: str | None = None
     encoding: str | None = None
     media_root: str | None = None
-    split: str | None = None
     caption_template: str | None = None
     prefer_audio: bool = False
 
@@ -62,6 +61,7 @@ class Scan:
     path: str
     options: SourceOptions
     unpacked: BinaryIO
+    split: str | None = None  # what follows # in the source's name
     base: str = ""
     pixel_shape: tuple[int, ...] = ()  # set when the media are ready-made float32 arrays
 

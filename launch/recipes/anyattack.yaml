@@ -1,5 +1,5 @@
 # AnyAttack's published pre-training: 4 GPUs, 5 epochs of LAION-400M. Not run at this size.
-#   daliclip train launch/recipes/anyattack.yaml --nproc 4 --train-data 'laion400m/*.tar' --output runs/anyattack
+#   daliclip train anyattack --nproc 4 --train-data 'laion400m/*.tar' --output runs/anyattack
 task: perturbation
 model: ViT-B-32-quickgelu
 pretrained: openai

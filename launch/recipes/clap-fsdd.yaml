@@ -1,5 +1,5 @@
 # A small CLAP on spoken digits. Time and result: docs/recipes.md.
-#   daliclip train launch/recipes/clap-fsdd.yaml --train-data FSDD/train.jsonl --output runs/clap
+#   daliclip train clap-fsdd --train-data FSDD/train.jsonl --output runs/clap
 model: CLAP-mini
 global_batch_size: 32
 steps: 700

@@ -1,5 +1,5 @@
 # A linear probe on the frozen model from clap-fsdd.yaml. Time and result: docs/recipes.md.
-#   daliclip train launch/recipes/clap-probe-fsdd.yaml --train-data FSDD/train.jsonl --output runs/clap-probe
+#   daliclip train clap-probe-fsdd --train-data FSDD/train.jsonl --output runs/clap-probe
 task: probe
 model: runs/clap
 freeze: media

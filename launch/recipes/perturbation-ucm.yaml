@@ -1,5 +1,5 @@
 # A noise generator against the tiny UCM model. Time and result: docs/recipes.md.
-#   daliclip train launch/recipes/perturbation-ucm.yaml --train-data UCM/train.jsonl --output runs/noise
+#   daliclip train perturbation-ucm --train-data UCM/train.jsonl --output runs/noise
 task: perturbation
 model: runs/ucm
 global_batch_size: 16

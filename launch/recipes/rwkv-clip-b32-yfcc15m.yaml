@@ -1,5 +1,5 @@
 # RWKV-CLIP's published run: 8 GPUs, 32 epochs of YFCC15M with three captions an image. Not run at this size.
-#   daliclip train launch/recipes/rwkv-clip-b32-yfcc15m.yaml --nproc 8 --train-data yfcc15m.rec --output runs/rwkv
+#   daliclip train rwkv-clip-b32-yfcc15m --nproc 8 --train-data yfcc15m.rec --output runs/rwkv
 model: RWKV-CLIP-B-32
 batch_size: 512
 global_batch_size: 4096

@@ -1,5 +1,5 @@
 # The tiny RWKV-CLIP on two CPU ranks. Time and result: docs/recipes.md.
-#   daliclip train launch/recipes/rwkv-clip-tiny-ucm.yaml --nproc 2 --train-data ucm.rec --output runs/rwkv-tiny
+#   daliclip train rwkv-clip-tiny-ucm --nproc 2 --train-data ucm.rec --output runs/rwkv-tiny
 model: RWKV-CLIP-tiny
 context_length: 32  # UCM's captions are short, and this text tower works on its padding too
 global_batch_size: 64

@@ -1,5 +1,5 @@
 # LoRA on the last blocks of SigLIP's towers, for aerial scenes. Time and result: docs/recipes.md.
-#   daliclip train launch/recipes/siglip-lora-ucm.yaml --train-data UCM/train.jsonl --output runs/lora
+#   daliclip train siglip-lora-ucm --train-data UCM/train.jsonl --output runs/lora
 model: transformers:google/siglip-base-patch16-224
 # The captions are made from the labels, which teaches class names in far fewer steps than UCM's sentences would.
 caption_column: none

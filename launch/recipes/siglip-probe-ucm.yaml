@@ -1,5 +1,5 @@
 # A linear probe on frozen SigLIP. Time and result: docs/recipes.md.
-#   daliclip train launch/recipes/siglip-probe-ucm.yaml --train-data UCM/val.jsonl --output runs/probe
+#   daliclip train siglip-probe-ucm --train-data UCM/val.jsonl --output runs/probe
 task: probe
 model: transformers:google/siglip-base-patch16-224
 freeze: media

@@ -6,7 +6,9 @@ import torch.nn.functional as F
 
 from dali_pipe.batch import Batch
 from trainer.config import TrainConfig
+from trainer.models.float8 import use_float8
 from trainer.models.registry import family_of, resolve_model
+from trainer.precision import Precision
 from trainer.schedules import Schedule
 from trainer.step import Stepper
 from trainer.tasks.contrastive import Contrastive
@@ -60,8 +62,11 @@ def make_stepper(model, ranks, loss="clip", **settings):
         encoder.use_patch_dropout(config.patch_dropout)
     if config.activation_checkpointing:
         encoder.use_activation_checkpointing()
+    if config.float8:
+        use_float8(encoder, ranks.device)
+    task = Contrastive(config, encoder, ranks, {"epoch_size": 16}).to(ranks.device)
     return Stepper(
-        config, Contrastive(config, encoder, ranks, {"epoch_size": 16}).to(ranks.device), ranks, Schedule(config, 10)
+        config, task, ranks, Schedule(config, 10), Precision(config.precision, ranks.device).set_up_process()
     )
 
 

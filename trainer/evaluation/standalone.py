@@ -26,7 +26,7 @@ log = logging.getLogger("daliclip")
 def prepare(settings: PassSettings, templates: tuple[str, ...] = ()) -> tuple[Task, Evaluation]:
     """The model inside the task that it was trained for, and a pass over the data."""
     ranks = join_ranks(settings.device)
-    blueprint = resolve_model(settings)
+    blueprint = ranks.first_then_all(lambda: resolve_model(settings))
     blueprint.averaged = settings.ema
     if blueprint.weights is None:
         log.warning(f"{settings.model} has random weights; give --pretrained, or a run folder as --model")
@@ -41,7 +41,7 @@ def prepare(settings: PassSettings, templates: tuple[str, ...] = ()) -> tuple[Ta
         tokenizer,
         settings,
         ranks,
-        Precision(settings.precision, ranks.device),
+        Precision(settings.precision, ranks.device).set_up_process(),
         settings.batch_size,
         templates,
         threads=settings.decode_threads,

@@ -105,14 +105,15 @@ class Clip(nn.Module):
 class FastClip(Encoder):
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__(spec, Clip(with_defaults(spec.config)))
-        self._fixed_width: int | None = None
 
     def encode_media(self, media: Tensor) -> Tensor:
         return self.net.visual(media)
 
     def encode_text(self, tokens: Tensor, lengths: np.ndarray) -> Tensor:
         net = self.net
-        packing = pack(lengths, self._fixed_width, row_multiple=4 if self._fixed_width else 1)
+        # The compiler, and cuDNN's attention, plan anew for each shape. Fused attention also wants aligned masks.
+        few_shapes = tokens.is_cuda or net.transformer.rows_vary
+        packing = pack(lengths, -(-tokens.shape[1] // 16) * 16, row_multiple=4) if few_shapes else pack(lengths)
         captions, positions, ends = (to_device(array, tokens.device) for array in packing)
         x = net.token_embedding(tokens[captions, positions]) + nn.functional.embedding(
             positions, net.positional_embedding
@@ -135,7 +136,6 @@ class FastClip(Encoder):
         self.net.visual.patch_dropout = share
 
     def expect_compilation(self) -> None:
-        self._fixed_width = -(-len(self.net.positional_embedding) // 16) * 16  # fused attention wants aligned masks
         self.net.transformer.rows_vary = True
 
     def undecayed(self) -> set[str]:

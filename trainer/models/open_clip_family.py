@@ -13,6 +13,7 @@ from typing import Any
 from dali_pipe.audio_transform import AudioTransform
 from dali_pipe.errors import InputError
 from dali_pipe.tokens import Tokenizer
+from trainer.extras import missing_extra
 from trainer.models import open_clip_files
 from trainer.models.encoder import Encoder
 from trainer.models.fast_clip import FastClip, is_plain
@@ -115,6 +116,8 @@ def _download(name: str, what: str, fetch: Any) -> Any:
 
     try:
         return fetch(open_clip)
+    except ImportError as error:  # open_clip takes other tokenizers from Transformers
+        raise missing_extra("transformers", error) from error
     except Exception as error:  # the hub's client has many exceptions
         raise InputError(f"{name}: could not get {what}: {str(error).splitlines()[0]}") from error
 

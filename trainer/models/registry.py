@@ -16,6 +16,9 @@ from trainer.config import ModelSettings
 from trainer.models.encoder import Encoder
 from trainer.models.spec import ModelSpec
 
+# By the start of --model. All other names are open_clip's.
+_FAMILIES = {"transformers:": "transformers", "RWKV-CLIP": "rwkv", "rwkv:": "rwkv"}
+
 
 def family_of(name: str) -> Any:
     """A module with `resolve`, `resize`, `add_logit_bias`, `tokenizer`, `build` and `load_file`."""
@@ -50,18 +53,22 @@ def absolute_model_name(name: str) -> str:
     return f"{scheme}{colon}{os.path.abspath(path)}" if scheme != "hf-hub" and os.path.exists(path) else name
 
 
+def _with_scheme(name: str) -> str:
+    """A bare folder is recognised by the files that its library writes."""
+    for scheme, files in (
+        ("local-dir", ["open_clip_config.json"]),
+        ("transformers", ["config.json", "preprocessor_config.json"]),
+    ):
+        if all(os.path.isfile(os.path.join(name, file)) for file in files):
+            return f"{scheme}:{name}"
+    return name
+
+
 def resolve_model(settings: ModelSettings) -> Blueprint:
     name, pretrained = absolute_model_name(settings.model), settings.pretrained
     if pretrained and os.path.isfile(pretrained):
         pretrained = os.path.abspath(pretrained)
-    if os.path.isdir(name) and (Path(name) / "open_clip_config.json").exists():
-        name = f"local-dir:{name}"
-    elif (
-        os.path.isdir(name)
-        and (Path(name) / "preprocessor_config.json").exists()
-        and (Path(name) / "config.json").exists()
-    ):
-        name = f"transformers:{name}"
+    name = _with_scheme(name)
     if os.path.isdir(name):
         if pretrained:
             raise InputError(f"--pretrained has no effect: {settings.model} brings its own weights")
@@ -69,13 +76,7 @@ def resolve_model(settings: ModelSettings) -> Blueprint:
         blueprint, name = Blueprint(checkpoint.spec(), checkpoint), str(checkpoint.folder)
         blueprint.spec.lora, blueprint.spec.new = None, []
     else:
-        family = (
-            "transformers"
-            if name.startswith("transformers:")
-            else "rwkv"
-            if name.startswith(("RWKV-CLIP", "rwkv:"))
-            else "open_clip"
-        )
+        family = next((family for prefix, family in _FAMILIES.items() if name.startswith(prefix)), "open_clip")
         blueprint = Blueprint(*family_of(family).resolve(name, pretrained))
     spec = blueprint.spec
     spec.base = {"model": name, "pretrained": pretrained} if blueprint.weights else None

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dali_pipe.errors import InputError
 from dali_pipe.hashing import digest
-from trainer.extras import import_extra
+from trainer.extras import import_extra, missing_extra
 from trainer.models.encoder import Encoder
 from trainer.models.spec import ModelSpec, saved_files
 from trainer.models.weights import read_weights
@@ -34,6 +34,8 @@ def resolve(name: str, pretrained: str | None) -> tuple[ModelSpec, str | None]:
         if config.model_type not in ("clip", "siglip"):
             raise InputError(f"{source}: is a {config.model_type} model; from Transformers, CLIP and SigLIP work")
         processor = transformers.AutoProcessor.from_pretrained(source)
+    except ImportError as error:  # SigLIP's tokenizer
+        raise missing_extra("transformers", error) from error
     except (OSError, ValueError) as error:
         raise InputError(f"--model {name}: cannot be loaded: {str(error).splitlines()[0]}") from error
     if pretrained and not os.path.isfile(pretrained):

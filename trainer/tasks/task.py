@@ -113,6 +113,8 @@ class Task(nn.Module):
     def compile_blocks(self, cuda_graphs: bool) -> None:
         # Blocks share their code, so each kind compiles once: per tower, pooled or not, with gradient or not.
         torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 32)
+        # Under DDP the compiler would cut each block at the buckets' edges. Exchanges already overlap between blocks.
+        torch._dynamo.config.optimize_ddp = False
         self.encoder.expect_compilation()
         for block in self.blocks():
             block.compile(dynamic=False, mode="reduce-overhead" if cuda_graphs else None)
