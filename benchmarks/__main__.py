@@ -66,7 +66,12 @@ def main() -> int:
     parser.add_argument("--captions", help="also time the ViT-B-32 step on this source's captions")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--compile", action=argparse.BooleanOptionalAction, help="on both sides (default: on a GPU)")
+    parser.add_argument(
+        "--compile",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="open_clip also, or only, with its compiler; we compile on a GPU",
+    )
     parser.add_argument("--minutes", type=float, help="stop after this long (default: 8 on a GPU)")
     given = parser.parse_args()
     names = (
@@ -85,14 +90,7 @@ def main() -> int:
     results: list[Result] = []
     not_measured: dict[str, str] = {}
     with tempfile.TemporaryDirectory() as scratch:
-        bench = Bench(
-            Path(scratch),
-            given.device,
-            given.rounds,
-            on_gpu if given.compile is None else given.compile,
-            given.data,
-            given.captions,
-        )
+        bench = Bench(Path(scratch), given.device, given.rounds, given.compile, given.data, given.captions)
         for name in names:
             try:
                 if missing := [module for module in MEASURES[name].needs if not _is_installed(module)]:

@@ -1,20 +1,15 @@
-"""What all measures share: their setting, their results, and timing sides in turn."""
+"""What all measures share: their setting, their results, and their timing."""
 
-import multiprocessing
-import os
 import statistics
-import time
-import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from benchmarks.photos import write_shards
-from dali_pipe.processes import die_with_parent
+from benchmarks.sides import Side, clock, in_turns
 
 
 @dataclass(frozen=True)
@@ -30,6 +25,19 @@ class Bench:
     def on_gpu(self) -> bool:
         return self.device == "cuda"
 
+    @property
+    def we_compile(self) -> bool:
+        return self.compile and self.on_gpu  # as `daliclip train` does by default
+
+    def peer_modes(self, room_for_both: bool = True) -> dict[str, bool]:
+        """open_clip with and without its compiler. The faster one counts."""
+        modes = {"open_clip eager": False} if room_for_both or not self.compile else {}
+        return modes | ({"open_clip compiled": True} if self.compile else {})
+
+    def in_turns(self, sides: Mapping[str, Side], *arguments: Any) -> dict[str, Any]:
+        # A GPU would work on through a short pause, unseen by the clock.
+        return in_turns(sides, None if self.on_gpu else 0.5, *arguments)
+
     def shards(self, side: int, count: int | None = None) -> Path:
         count = count or (20_000 if self.on_gpu else 10_000)
         folder = self.scratch / f"shards-{side}-{count}"
@@ -37,11 +45,11 @@ class Bench:
 
     def seconds(self, work: Callable[[], object], times: int = 1) -> float:
         """For one call, with the device's queue drained."""
-        started = time.perf_counter()
+        started = clock()
         for _ in range(times):
             work()
         self.wait()
-        return (time.perf_counter() - started) / times
+        return (clock() - started) / times
 
     def wait(self) -> None:
         if self.on_gpu:
@@ -88,9 +96,9 @@ def best_of_each(measure: str, rates: Mapping[str, list[float]], **details: Any)
 
 
 def seconds(work: Callable[[], object]) -> float:
-    started = time.perf_counter()
+    started = clock()
     work()
-    return time.perf_counter() - started
+    return clock() - started
 
 
 def resident_mb(which: str = "VmHWM") -> float:
@@ -103,53 +111,3 @@ def resident_mb(which: str = "VmHWM") -> float:
         )
         / 1024
     )
-
-
-class Side:
-    """An object in a process of its own, so that neither side shares the other's allocator, caches or threads."""
-
-    def __init__(self, build: Callable[..., Callable[..., Any]], *arguments: Any) -> None:
-        context = multiprocessing.get_context("spawn")
-        self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, os.getpid(), build, arguments))
-        self._process.start()
-        theirs.close()
-
-    def begin(self, *arguments: Any) -> None:
-        self._pipe.send(arguments)
-
-    def result(self) -> Any:
-        failure, value = self._pipe.recv()
-        if failure:
-            raise RuntimeError(failure)
-        return value
-
-    def __call__(self, *arguments: Any) -> Any:
-        self.begin(*arguments)
-        return self.result()
-
-    def __enter__(self) -> "Side":
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self._process.kill()
-        self._process.join()
-
-
-def _serve(pipe: Connection, parent: int, build: Callable[..., Callable[..., Any]], arguments: tuple[Any, ...]) -> None:
-    die_with_parent(parent)
-    try:
-        work = build(*arguments)
-        while True:
-            pipe.send((None, work(*pipe.recv())))
-    except Exception:
-        pipe.send((traceback.format_exc(), None))
-
-
-def _just(function: Callable[..., Any]) -> Callable[..., Any]:
-    return function
-
-
-def in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
-    with Side(_just, function) as side:
-        return side(*arguments)

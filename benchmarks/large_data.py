@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import Bench, Result, in_fresh_process, resident_mb, seconds
+from benchmarks.harness import Bench, Result, resident_mb, seconds
 from benchmarks.photos import captions, photo, write_shards
+from benchmarks.sides import in_fresh_process
 from dali_pipe import Dataset, Loader, storage
 from dali_pipe.dataset import make_indexer
 from dali_pipe.feed import Feed

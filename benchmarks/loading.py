@@ -1,7 +1,5 @@
 """The loader alone, beside webdataset with Pillow and beside DALI's own reader; and the feed under it."""
 
-import contextlib
-import functools
 import itertools
 import statistics
 import tempfile
@@ -11,8 +9,9 @@ from typing import Any
 
 import torch
 
-from benchmarks.harness import Bench, Result, alternate, best_of_each, in_fresh_process, seconds
+from benchmarks.harness import Bench, Result, best_of_each, seconds
 from benchmarks.photos import photo, write_shards
+from benchmarks.sides import all_at_once, in_fresh_process, started
 from dali_pipe import Dataset, ImageTransform, Loader
 from dali_pipe.feed import Feed
 from dali_pipe.feed_process import tune_process
@@ -20,33 +19,42 @@ from dali_pipe.loader import hardware_decoder_share
 from dali_pipe.processes import usable_cores
 from trainer.models.open_clip_files import clip_tokenizer
 
-_TIMED_BATCHES = 60
+Timer = Callable[[int], float]  # samples a second, over so many batches
 
 
 def _batch_size(bench: Bench) -> int:
     return 256 if bench.on_gpu else 64
 
 
-def _rate(bench: Bench, batches: Iterator[Any], count: int = _TIMED_BATCHES) -> float:
-    def drain(number: int) -> None:
-        for _ in itertools.islice(batches, number):
+def _timer(bench: Bench, batches: Iterator[Any]) -> Timer:
+    def drain(count: int) -> None:
+        for _ in itertools.islice(batches, count):
             pass
         bench.wait()
 
-    drain(16 if bench.on_gpu else 6)
-    return count * _batch_size(bench) / seconds(lambda: drain(count))
+    def rate(count: int) -> float:
+        drain(2 * usable_cores() + 4)  # whatever was prefetched
+        return count * _batch_size(bench) / seconds(lambda: drain(count))
+
+    return rate
+
+
+def _compare(bench: Bench, recipes: dict[str, tuple[Any, ...]], batches: int) -> dict[str, list[float]]:
+    with started(recipes) as sides:
+        all_at_once(sides, 1)
+        rounds = [bench.in_turns(sides, batches) for _ in range(bench.rounds)]
+    return {name: [found[name] for found in rounds] for name in recipes}
 
 
 def _dataset(bench: Bench, source: str | Path) -> Dataset:
     return Dataset(source, clip_tokenizer(), index_dir=bench.scratch)
 
 
-def ours(bench: Bench, source: str | Path, count: int = _TIMED_BATCHES) -> float:
-    with contextlib.closing(iter(Loader(_dataset(bench, source), _batch_size(bench), device=bench.device))) as batches:
-        return _rate(bench, batches, count)
+def ours(bench: Bench, source: str | Path) -> Timer:
+    return _timer(bench, iter(Loader(_dataset(bench, source), _batch_size(bench), device=bench.device)))
 
 
-def with_pillow(bench: Bench, source: str | Path, workers: int) -> float:
+def with_pillow(bench: Bench, source: str | Path, workers: int) -> Timer:
     """open_clip's own training loader."""
     import open_clip
     from open_clip_train.data import get_wds_dataset
@@ -63,10 +71,10 @@ def with_pillow(bench: Bench, source: str | Path, workers: int) -> float:
         tokenizer=clip_tokenizer(),
         model_traits=open_clip.CLIP.traits,
     ).dataloader
-    return _rate(bench, (batch["image"].to(bench.device, non_blocking=True) for batch in loader))
+    return _timer(bench, (batch["image"].to(bench.device, non_blocking=True) for batch in loader))
 
 
-def with_dali_reader(bench: Bench, source: str | Path) -> float:
+def with_dali_reader(bench: Bench, source: str | Path) -> Timer:
     """The same decoding, crop, resize and normalisation. It reads captions as bytes, and does not tokenize them."""
     from nvidia.dali import Pipeline, fn, types
 
@@ -80,11 +88,7 @@ def with_dali_reader(bench: Bench, source: str | Path) -> float:
         images = fn.resize(images, size=[224.0, 224.0], interp_type=types.INTERP_CUBIC, antialias=True)
         scaled = {name: [255 * value for value in getattr(transform, name)] for name in ("mean", "std")}
         pipeline.set_outputs(fn.crop_mirror_normalize(images, **scaled, output_layout="HWC"), text)
-    return _rate(bench, (torch.from_dlpack(pipeline.run()[0].as_tensor()) for _ in itertools.count()))
-
-
-def _apart(function: Callable[..., float], *arguments: Any) -> Callable[[], float]:
-    return functools.partial(in_fresh_process, function, *arguments)
+    return _timer(bench, (torch.from_dlpack(pipeline.run()[0].as_tensor()) for _ in itertools.count()))
 
 
 def measure_loaders(bench: Bench) -> Iterator[Result]:
@@ -94,10 +98,10 @@ def measure_loaders(bench: Bench) -> Iterator[Result]:
     cores = usable_cores()
     for label, source in sources.items():
         _dataset(bench, source)
-        sides = {"ours": _apart(ours, bench, source), "DALI reader": _apart(with_dali_reader, bench, source)}
+        recipes: dict[str, tuple[Any, ...]] = {"ours": (ours, bench, source), "DALI": (with_dali_reader, bench, source)}
         counts = [cores] if bench.on_gpu else [cores, cores + 1]
-        sides |= {f"Pillow, {workers} workers": _apart(with_pillow, bench, source, workers) for workers in counts}
-        rates = alternate(sides, 1 if bench.on_gpu else bench.rounds)
+        recipes |= {f"Pillow, {workers} workers": (with_pillow, bench, source, workers) for workers in counts}
+        rates = _compare(bench, recipes, 120 if bench.on_gpu else 36)
         for peer, title in (("Pillow", "webdataset with Pillow"), ("DALI", "DALI's reader")):
             chosen = {name: values for name, values in rates.items() if name.startswith(("ours", peer))}
             yield best_of_each(f"loader, {label}, against {title}", chosen)
@@ -131,9 +135,7 @@ def measure_bad_samples(bench: Bench) -> Iterator[Result]:
         "clean": write_shards(folder / "clean", 2560, 256),
     }
     epoch = 2560 // _batch_size(bench)
-    rates = alternate(
-        {name: functools.partial(ours, bench, source, epoch) for name, source in spoiled.items()}, bench.rounds
-    )
+    rates = _compare(bench, {name: (ours, bench, source) for name, source in spoiled.items()}, epoch)
     yield best_of_each("loader with 1% bad images, against none", {name: rates[name] for name in ("ours", "clean")})
     extra = 2560 / statistics.median(rates["hidden"]) - 2560 / statistics.median(rates["clean"])
     yield Result("recovery from a failure inside DALI", "s", extra / 10, details={"batch": _batch_size(bench)})

@@ -11,7 +11,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from benchmarks.harness import Bench, Result, alternate, in_fresh_process, resident_mb, seconds
+from benchmarks.harness import Bench, Result, alternate, resident_mb, seconds
+from benchmarks.sides import in_fresh_process
 from trainer import losses
 from trainer.assembly import assemble
 from trainer.callbacks.checkpoints import describe_state

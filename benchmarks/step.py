@@ -1,15 +1,14 @@
 """The training step alone, on batches that are already on the device, beside open_clip's."""
 
-import contextlib
-import functools
 import math
 from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
 
-from benchmarks.harness import Bench, Result, Side, alternate, best_of_each, seconds
+from benchmarks.harness import Bench, Result, best_of_each, seconds
 from benchmarks.photos import captions as made_up_captions
+from benchmarks.sides import all_at_once, started
 from dali_pipe import Batch, Dataset
 from dali_pipe.batch import to_device
 from dali_pipe.hashing import below
@@ -116,34 +115,18 @@ def _caption_sets(bench: Bench, model: str, count: int) -> dict[str, list[str]]:
 
 def measure_step(bench: Bench, model: str) -> Iterator[Result]:
     size, per_round = BATCH[bench.device][model], 10 if bench.on_gpu else 1
-    modes = {"eager": False} | ({"compiled": True} if bench.compile else {})
-    # Four copies of a large model would not fit on one card, and compiling is ours by default there.
-    variants = {
-        f"open_clip {mode}": (peer, on) for mode, on in modes.items() if on or model == "ViT-B-32" or not bench.compile
-    }
-    variants |= {f"ours {mode}": (ours, on) for mode, on in modes.items() if on == bench.compile or not bench.on_gpu}
-    with contextlib.ExitStack() as stack:
-        sides = {name: stack.enter_context(Side(build, bench, model, on)) for name, (build, on) in variants.items()}
+    modes = bench.peer_modes(room_for_both=model == "ViT-B-32" or (model == "ViT-B-16" and not bench.on_gpu))
+    recipes = {name: (peer, bench, model, compiled) for name, compiled in modes.items()}
+    with started(recipes | {"ours": (ours, bench, model, bench.we_compile)}) as sides:
         for number, (label, texts) in enumerate(_caption_sets(bench, model, size * per_round * bench.rounds).items()):
             rounds = np.array(texts, object).reshape(bench.rounds, per_round, size).tolist()
-            if bench.on_gpu or number == 0:  # all sides warm up, and compile, at once
-                for side in sides.values():
-                    side.begin(rounds[0])
-                for side in sides.values():
-                    side.result()
-            flops: list[float] = []
-
-            def timed(side: Side, turns: Iterator[list[list[str]]], flops: list[float] = flops) -> float:
-                rate, per_sample = side(next(turns))
-                flops += [per_sample] if per_sample else []
-                return rate
-
-            rates = alternate(
-                {name: functools.partial(timed, side, iter(rounds)) for name, side in sides.items()}, bench.rounds
-            )
+            if bench.on_gpu or number == 0:
+                all_at_once(sides, rounds[0] * 2)  # open_clip's loss compiles again once it has cached its labels
+            found = [bench.in_turns(sides, steps) for steps in rounds]
+            rates = {name: [each[name][0] for each in found] for name in sides}
             tokens = np.mean([len(ids) for ids in TokenCodec(clip_tokenizer()).encode(texts)])
             result = best_of_each(f"{model} step, {label}", rates, batch=size, mean_tokens=round(float(tokens), 1))
-            result.details["tflops"] = result.ours * float(np.mean(flops)) / 1e12
+            result.details["tflops"] = result.ours * float(np.mean([each["ours"][1] for each in found])) / 1e12
             if peak := peak_tflops(torch.device(bench.device), "bf16"):
                 result.details["mfu"] = result.details["tflops"] / peak
             yield result

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from benchmarks.harness import Bench, Result, alternate, in_fresh_process
+from benchmarks.harness import Bench, Result, alternate
 from benchmarks.memory import time_and_peak
+from benchmarks.sides import in_fresh_process
 from trainer.assembly import assemble
 from trainer.config import TrainConfig
 from trainer.models.wkv import Wkv, choose_wkv, chunked_wkv
@@ -68,7 +69,7 @@ def measure_wkv(bench: Bench) -> Iterator[Result]:
         output=str(bench.scratch / "none"),
         steps=99,
         batch_size=size,
-        compile=bench.compile,
+        compile=bench.we_compile,
     )
     run = assemble(config, ranks)
     batches = [next(run.data.batches(0))]

@@ -2,6 +2,8 @@ import itertools
 import os
 import subprocess
 import sys
+import threading
+import time
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ import torch
 
 from dali_pipe import Dataset, ImageTransform, InputError, Loader, StorageError, storage
 from dali_pipe.feed import Feed
+from dali_pipe.reader import Spreader
 from dali_pipe.screening import plain_size
 from tests.samples import encode, picture, undecodable_for_dali, write_shard, write_tar
 
@@ -146,3 +149,13 @@ def test_batches_stay_intact_while_the_consumer_lags(pairs, tokenizer):
             torch.cuda._sleep(50_000_000)
             sums.append(batch.media.sum())
         assert [value.item() for value in sums] == expected
+
+
+def test_reads_spread_over_threads_only_while_storage_is_slow():
+    spreader = Spreader(8)
+
+    def threads_used(pause):
+        return set(spreader.map(lambda _: (pause and time.sleep(pause), threading.get_ident())[1], range(16)))
+
+    assert len(threads_used(0.005)) > 2
+    assert {threading.get_ident()} in [threads_used(0) for _ in range(200)]

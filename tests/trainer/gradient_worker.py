@@ -20,6 +20,10 @@ for loss, count, fsdp in itertools.product(["clip", "siglip", "multi-positive"],
     norm = stepper.parallel.gradient_norm(stepper._pairs()).item()
     results[loss, count, fsdp] = ranks.sum([value])[0] / ranks.size, norm, gradients(stepper)
 
+stepper = make_stepper(model, ranks, bf16_gradients=True)
+stepper.backward(micro_batches(ranks, 1), 1)
+rounded = gradients(stepper)
+
 # One rank's bad batch must make every rank skip.
 stepper = make_stepper(model, ranks)
 before = {name: tensor.clone() for name, tensor in stepper.trained.items()}
@@ -28,6 +32,6 @@ batches[0].media[0, 0, 0, 0] = torch.nan if ranks.rank == ranks.size - 1 else 0
 stepper.step(batches, 1)
 skipped = ranks.gather(all(tensor.equal(before[name]) for name, tensor in stepper.trained.items()))
 if ranks.is_first:
-    torch.save((results, skipped), output)
+    torch.save((results, skipped, rounded), output)
 ranks.sum([0])
 leave(0)

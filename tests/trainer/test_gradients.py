@@ -54,7 +54,9 @@ def test_every_layout_gives_the_gradient_of_the_one_global_loss(tiny_model, tmp_
         pytest.skip("needs more GPUs")
     command = [*torchrun(processes), "-m", "tests.trainer.gradient_worker", tiny_model, device, tmp_path / "out"]
     subprocess.run(command, check=True, timeout=300, env=os.environ | {"OMP_NUM_THREADS": "1"})
-    results, skipped = torch.load(tmp_path / "out")
+    results, skipped, rounded = torch.load(tmp_path / "out")
+    assert_close(rounded, in_float64(tiny_model, "clip")[1], 0.03)
+    assert processes == 1 or all(gradient.equal(gradient.bfloat16().float()) for gradient in rounded.values())
     assert len(results) == (6 if processes == 1 else 12) and skipped == [True] * processes
     for (loss, _, _), (value, norm, found) in results.items():
         expected_value, expected = in_float64(tiny_model, loss)
@@ -157,6 +159,16 @@ def test_8_bit_adam_follows_adam(tiny_model):
         sum(t.nbytes for file, _, t in stepper.whole_state() if file == "optimizer") for stepper in steppers
     )
     assert packed < 0.3 * full
+
+
+def test_float8_rounds_the_gradients_and_keeps_the_weights_names(tiny_model):
+    stepper, expected = make_stepper(tiny_model, CPU, float8=True), in_float64(tiny_model, "clip")[1]
+    stepper.backward(micro_batches(CPU, 2), 1)
+    found = gradients(stepper)
+    assert found.keys() == expected.keys()
+    ours, exact = (torch.cat([side[name].flatten() for name in expected]) for side in (found, expected))
+    # Two or three bits of mantissa turn the gradient, but must not scale it.
+    assert 0.9 < F.cosine_similarity(ours, exact, dim=0) < 0.9999 and 0.9 < ours.norm() / exact.norm() < 1.1
 
 
 @pytest.mark.parametrize(("start", "clamped"), [(9.0, 4.605170), (-3.0, 0.0)])

@@ -1,0 +1,84 @@
+"""Files that the first release wrote. Never make format-1.tar.gz again: a new format gets an archive beside it.
+
+It holds twelve of `tests.samples`' pictures, packed; that shard's index; step 2 of a four-step run on it, with a moving
+average; and in expected.json what that release computed from them.
+"""
+
+import json
+import shutil
+import tarfile
+from pathlib import Path
+
+import pytest
+import torch
+
+import trainer
+from dali_pipe import Dataset, Loader
+from dali_pipe.dataset import make_indexer
+from dali_pipe.indexing import Indexer, index_path
+from dali_pipe.sources.discover import discover
+from tests.samples import COLOURS, captions, encode, metrics, picture
+from trainer.checkpoint import find_checkpoint
+
+
+@pytest.fixture
+def stored(tmp_path):
+    with tarfile.open(Path(__file__).with_name("format-1.tar.gz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    return tmp_path
+
+
+@pytest.fixture
+def expected(stored):
+    return json.loads((stored / "expected.json").read_text())
+
+
+def assert_whole(dataset, tokenizer):
+    (batch,) = Loader(dataset, 12, train=False, device="cpu")
+    assert [(info.key, info.captions, info.labels) for info in batch.info] == [
+        (f"images/{number}.jpg", captions(number), [list(COLOURS)[number % 4]]) for number in range(12)
+    ]
+    assert batch.tokens.equal(tokenizer([captions(number)[0] for number in range(12)])) and not batch.bad
+    assert batch.media.mean((2, 3))[:3].argmax(1).tolist() == [0, 1, 2]  # red, green, blue
+
+
+def test_a_packed_shard_opens_with_its_own_tokens(stored, expected, tokenizer):
+    tokenized = []
+
+    class Watched(type(tokenizer)):
+        def __call__(self, texts, context_length=None):
+            tokenized.extend(texts)
+            return super().__call__(texts, context_length)
+
+    dataset = Dataset(stored / "packed", Watched(), index_dir=stored / "cache")
+    assert_whole(dataset, tokenizer)
+    assert dataset.fingerprint == expected["fingerprint"] and captions(0)[0] not in tokenized
+
+
+def test_an_index_opens_without_being_built_again(stored, expected, tokenizer, monkeypatch):
+    indexer, ((shard,), _) = make_indexer(tokenizer, None, stored / "cache"), discover(str(stored / "packed"))
+    # An index's name follows from its file's path and time, so that rule is pinned apart.
+    elsewhere = shard._replace(path="/data/000000.tar", stamp="1:2")
+    assert index_path(Path(), indexer.recipe, elsewhere).as_posix() == expected["index_name"]
+    place = index_path(indexer.folder, indexer.recipe, shard)
+    place.parent.mkdir(parents=True)
+    shutil.copy(stored / "shard.index", place)
+    monkeypatch.setattr(Indexer, "build", lambda *_: pytest.fail("it was built again"))
+    assert_whole(Dataset(stored / "packed", tokenizer, index_dir=stored / "cache"), tokenizer)
+
+
+def test_a_checkpoint_gives_its_embeddings(stored, expected):
+    model = trainer.load(stored / "run", device="cpu")
+    torch.testing.assert_close(model.encode_text(captions(1)), torch.tensor(expected["text"]), atol=1e-5, rtol=0)
+    image = model.encode_image(encode(picture(1), "PNG"))
+    torch.testing.assert_close(image, torch.tensor(expected["image"]), atol=1e-2, rtol=0)
+
+
+def test_a_checkpoint_resumes_with_all_its_state(stored, expected, daliclip):
+    arguments = [word.format(stored) for word in expected["arguments"]]
+    daliclip("train", *arguments, "--allow-change", "model", "pretrained")
+    assert [line["step"] for line in metrics(stored / "run")] == [1, 2, 3, 4]
+    assert [line["loss"] for line in metrics(stored / "run")] == pytest.approx(expected["losses"], abs=2e-3)
+    last = find_checkpoint(stored / "run")
+    for file, (name, values) in expected["tensors"].items():
+        torch.testing.assert_close(last.tensors(file)[name], torch.tensor(values), rtol=2e-2, atol=1e-6)
