@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.harness import Bench, Result, best_of_each
+from benchmarks.harness import Bench, Result, against_best_peer
 from benchmarks.sides import all_at_once, clock, in_fresh_process, started
 from benchmarks.step import BATCH
 from dali_pipe import Dataset
@@ -81,7 +81,9 @@ def measure_end_to_end(bench: Bench) -> Iterator[Result]:
     for name, compiled in bench.peer_modes(room_for_both=not bench.on_gpu).items():
         jobs[name] = _peer_command(bench, dataset, size, every, compiled), _PEER_LINE, size * every
     rates, waits = _compare(bench, jobs)
-    yield best_of_each(f"{MODEL} end to end from shards", rates, batch=size, data_wait_percent=statistics.fmean(waits))
+    yield against_best_peer(
+        f"{MODEL} end to end from shards", rates, batch=size, data_wait_percent=statistics.fmean(waits)
+    )
 
 
 def _seconds_to_first_step(command: list[str]) -> float:
@@ -110,4 +112,4 @@ def measure_scaling(bench: Bench) -> Iterator[Result]:
         name: ([*share, *_our_command(bench, "synthetic", *options, "--nproc", ranks)], _OUR_LINE, ranks * size * every)
         for name, ranks in (("ours", 2), ("one rank", 1))
     }
-    yield best_of_each(f"{MODEL} on 2 ranks, against 1", _compare(bench, jobs)[0], batch=size)
+    yield against_best_peer(f"{MODEL} on 2 ranks, against 1", _compare(bench, jobs)[0], batch=size)

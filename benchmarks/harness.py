@@ -64,12 +64,13 @@ class Result:
     peer: float | None = None
     details: dict[str, Any] = field(default_factory=dict)
     lower_is_better: bool = False
+    paired_ratio: float | None = None  # the median over rounds, whose two sides met the same noise
 
     @property
     def ratio(self) -> float | None:
         """Above 1 where we are ahead."""
-        if self.peer is None:
-            return None
+        if self.peer is None or self.paired_ratio:
+            return self.paired_ratio
         return self.peer / self.ours if self.lower_is_better else self.ours / self.peer
 
 
@@ -82,16 +83,18 @@ def alternate(sides: Mapping[str, Callable[[], float]], rounds: int) -> dict[str
     return values
 
 
-def best_of_each(measure: str, rates: Mapping[str, list[float]], **details: Any) -> Result:
-    """Our best variant against the peer's best, by their medians. Our variants' names start with 'ours'."""
-    medians = {name: statistics.median(values) for name, values in rates.items()}
-    ours, peer = (
-        max((name for name in medians if name.startswith("ours") == own), key=medians.__getitem__)
-        for own in (True, False)
-    )
+def against_best_peer(measure: str, rates: Mapping[str, list[float]], **details: Any) -> Result:
+    """The side named 'ours' against the other that leaves it the smallest lead."""
+    ratios = {
+        name: statistics.median(own / other for own, other in zip(rates["ours"], values, strict=True))
+        for name, values in rates.items()
+        if name != "ours"
+    }
+    peer = min(ratios, key=ratios.__getitem__)
     rounds = {name: [round(value, 3) for value in values] for name, values in rates.items()}
+    medians = statistics.median(rates["ours"]), statistics.median(rates[peer])
     return Result(
-        measure, "samples/s", medians[ours], medians[peer], {"best": [ours, peer], "rounds": rounds, **details}
+        measure, "samples/s", *medians, {"peer": peer, "rounds": rounds, **details}, paired_ratio=ratios[peer]
     )
 
 

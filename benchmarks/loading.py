@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.harness import Bench, Result, best_of_each, seconds
+from benchmarks.harness import Bench, Result, against_best_peer, seconds
 from benchmarks.photos import photo, write_shards
 from benchmarks.sides import all_at_once, in_fresh_process, started
 from dali_pipe import Dataset, ImageTransform, Loader
@@ -104,7 +104,7 @@ def measure_loaders(bench: Bench) -> Iterator[Result]:
         rates = _compare(bench, recipes, 120 if bench.on_gpu else 36)
         for peer, title in (("Pillow", "webdataset with Pillow"), ("DALI", "DALI's reader")):
             chosen = {name: values for name, values in rates.items() if name.startswith(("ours", peer))}
-            yield best_of_each(f"loader, {label}, against {title}", chosen)
+            yield against_best_peer(f"loader, {label}, against {title}", chosen)
 
 
 def _feed_rate(dataset: Dataset) -> float:
@@ -136,6 +136,8 @@ def measure_bad_samples(bench: Bench) -> Iterator[Result]:
     }
     epoch = 2560 // _batch_size(bench)
     rates = _compare(bench, {name: (ours, bench, source) for name, source in spoiled.items()}, epoch)
-    yield best_of_each("loader with 1% bad images, against none", {name: rates[name] for name in ("ours", "clean")})
+    yield against_best_peer(
+        "loader with 1% bad images, against none", {name: rates[name] for name in ("ours", "clean")}
+    )
     extra = 2560 / statistics.median(rates["hidden"]) - 2560 / statistics.median(rates["clean"])
     yield Result("recovery from a failure inside DALI", "s", extra / 10, details={"batch": _batch_size(bench)})

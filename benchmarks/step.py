@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import torch
 
-from benchmarks.harness import Bench, Result, best_of_each, seconds
+from benchmarks.harness import Bench, Result, against_best_peer, seconds
 from benchmarks.photos import captions as made_up_captions
 from benchmarks.sides import all_at_once, started
 from dali_pipe import Batch, Dataset
@@ -125,7 +125,7 @@ def measure_step(bench: Bench, model: str) -> Iterator[Result]:
             found = [bench.in_turns(sides, steps) for steps in rounds]
             rates = {name: [each[name][0] for each in found] for name in sides}
             tokens = np.mean([len(ids) for ids in TokenCodec(clip_tokenizer()).encode(texts)])
-            result = best_of_each(f"{model} step, {label}", rates, batch=size, mean_tokens=round(float(tokens), 1))
+            result = against_best_peer(f"{model} step, {label}", rates, batch=size, mean_tokens=round(float(tokens), 1))
             result.details["tflops"] = result.ours * float(np.mean([each["ours"][1] for each in found])) / 1e12
             if peak := peak_tflops(torch.device(bench.device), "bf16"):
                 result.details["mfu"] = result.details["tflops"] / peak

@@ -102,6 +102,11 @@ class BottleneckSettings(TrainConfig):
     output: str = setting("", "accepted, so that a training command can be pasted; nothing is written")
     seconds: float = setting(5.0, "how long to time each stage", POSITIVE)
 
+    def __post_init__(self) -> None:
+        if not (self.steps or self.epochs):  # the run's length does not matter here
+            object.__setattr__(self, "steps", 1000)
+        super().__post_init__()
+
 
 @dataclass(frozen=True, kw_only=True)
 class SubmitSettings:

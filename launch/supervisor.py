@@ -107,7 +107,7 @@ class _Supervisor:
         for child, status in enumerate(statuses):
             if status:
                 how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
-                how += " (if nobody did that, the node ran out of memory)" * (status == -signal.SIGKILL)
+                how += " (if nobody did that, memory ran out: lower --batch-size)" * (status == -signal.SIGKILL)
                 print(
                     f"rank {self._task.number * self._count + child} on {socket.gethostname()} {how}", file=sys.stderr
                 )

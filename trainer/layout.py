@@ -15,7 +15,8 @@ def global_batch_size(config: TrainConfig, ranks: int, saved: dict[str, Any] | N
     size = size or ranks * (config.batch_size if isinstance(config.batch_size, int) else fitting or DEFAULT_BATCH)
     if size % ranks:
         raise InputError(
-            f"the global batch of {size} does not divide among {ranks} ranks. Use a number of ranks that divides it."
+            f"the global batch of {size} does not divide among {ranks} ranks. Use a number of ranks that divides it"
+            + ("." if saved else f", or --global-batch-size {-(-size // ranks) * ranks}.")
         )
     return size
 

@@ -1,5 +1,6 @@
 """This process's place among the ranks, and the exchanges between hosts that never touch a device."""
 
+import logging
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -14,6 +15,7 @@ from dali_pipe.errors import InputError, StorageError
 from dali_pipe.processes import usable_cores
 from trainer.outcome import CannotContinue
 
+log = logging.getLogger("daliclip")
 T = TypeVar("T")
 # Indexing may take hours, and hangs are the watchdog's business, so collectives themselves never time out.
 _FOREVER = timedelta(days=7)
@@ -72,10 +74,17 @@ class Ranks:
         return own[0] if own else work()
 
     def is_first_to_say(self, message: str) -> bool:
-        """True on one of the ranks that have this message. It waits for no other rank."""
+        """True on one of the ranks that have this message. The others may never come, so it waits only a moment."""
+        if self.store is None:
+            return True
         try:
-            return self.store is None or self.store.add(f"said/{message}", 1) == 1
-        except RuntimeError:  # rank 0 holds the store, and has said it and gone
+            place, patience = self.store.add(f"said/{message}", 1), time.monotonic() + 3
+            # Rank 0 holds the store. If it left now, a rank that asks after it would print a C++ trace.
+            while self.is_first and self.store.add(f"said/{message}", 0) < self.size and time.monotonic() < patience:
+                time.sleep(0.02)
+            time.sleep(0.1)  # for the store's last answer
+            return place == 1
+        except RuntimeError:  # rank 0 has said it and gone
             return False
 
 
@@ -132,6 +141,8 @@ def _choose_device(wanted: str, local_rank: int, local_size: int) -> torch.devic
     if not count:
         if wanted == "cuda":
             raise InputError("--device cuda: torch sees no GPU. Run `daliclip doctor` to find out why.")
+        if wanted == "auto" and os.path.exists("/proc/driver/nvidia"):
+            log.warning("running on the CPU: there is an NVIDIA driver, but torch sees no GPU. See `daliclip doctor`.")
         return torch.device("cpu")
     if local_size > count and not os.environ.get("DALICLIP_OWN_GPU"):
         raise InputError(f"{local_size} processes on this node need as many GPUs, but {count} are visible")

@@ -117,6 +117,11 @@ def test_launch_scripts_start_training(script):
 
 def test_usual_mistakes_get_one_line(train):
     assert "Did you mean ViT-B-32" in train(model="ViT-B32", expect=2).err
+    assert (
+        "write transformers:google/siglip-base-patch16-224"
+        in train(model="google/siglip-base-patch16-224", expect=2).err
+    )
+    assert "goes to --pretrained" in train(model=__file__, expect=2).err
     assert "--batch-size 8 does not divide the 20" in train("--global-batch-size", 20, expect=2).err
     assert train(data="absent/*.tar", expect=2).err.count("\n") == 1
 
@@ -164,7 +169,7 @@ def test_bottleneck_blames_the_slow_stage(daliclip, tiny_model, tmp_path):
 
     job = ["bottleneck", "--model", tiny_model, "--batch-size", 8, "--seconds", 0.3, "--device", "cpu", "--train-data"]
     assert "bound by decoding" in daliclip(*job, write_shards(tmp_path / "large", 1, 1600)).out
-    assert "bound by the model" in daliclip(*job, "synthetic", "--steps", 1).out
+    assert "bound by the model" in daliclip(*job, "synthetic").out
 
 
 def test_doctor():

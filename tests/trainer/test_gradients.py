@@ -161,14 +161,22 @@ def test_8_bit_adam_follows_adam(tiny_model):
     assert packed < 0.3 * full
 
 
-def test_float8_rounds_the_gradients_and_keeps_the_weights_names(tiny_model):
-    stepper, expected = make_stepper(tiny_model, CPU, float8=True), in_float64(tiny_model, "clip")[1]
-    stepper.backward(micro_batches(CPU, 2), 1)
-    found = gradients(stepper)
-    assert found.keys() == expected.keys()
-    ours, exact = (torch.cat([side[name].flatten() for name in expected]) for side in (found, expected))
-    # Two or three bits of mantissa turn the gradient, but must not scale it.
-    assert 0.9 < F.cosine_similarity(ours, exact, dim=0) < 0.9999 and 0.9 < ours.norm() / exact.norm() < 1.1
+def test_float8_rounds_both_sides_of_each_product_and_keeps_the_weights_names(tiny_model):
+    def rounded(tensor, dtype=torch.float8_e4m3fn):
+        scale = torch.finfo(dtype).max / tensor.abs().max()
+        return (tensor.detach() * scale).to(dtype).float() / scale
+
+    stepper = make_stepper(tiny_model, CPU, float8=True)
+    layer, x = stepper.task.encoder.blocks("media")[0].mlp.c_fc, torch.randn(5, 32, requires_grad=True)
+    output = layer(x)
+    output.backward(upstream := torch.randn_like(output))
+    weight, upstream = rounded(layer.weight), rounded(upstream, torch.float8_e5m2)
+    expected = rounded(x) @ weight.T + layer.bias, upstream @ weight, upstream.T @ rounded(x)
+    assert_close(dict(enumerate((output, x.grad, layer.weight.grad))), dict(enumerate(expected)))
+    stepper.optimizer.zero_grad()
+    value, exact = in_float64(tiny_model, "clip")
+    assert stepper.backward(micro_batches(CPU, 2), 1).item() == pytest.approx(value, rel=0.05)
+    assert gradients(stepper).keys() == exact.keys()
 
 
 @pytest.mark.parametrize(("start", "clamped"), [(9.0, 4.605170), (-3.0, 0.0)])

@@ -146,7 +146,7 @@ class FastClip(Encoder):
         if not (visual.conv1.weight.requires_grad and net.token_embedding.weight.requires_grad):
             return None  # frozen parts skip some of the backward pass
         tokens = visual.kept_patches() + 1
-        image = visual.transformer.forward_flops(tokens, 1, tokens**2) + 2 * visual.proj.numel()
+        image = visual.transformer.forward_flops(tokens, 1, tokens**2, from_first=True) + 2 * visual.proj.numel()
         text = net.transformer.forward_flops(int(lengths.sum()), count, int((lengths * (lengths + 1) // 2).sum()))
         # Pixels need no gradient, so the patch embedding has one product in the backward pass and not two.
         patches = 2 * (tokens - 1) * visual.conv1.weight.numel()

@@ -54,11 +54,7 @@ def resolve(name: str, pretrained: str | None) -> tuple[ModelSpec, str | None]:
             raise InputError(f"--pretrained {pretrained}: no such file")
         config, preprocess, weights = _from_folder(name[10:]) if name.startswith("local") else _from_hub(name[7:])
     else:
-        name = name.replace("/", "-")
-        if name not in (known := [*open_clip_files.builtin_names(), *_OWN_SIZES]):
-            close = difflib.get_close_matches(name, [*known, "RWKV-CLIP-B-32", "RWKV-CLIP-B-16"], 3, 0.5)
-            hint = f"Did you mean {' or '.join(close)}?" if close else "open_clip.list_models() has the names."
-            raise InputError(f"--model {name}: no such model or run folder. {hint}")
+        name = _builtin_name(name)
         config = copy.deepcopy(_OWN_SIZES[name]) if name in _OWN_SIZES else open_clip_files.builtin_config(name)
         preprocess, weights = {}, None
         if pretrained and not is_file:
@@ -83,6 +79,21 @@ def resolve(name: str, pretrained: str | None) -> tuple[ModelSpec, str | None]:
     if _text_config(spec).get("hf_tokenizer_name"):
         spec.files = saved_files(_download(name, "its tokenizer", lambda library: library.get_tokenizer(name)))
     return spec, pretrained if is_file else weights
+
+
+def _builtin_name(given: str) -> str:
+    name, known = given.replace("/", "-"), [*open_clip_files.builtin_names(), *_OWN_SIZES]
+    if name in known:
+        return name
+    if os.path.isfile(given):
+        hint = "A file of weights goes to --pretrained, with its architecture as --model."
+    elif close := difflib.get_close_matches(name, [*known, "RWKV-CLIP-B-32", "RWKV-CLIP-B-16"], 3, 0.6):
+        hint = f"Did you mean {' or '.join(close)}?"
+    elif given.count("/") == 1:
+        hint = f"If it is on the Hugging Face hub, write transformers:{given}, or hf-hub:{given} for open_clip's."
+    else:
+        hint = "open_clip.list_models() has the names."
+    raise InputError(f"--model {given}: no such model or run folder. {hint}")
 
 
 def _audio_preprocess(audio: dict[str, Any]) -> dict[str, Any]:

@@ -18,10 +18,19 @@ class SelfAttention(nn.Module):
         nn.init.zeros_(self.qkv.bias)
         nn.init.zeros_(self.proj.bias)
 
-    def attend(self, x: Tensor, mask: Tensor | None, first_only: bool = False) -> Tensor:
+    def attend(self, x: Tensor, mask: Tensor | None) -> Tensor:
         q, k, v = (part.transpose(1, 2) for part in self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(2))
-        mixed = F.scaled_dot_product_attention(q[:, :, :1] if first_only else q, k, v, attn_mask=mask)
-        return mixed.transpose(1, 2).flatten(2)
+        return F.scaled_dot_product_attention(q, k, v, attn_mask=mask).transpose(1, 2).flatten(2)
+
+    def attend_from_first(self, x: Tensor) -> Tensor:
+        """`attend(x, None)[:, 0]`, with no keys or values made: their matrices act on one vector for each head."""
+        if type(self.qkv) is not nn.Linear:  # LoRA and float8 are more than their matrix
+            return self.attend(x, None)[:, 0]
+        to_query, to_key, to_value = self.qkv.weight.unflatten(0, (3, self.heads, -1))
+        query_bias, _, value_bias = self.qkv.bias.view(3, self.heads, -1)  # the keys' bias shifts all scores alike
+        query = (torch.einsum("bw,hdw->bhd", x[:, 0], to_query) + query_bias) * to_key.shape[1] ** -0.5
+        seen = (torch.einsum("bhd,hdw->bhw", query, to_key) @ x.mT).softmax(-1) @ x
+        return (torch.einsum("bhw,hdw->bhd", seen, to_value) + value_bias).flatten(1)
 
 
 class Mlp(nn.Module):
@@ -46,9 +55,11 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, mask: Tensor | None, is_last: bool, pooled: Tensor | None) -> Tensor:
         """The last block returns one vector for each flat index in `pooled`, or else for each row's first token."""
-        mixed = self.attn.attend(self.ln_1(x), mask, first_only=is_last and pooled is None)
-        if is_last:
-            x, mixed = (part[:, 0] if pooled is None else part.flatten(0, 1)[pooled] for part in (x, mixed))
+        if is_last and pooled is None:
+            x, mixed = x[:, 0], self.attn.attend_from_first(self.ln_1(x))
+        else:
+            mixed = self.attn.attend(self.ln_1(x), mask)
+            x, mixed = (part.flatten(0, 1)[pooled] if is_last else part for part in (x, mixed))
         x = x + self.attn.proj(mixed)
         return x + self.mlp(self.ln_2(x))
 
@@ -57,7 +68,7 @@ class Transformer(nn.Module):
     def __init__(self, width: int, layers: int, heads: int, mlp_ratio: float, quick_gelu: bool) -> None:
         super().__init__()
         self.resblocks = nn.ModuleList(Block(width, heads, mlp_ratio, quick_gelu) for _ in range(layers))
-        self.width, self.hidden = width, int(width * mlp_ratio)
+        self.width, self.heads, self.hidden = width, heads, int(width * mlp_ratio)
         self.checkpointing = False
         self.rows_vary = False  # tells the compiler not to specialise on the number of rows
 
@@ -72,8 +83,11 @@ class Transformer(nn.Module):
             x = checkpoint(block, *arguments, use_reentrant=False) if recompute else block(*arguments)
         return x
 
-    def forward_flops(self, tokens: int, pooled: int, attended_pairs: int) -> float:
+    def forward_flops(self, tokens: int, pooled: int, attended_pairs: int, from_first: bool = False) -> float:
         projections, rest = 6 * self.width**2, 2 * self.width**2 + 4 * self.width * self.hidden
-        whole_blocks = len(self.resblocks) - 1
-        attention = whole_blocks * 4 * self.width * attended_pairs + 4 * self.width * tokens
-        return tokens * (projections + whole_blocks * (projections + rest)) + pooled * rest + attention
+        whole_block = tokens * (projections + rest) + 4 * self.width * attended_pairs
+        if from_first:
+            last_attention = pooled * projections + 4 * self.heads * self.width * tokens
+        else:
+            last_attention = tokens * (projections + 4 * self.width)
+        return (len(self.resblocks) - 1) * whole_block + last_attention + pooled * rest
