@@ -59,6 +59,11 @@ def assemble(config: TrainConfig, ranks: Ranks) -> Run:
     fitting = largest_batch(task, tokenizer, precision, config.prefetch + 4) if config.batch_size == "auto" else None
     config = task.config = data.config = _settle_sizes(config, ranks, data.size, saved, fitting)
     assert config.steps
+    if task.couples_samples and 0 < data.size < (config.global_batch_size or 0):
+        log.warning(
+            f"a batch of {config.global_batch_size} is larger than the data, so samples will be contrasted with their "
+            f"own copies. Keep it at {data.size} or less."
+        )
     schedule_start = check_resumable(config, data.fingerprint, checkpoint, is_fork) if checkpoint else 0
 
     flops = rehearse(task, tokenizer, precision)

@@ -85,7 +85,9 @@ def choose_columns(path: str, names: Sequence[str], options: SourceOptions) -> C
     captions, all_meant = caption_columns(names, options)
     labels = label_columns(names, options)
     if len(media) != 1:
-        raise refuse("image or audio column", media, "--media-column")
+        raise refuse(
+            "image or audio column", media, "--media-column" + " and --caption-column" * (not captions + labels)
+        )
     if options.label_column and len(labels) != 1:
         raise refuse("label column", labels, "--label-column")
     unexplained = [name for name in names if name and name not in media + labels + pair_columns(names)]

@@ -121,6 +121,7 @@ def test_usual_mistakes_get_one_line(train):
         "write transformers:google/siglip-base-patch16-224"
         in train(model="google/siglip-base-patch16-224", expect=2).err
     )
+    assert "larger than the data" in train("--batch-size", 51, steps=1, run="small").err
     assert "goes to --pretrained" in train(model=__file__, expect=2).err
     assert "--batch-size 8 does not divide the 20" in train("--global-batch-size", 20, expect=2).err
     assert train(data="absent/*.tar", expect=2).err.count("\n") == 1

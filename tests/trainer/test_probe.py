@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics as sklearn
 
+from dali_pipe import InputError
 from tests.samples import TINY_MODEL, metrics, same_weights, weights, write_model
 from trainer.evaluation.classification import classification_metrics
 from trainer.tasks.classes import read_classes
@@ -116,3 +117,9 @@ def test_multiple_labels_and_missing_ones(train, pairs, tmp_path):
     )
     assert weights(tmp_path / "run")["head.0.bias"].argmax() == 2
     assert "--label-column" in train(*FROZEN, "--classes", tmp_path / "classes.txt", run="no", expect=2).err
+
+
+def test_a_damaged_json_class_list_is_not_read_as_lines(tmp_path):
+    (tmp_path / "classes.json").write_text('// exported\n["a",\n"b"]')
+    with pytest.raises(InputError, match="classes.json: cannot be read"):
+        read_classes(str(tmp_path / "classes.json"))
