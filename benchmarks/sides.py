@@ -105,11 +105,14 @@ def in_turns(sides: Mapping[str, Side], turn: float | None, *arguments: Any) -> 
     """Each side's result. One runs at a time, for `turn` seconds or to its end, so all meet the same noise."""
     for side in sides.values():
         side.pause()
-        side.begin(*arguments)
     results: dict[str, Any] = {}
+    unasked = set(sides)
     while waiting := [name for name in sides if name not in results]:
         for name in waiting:
             sides[name].resume()
+            if name in unasked:  # only now, since a paused side would not drain a long message
+                unasked.remove(name)
+                sides[name].begin(*arguments)
             if sides[name].finishes_within(turn):
                 results[name] = sides[name].result()
             sides[name].pause()

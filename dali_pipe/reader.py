@@ -90,14 +90,9 @@ class Reader:
                 )
                 spans = sorted([(span[0], span[1], at) for at, span in enumerate(media, done) if span[2] == place])
                 for first, end, members in _stretches(spans):
-                    shared = (
-                        part,
-                        entries,
-                        run[0] + done,
-                        memoryview(storage.read_range(path, first, end - first)),
-                        first,
-                    )
-                    size += end - first
+                    data = memoryview(storage.read_range(path, first, end - first))
+                    shared = part, entries, run[0] + done, data, first
+                    size += len(data)
                     for _, _, at in members:
                         fetched[at] = shared
         return fetched, size

@@ -14,7 +14,7 @@ def read_classes(path: str) -> list[str]:
     """A JSON list, a JSON object whose keys count in their order, or one name a line."""
     try:
         content = text.decode(Path(path).read_bytes()).strip()
-        is_json = path.lower().endswith(".json") or content.startswith(("[", "{"))
+        is_json = str(path).lower().endswith(".json") or content.startswith(("[", "{"))
         names = list(json.loads(content)) if is_json else content.splitlines()
     except (OSError, ValueError, TypeError) as error:
         raise InputError(f"--classes {path}: cannot be read as JSON or text: {error}") from error

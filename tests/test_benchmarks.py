@@ -1,0 +1,30 @@
+import json
+import subprocess
+import sys
+
+from benchmarks.harness import against_best_peer
+from benchmarks.report import write_report
+
+SIDES = """
+import functools, json
+from benchmarks.sides import all_at_once, in_turns, started
+
+if __name__ == "__main__":
+    with started({"length": (functools.partial, len), "greatest": (functools.partial, max)}) as sides:
+        all_at_once(sides, "a")
+        print(json.dumps(in_turns(sides, 0.01, "az" * 10**6)))
+"""
+
+
+def test_paused_sides_take_a_message_longer_than_their_pipe():
+    result = subprocess.run([sys.executable, "-c", SIDES], capture_output=True, text=True, timeout=60, check=True)
+    assert json.loads(result.stdout) == {"length": 2 * 10**6, "greatest": "z"}
+
+
+def test_the_report_compares_rounds_in_pairs_against_the_strongest_peer(tmp_path):
+    result = against_best_peer("step", {"ours": [2, 6, 30], "slow": [1, 1, 1], "fast": [1, 5, 10]})
+    write_report(tmp_path, {"gpu": None, "cores": 2, "cpu": "any", "versions": {}}, [result], {"loss": "out of time"})
+    (row,) = json.loads((tmp_path / "results.json").read_text())["results"]
+    assert (row["ours"], row["peer"], row["ratio"], row["details"]["peer"]) == (6, 5, 2, "fast")
+    assert "Not measured: loss: out of time" in (tmp_path / "results.md").read_text()
+    assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
