@@ -42,6 +42,7 @@ number = submit(run)
 output("scancel", "--signal=USR1", number)  # what --signal sends before the time limit
 until(lambda: field(number, "JobState") == "PENDING")
 stopped_at = max(checkpoint_folders(job.folder / run))
+time.sleep(3)  # slurmd refuses a job that starts again in the second that it was revoked
 output("scontrol", "update", f"JobId={number}", "StartTime=now")  # SLURM holds a requeued job for two minutes
 until(lambda: field(number, "JobState") in ("COMPLETED", "FAILED"))
 starts = [json.loads(line) for line in (job.folder / run / "starts.jsonl").read_text().splitlines()]
