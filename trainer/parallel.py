@@ -81,7 +81,9 @@ def _exchange_in_rank_order(ranks: Ranks, bucket: dist.GradBucket) -> torch.futu
 
 def _norm(gradients: list[Tensor], device: torch.device) -> Tensor:
     if device.type == "cpu" and gradients:  # a dot product is faster, and rounds less, than torch's norm kernel here
-        return torch.stack([torch.dot(flat := gradient.reshape(-1), flat) for gradient in gradients]).sum().sqrt()
+        # Its last bit depends on the memory's alignment, which differs in DDP's first step, and so after a resume.
+        aligned = (gradient.clone() if gradient.data_ptr() % 64 else gradient for gradient in gradients)
+        return torch.stack([torch.dot(flat := gradient.reshape(-1), flat) for gradient in aligned]).sum().sqrt()
     return nn.utils.get_total_norm(gradients).to(device)
 
 

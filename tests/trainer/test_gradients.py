@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from tests.processes import torchrun
 from tests.samples import TINY_MODEL, write_model
 from tests.trainer.reference import PAIR_IDS, assert_close, gradients, inputs, make_stepper, micro_batches, plain_loss
+from trainer.parallel import _norm
 from trainer.ranks import Ranks
 
 CPU = Ranks()
@@ -222,3 +223,11 @@ def test_a_compiled_gpu_step_is_right_and_never_waits(tiny_model, cuda_graphs):
         stepper.step(batches, 2)
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+def test_the_gradient_norm_does_not_depend_on_where_a_bucket_puts_the_gradient():
+    # DDP lays its buckets out anew after the first step, so that step would differ after a resume.
+    for seed in range(20):
+        gradient = torch.randn(3001, generator=torch.Generator().manual_seed(seed))
+        placed = [torch.empty(3020)[offset : offset + 3001].copy_(gradient) for offset in range(16)]
+        assert len({_norm([view], CPU.device).item() for view in placed}) == 1
