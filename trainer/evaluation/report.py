@@ -27,6 +27,7 @@ log = logging.getLogger("daliclip")
 class Report:
     metrics: dict[str, Any]
     picture: Image.Image | None = None  # on rank 0
+    lead: str | None = None  # the metric that chooses the best checkpoint by default, where that is not the loss
 
     def summary(self) -> str:
         return ", ".join(
