@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from dali_pipe.feed import BadSample, SampleInfo
+from dali_pipe.packing import Packing
 
 
 @dataclass
@@ -20,16 +21,21 @@ class Batch:
     samples: np.ndarray  # each sample's number in the data set
     info: list[SampleInfo] = field(default_factory=list)  # keys, captions and labels, if the loader describes
     bad: list[BadSample] = field(default_factory=list)  # what was replaced (training) or left out (evaluation)
+    packing: Packing | None = None  # the captions end to end in rows, if the loader has a packer
 
     def __len__(self) -> int:
         return len(self.lengths)
 
     def tensors(self) -> list[torch.Tensor]:
         media = self.media.values() if isinstance(self.media, dict) else [self.media]
-        return [*media, self.tokens, self.pair_ids]
+        return [*media, self.tokens, self.pair_ids, *(self.packing or ())]
 
 
 def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
     """Copy from the host without waiting for the device's queue, as a copy from unpinned memory would."""
     tensor = torch.from_numpy(array)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def packing_to_device(packing: Packing, device: torch.device) -> Packing:
+    return Packing(*(to_device(array, device) for array in packing))

@@ -1,6 +1,7 @@
 """Running encoded batches through DALI, and surviving the samples that it fails on."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 from nvidia.dali import Pipeline, fn, types
 
-from dali_pipe.batch import Batch, to_device
+from dali_pipe.batch import Batch, packing_to_device, to_device
 from dali_pipe.errors import is_out_of_memory
 from dali_pipe.feed import EncodedBatch, FeedPlan
 from dali_pipe.screening import Bytes
@@ -78,7 +79,9 @@ class Decoder:
                 if culprits <= distrusted:  # not the samples' fault
                     raise
                 distrusted |= culprits
-                batch = self._redraw(batch.number, distrusted)
+                packing, batch = batch.packing, self._redraw(batch.number, distrusted)
+                if packing and self._plan.packer:  # a replacement has another caption, and should bring no new shape
+                    batch.packing = copy.copy(self._plan.packer)(batch.lengths, len(packing.captions))
         with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
             result = self._to_torch(batch, outputs)
         if self._stream:
@@ -121,4 +124,5 @@ class Decoder:
             rows = np.argsort([*batch.encoded_rows, *batch.ready])
             media = torch.cat([media, ready])[to_device(rows, device)] if outputs else ready
         pair_ids = to_device(batch.pair_ids, device)
-        return Batch(media, tokens, batch.lengths, pair_ids, batch.samples, batch.info, batch.bad)
+        packing = packing_to_device(batch.packing, device) if batch.packing else None
+        return Batch(media, tokens, batch.lengths, pair_ids, batch.samples, batch.info, batch.bad, packing)

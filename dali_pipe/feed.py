@@ -1,5 +1,6 @@
 """Choosing, reading and screening the samples of each batch. Imports neither DALI nor torch."""
 
+import copy
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from dali_pipe.errors import InputError, Unusable
 from dali_pipe.hashing import below, mix
 from dali_pipe.index_file import Entry
 from dali_pipe.order import Draws, Order
+from dali_pipe.packing import Packing, RowPacker
 from dali_pipe.reader import DEFAULT_BUFFER, Reader, Stored
 from dali_pipe.screening import Bytes
 from dali_pipe.transform import Transform
@@ -51,6 +53,7 @@ class EncodedBatch:
     slots: list[int]  # each row's place in the batch as planned; evaluation leaves gaps where it drops a sample
     info: list[SampleInfo]
     bad: list[BadSample]
+    packing: Packing | None = None
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,7 @@ class FeedPlan:
     needs_captions: bool = True
     describe: bool = False
     buffer_bytes: int = DEFAULT_BUFFER
+    packer: RowPacker | None = None  # for training
 
 
 # sample number, part, entry, and what screening gave: bytes (or ready-made pixels) and their extent
@@ -85,13 +89,15 @@ class Feed:
         if plan.order is None:
             yield from map(self.batch, range(first, -(-len(plan.span) // plan.batch_size)))
             return
-        count = _PLANNED_AT_ONCE // plan.batch_size + 1
+        count, packer = _PLANNED_AT_ONCE // plan.batch_size + 1, copy.copy(plan.packer)
         for start in itertools.count(first, count):
             positions = self._positions(plan.order, np.arange(start, start + count))
             draws = [column.reshape(positions.shape) for column in plan.order.draw(positions.ravel())]
             for at in range(count):
                 planned = Draws(*(column[at] for column in draws))
-                yield self._draw(plan.order, start + at, positions[at], planned, frozenset())
+                batch = self._draw(plan.order, start + at, positions[at], planned, frozenset())
+                batch.packing = packer(batch.lengths) if packer else None
+                yield batch
 
     def batch(self, number: int, distrusted: frozenset[int] = frozenset()) -> EncodedBatch:
         """Any one batch. `distrusted` are slots whose sample DALI failed on."""

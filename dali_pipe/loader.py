@@ -15,6 +15,7 @@ from dali_pipe.feed import EncodedBatch, Feed, FeedPlan
 from dali_pipe.feed_process import FeedProcess
 from dali_pipe.image_transform import ImageTransform
 from dali_pipe.order import Order
+from dali_pipe.packing import RowPacker
 from dali_pipe.processes import usable_cores
 from dali_pipe.reader import DEFAULT_BUFFER
 from dali_pipe.transform import Transform
@@ -60,6 +61,7 @@ class Loader:
         prefetch: int = 3,
         hardware_share: float | None = None,
         buffer_bytes: int = DEFAULT_BUFFER,
+        packer: RowPacker | None = None,
     ) -> None:
         transform = transform or ImageTransform()
         slots = global_batch_size or batch_size * world_size
@@ -80,6 +82,7 @@ class Loader:
             needs_captions=needs_captions,
             describe=not train if describe is None else describe,
             buffer_bytes=buffer_bytes,
+            packer=packer,
         )
         self.device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         if self.device.type == "cuda" and self.device.index is None:

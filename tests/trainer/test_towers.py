@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 from torch._dynamo.utils import counters
 from torch.utils.flop_counter import FlopCounterMode
 
+from dali_pipe.packing import RowPacker
 from dali_pipe.tokens import TokenCodec
 from tests.samples import TINY_MODEL, metrics, write_model
 from tests.trainer.reference import assert_close, gradients, make_stepper
 from trainer.config import ModelSettings, OptimizerSettings
 from trainer.models.fast_clip import FastClip
-from trainer.models.packing import pack
 from trainer.models.registry import resolve_model
 from trainer.ranks import Ranks
 from trainer.schedules import Schedule
@@ -21,7 +21,7 @@ from trainer.synthetic import caption_lengths, synthetic_batch
 
 @given(st.lists(st.integers(1, 77), min_size=1, max_size=60), st.sampled_from([None, 80]))
 def test_packing_keeps_each_caption_whole_in_one_row(lengths, width):
-    packing = pack(np.array(lengths), width)
+    packing = RowPacker(width)(np.array(lengths))
     for caption, length in enumerate(lengths):
         rows, columns = np.nonzero(packing.captions == caption)
         assert len(set(rows)) == 1 and packing.positions[rows, columns].tolist() == list(range(length))
@@ -31,7 +31,15 @@ def test_packing_keeps_each_caption_whole_in_one_row(lengths, width):
 def test_packing_wastes_little():
     lengths = caption_lengths(np.arange(512), 77)
     assert 19 < lengths.mean() < 22 and lengths.max() == 77
-    assert pack(lengths, 80).captions.size < 1.02 * lengths.sum()
+    assert (RowPacker(80)(lengths).captions[:, 0] >= 0).sum() * 80 < 1.02 * lengths.sum()
+
+
+def test_the_number_of_rows_settles_on_the_first_batch_and_only_grows():
+    packer, batches = RowPacker(80, only_grows=True), caption_lengths(np.arange(512 * 300), 77).reshape(300, 512)
+    (rows,) = {len(packer(lengths).captions) for lengths in batches}
+    assert rows * 80 < 1.25 * batches.sum(1).mean()
+    assert [len(packer(lengths).captions) for lengths in (np.full(512, 39), batches[0])] == [256, 256]
+    assert len(RowPacker(80, only_grows=True)(batches[1], least_rows=rows).captions) == rows
 
 
 @pytest.mark.parametrize("name", ["ViT-B-32", "ViT-B-16-quickgelu", "ViT-L-14", "ViT-H-14"])

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from dali_pipe.batch import to_device
+from dali_pipe.packing import RowPacker
 from trainer.models.encoder import Encoder
-from trainer.models.packing import pack
 from trainer.models.spec import ModelSpec
 from trainer.models.transformer import Transformer
 
@@ -113,7 +113,7 @@ class FastClip(Encoder):
         net = self.net
         # The compiler, and cuDNN's attention, plan anew for each shape. Fused attention also wants aligned masks.
         few_shapes = tokens.is_cuda or net.transformer.rows_vary
-        packing = pack(lengths, -(-tokens.shape[1] // 16) * 16, row_multiple=4) if few_shapes else pack(lengths)
+        packing = RowPacker(-(-tokens.shape[1] // 16) * 16 if few_shapes else None)(lengths)
         captions, positions, ends = (to_device(array, tokens.device) for array in packing)
         x = net.token_embedding(tokens[captions, positions]) + nn.functional.embedding(
             positions, net.positional_embedding
