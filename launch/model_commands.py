@@ -1,5 +1,6 @@
 """The commands that run a model."""
 
+import shlex
 from pathlib import Path
 
 from dali_pipe.errors import InputError
@@ -28,12 +29,19 @@ def run_eval(settings: EvalSettings) -> None:
     task, evaluation = prepare(settings, settings.template)
     if settings.template and not evaluation.dataset.labels():
         raise InputError(f"--template has no effect: {settings.data[0]} has no labels (see --label-column)")
+    if task.config.task == "probe" and not settings.generator:
+        if settings.template:
+            evaluation.remark("--template has no effect: a probe classifies with its own head")
+    elif task.config.template and not settings.template and evaluation.dataset.labels():
+        evaluation.remark(
+            f"the run validated with --template {shlex.join(task.config.template)}. "
+            "Without it, these zero-shot scores use other prompts."
+        )
     report = (
         evaluate_under_noise(task, settings.generator, settings, evaluation)
         if settings.generator
         else task.evaluate(evaluation)
     )
-    evaluation.warn_of_bad_samples()
     if not evaluation.ranks.is_first:
         return
     print(json_line(report.metrics).strip() if settings.json else report.summary().replace(", ", "\n"))
@@ -49,7 +57,6 @@ def run_embed(settings: EmbedSettings) -> None:
 
     task, evaluation = prepare(settings)
     rows = write_embeddings(task.encoder, evaluation, Path(settings.output))
-    evaluation.warn_of_bad_samples()
     if evaluation.ranks.is_first:
         print(f"wrote {rows:,} rows to {settings.output}")
 

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from sklearn import metrics as sklearn
 
 from dali_pipe import InputError
-from tests.samples import TINY_MODEL, metrics, same_weights, weights, write_model
+from tests.samples import TINY_MODEL, metrics, same_weights, weights, write_jsonl, write_model
+from tests.trainer.labelled import write_class_folders
 from trainer.evaluation.classification import classification_metrics
 from trainer.tasks.classes import read_classes
 from trainer.tasks.probe import Probe, probe_loss
@@ -28,11 +29,17 @@ def test_metrics_equal_scikit_learns(seed, count, classes, decimals):
     scores = (chance.normal(size=targets.shape) + targets).round(decimals)
     assert classification_metrics(scores, targets) == pytest.approx(
         {
-            "top1": sklearn.accuracy_score(targets.argmax(1), scores.argmax(1)),
+            "top1": np.mean([own[row.argmax()] for own, row in zip(targets, scores, strict=True) if own.any()]),
             "map": sklearn.average_precision_score(targets, scores),
             "mauc": sklearn.roc_auc_score(targets, scores),
         }
     )
+
+
+def test_top1_of_single_labels_is_scikit_learns_accuracy():
+    chance = np.random.default_rng(0)
+    labels, scores = chance.integers(0, 3, 40), chance.normal(size=(40, 3))
+    assert classification_metrics(scores, np.eye(3)[labels])["top1"] == sklearn.accuracy_score(labels, scores.argmax(1))
 
 
 def test_mixup_weighs_each_samples_two_labels():
@@ -67,15 +74,35 @@ def test_a_frozen_probe_learns_and_leaves_its_encoder_alone(train, daliclip, pai
 
 
 def test_cached_features_train_as_the_loader_would(train, tmp_path, monkeypatch):
-    from tests.samples import write_jsonl
-
     data = write_jsonl(tmp_path / "data", 20)
     (data.parent / "images/3.jpg").write_bytes(b"")
-    train(*FROZEN, data=data, run="cached")
+    train(*FROZEN, "--interpolation", "bilinear", data=data, run="cached")
     monkeypatch.setattr(Probe, "prepare", lambda *_: None)
-    train(*FROZEN, data=data)
+    train(*FROZEN, "--interpolation", "bilinear", data=data)
     cached, plain = ([line["loss"] for line in metrics(tmp_path / run)] for run in ("cached", "run"))
-    assert cached == pytest.approx(plain, rel=1e-4)
+    assert cached == pytest.approx(plain, rel=1e-5)
+    cached, plain = (metrics(tmp_path / run, "bad_samples.jsonl") for run in ("cached", "run"))
+    assert cached == plain and len(plain) == 1
+
+
+def test_cached_features_obey_the_limit_on_bad_samples(train, tmp_path):
+    data = write_jsonl(tmp_path / "data", 20)
+    for number in range(5, 20):
+        (data.parent / f"images/{number}.jpg").unlink()
+    assert "--max-bad-share" in train(*FROZEN, data=data, expect=2).err
+    train(*FROZEN, "--max-bad-share", 1, data=data, run="allowed")
+    listed = {line["key"] for line in metrics(tmp_path / "allowed", "bad_samples.jsonl")}
+    assert listed == {f"images/{number}.jpg" for number in range(5, 20)}
+
+
+@pytest.mark.parametrize("options", [FROZEN, [*PROBE, "--lr", 1e-2]], ids=["frozen", "fine-tuned"])
+def test_validation_scores_its_own_pictures_with_the_latest_encoder(train, daliclip, tmp_path, options):
+    seen, unseen = (write_class_folders(tmp_path / f"set-{shift}", 12, shift=shift) for shift in (0, 1))
+    train(*options, "--val-data", unseen, f"seen={seen}", data=seen)
+    for line, data in zip(metrics(tmp_path / "run", "validation.jsonl")[-2:], (unseen, seen), strict=True):
+        result = daliclip("eval", "--model", tmp_path / "run", "--data", data, "--json", "--template", "{}")
+        assert result.json() == pytest.approx({name: line[name] for name in result.json()}, abs=1e-5)
+        assert "--template has no effect" in result.err
 
 
 def test_fine_tuning_with_mixup_resumes_exactly(train, tmp_path):

@@ -12,7 +12,12 @@ def _curve(scores: np.ndarray, truth: np.ndarray) -> tuple[np.ndarray, np.ndarra
 
 
 def classification_metrics(scores: np.ndarray, targets: np.ndarray) -> dict[str, float]:
-    """Both are [samples, classes]. A class with no positives has AP 0; one with only one kind of label has no AUC."""
+    """Both are [samples, classes]. A class with no positives has AP 0; one with only one kind of label has no AUC.
+
+    Any of a sample's labels is a hit for top-1, which leaves out the samples that have none.
+    """
+    labelled = targets.any(1)
+    is_right = targets[np.arange(len(targets)), scores.argmax(1)] > 0
     precisions, areas = [], []
     for column, truth in zip(scores.T, targets.T > 0, strict=True):
         hits, misses = _curve(column, truth)
@@ -20,7 +25,7 @@ def classification_metrics(scores: np.ndarray, targets: np.ndarray) -> dict[str,
         if hits[-1] and misses[-1]:
             areas.append(np.trapezoid(hits, misses) / (hits[-1] * misses[-1]))
     return {
-        "top1": float((scores.argmax(1) == targets.argmax(1)).mean()),
+        "top1": float(is_right[labelled].mean()) if labelled.any() else float("nan"),
         "map": float(np.mean(precisions)),
         "mauc": float(np.mean(areas)) if areas else float("nan"),
     }

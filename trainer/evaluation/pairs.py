@@ -1,19 +1,23 @@
 """Scoring a two-tower model on a set: retrieval and loss where it has captions, zero-shot where it has labels."""
 
+import functools
+import logging
 from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from dali_pipe.batch import Batch
 from dali_pipe.errors import InputError
 from trainer.evaluation.embedding import embed_media, embed_shared_texts, gather_rows
+from trainer.evaluation.label_captions import possible_templates
 from trainer.evaluation.picture import matches_picture
 from trainer.evaluation.report import Evaluation, Report
-from trainer.evaluation.retrieval import Items, rank_of_first_match, recalls
-from trainer.evaluation.zero_shot import zero_shot
+from trainer.evaluation.retrieval import RECALL_DEPTHS, Items, Links, rank_of_first_match, recalls
+from trainer.evaluation.zero_shot import compare_prompts, zero_shot
 from trainer.losses import Pairs, rank_loss
 from trainer.models.encoder import Encoder
 
@@ -23,7 +27,8 @@ class Scored(NamedTuple):
 
     number: int
     captions: list[bytes]
-    label: str | None
+    labels: list[str]
+    templates: frozenset[str]  # those that would make its captions from its labels
     media_id: int
     pair_id: int
 
@@ -33,7 +38,8 @@ def scored_samples(batch: Batch) -> list[Scored]:
         Scored(
             info.number,
             [array("i", ids).tobytes() for ids in info.tokens],
-            next(iter(info.labels), None),
+            info.labels,
+            possible_templates(info.captions, info.labels),
             info.media_id,
             info.pair_id,
         )
@@ -66,10 +72,47 @@ def score_embeddings(
     report = Report({})
     if any(sample.captions for sample in samples):
         report = _retrieval(encoder, media, samples, first_rows, evaluation, loss)
-    labelled = {row: label for row in first_rows.values() if (label := samples[row].label)}
-    if labelled:
-        report.metrics |= zero_shot(encoder, media, list(labelled), list(labelled.values()), evaluation)
-    return report
+    labels: dict[int, set[str]] = {}
+    for sample in samples:
+        for label in filter(None, sample.labels):
+            labels.setdefault(first_rows[sample.media_id], set()).add(label)
+    if not labels:
+        return report
+    if unlabelled := len(first_rows) - len(labels):
+        evaluation.remark(
+            f"zero-shot scores leave out {unlabelled:,} of {len(first_rows):,} samples, which have no label"
+        )
+    classes = sorted(set().union(*labels.values()))
+    scores = zero_shot(encoder, media, labels, classes, evaluation)
+    possible = {sample.templates for sample in samples if sample.captions}
+    if not possible or not (templates := frozenset.intersection(*possible)):
+        return Report(report.metrics | scores, report.picture)
+    # Such captions tell a class's samples no further apart, so retrieval and the loss say little.
+    compare_prompts(templates, evaluation, encoder.spec.modality)
+    return Report(scores | report.metrics, report.picture, "top1" if len(classes) > 1 else None)
+
+
+def _recalls(images: Items, texts: Items, kind: str, evaluation: Evaluation) -> tuple[dict[str, float], np.ndarray]:
+    """Strict and lenient recall, and each caption's strict place. To the lenient, an identical caption is a hit too."""
+    owners, captions = images.pair_ids.tolist(), texts.rows.tolist()
+    pairs = set(zip(texts.pair_ids.tolist(), captions, strict=True))
+    is_shared = len(pairs) > len(texts.vectors)
+    strict: dict[str, float] = {}
+    lenient: dict[str, float] = {}
+    for name, queries, candidates, links in (
+        (f"{kind}_to_text", images, texts, (owners, captions, pairs)),
+        (f"text_to_{kind}", texts, images, (captions, owners, (pair[::-1] for pair in pairs))),
+    ):
+        if sure := [depth for depth in RECALL_DEPTHS if depth >= len(candidates.rows)]:
+            evaluation.remark(
+                f"has {len(candidates.rows)} candidate(s), so {name}_r{sure[0]} is 1 for any model",
+                logging.WARNING if sure[0] == 1 else logging.INFO,
+            )
+        rank = functools.partial(rank_of_first_match, queries, candidates, evaluation.ranks, evaluation.beat)
+        places = rank()
+        strict |= recalls(name, places)
+        lenient |= recalls(name, rank(Links(*links)) if is_shared else places, "_lenient")
+    return strict | lenient, places
 
 
 def _retrieval(
@@ -97,9 +140,7 @@ def _retrieval(
         media, tensor([first_rows[media_id] for media_id in shown]), tensor([pair_of[media_id] for media_id in shown])
     )
 
-    to_media = rank_of_first_match(texts, images, ranks, evaluation.beat)
-    metrics = recalls(f"{kind}_to_text", rank_of_first_match(images, texts, ranks, evaluation.beat))
-    metrics |= recalls(f"text_to_{kind}", to_media)
+    metrics, to_media = _recalls(images, texts, kind, evaluation)
 
     first_captions = {sample.media_id: distinct[sample.captions[0]] for sample in reversed(captioned)}
     columns = vectors[tensor([first_captions[media_id] for media_id in shown])]

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,13 +15,14 @@ from dali_pipe.errors import InputError
 from dali_pipe.feed import BadSample
 from dali_pipe.loader import Loader
 from dali_pipe.tokens import Tokenizer
-from trainer.config import SourceSettings
+from trainer.config import AugmentationSettings, SourceSettings
 from trainer.data import make_transform
 from trainer.models.spec import ModelSpec
 from trainer.precision import Precision
 from trainer.ranks import Ranks
 
 log = logging.getLogger("daliclip")
+_SAID: weakref.WeakKeyDictionary[Dataset, set[str]] = weakref.WeakKeyDictionary()
 
 
 @dataclass
@@ -51,15 +53,18 @@ class Evaluation:
     threads: int | None = None
     watch: Callable[[Iterator[Batch]], Iterator[Batch]] = iter  # may show progress, or cut the pass short
     beat: Callable[[], None] = lambda: None  # tells a watchdog that the work goes on
-    bad: list[BadSample] = field(default_factory=list)  # this rank's
+    bad: list[BadSample] = field(default_factory=list)  # this rank's, from the latest pass
+    augmentation: AugmentationSettings | None = None  # only for a pass that stands in for training's loader
 
     def batches(self) -> Iterator[Batch]:
         """This rank's usable samples, each once, in order. All ranks must go through to the end."""
-        ranks, usable = self.ranks, 0
+        ranks, usable, self.bad = self.ranks, 0, []
+        # A run's settings hold training's resize filter too, and evaluation must keep the model's.
+        limits = SourceSettings(max_pixels=self.settings.max_pixels)
         loader = Loader(
             self.dataset,
             self.batch_size,
-            make_transform(self.spec, self.settings),
+            make_transform(self.spec, limits, self.augmentation),
             train=False,
             device=ranks.device,
             rank=ranks.rank,
@@ -76,10 +81,23 @@ class Evaluation:
         if not ranks.sum([usable])[0]:
             example = next(bad[0] for bad in ranks.gather(self.bad[:1]) if bad)
             raise InputError(f"{example.file}: no usable samples. For example {example.key}: {example.reason}.")
+        self.warn_of_bad_samples()
 
     def warn_of_bad_samples(self) -> None:
-        if bad := [item for items in self.ranks.gather(self.bad) for item in items]:
-            log.warning(f"left out {len(bad):,} bad sample(s), such as {bad[0].file}: {bad[0].key}: {bad[0].reason}")
+        parts = self.ranks.gather((len(self.bad), self.bad[:1]))
+        if count := sum(count for count, _ in parts):
+            bad = next(first[0] for _, first in parts if first)
+            self.remark(
+                f"left out {count:,} bad sample(s) of {len(self.dataset):,}, "
+                f"such as {bad.file}: {bad.key}: {bad.reason}"
+            )
+
+    def remark(self, message: str, level: int = logging.WARNING) -> None:
+        """Say something about the set, once however often it is evaluated."""
+        said = _SAID.setdefault(self.dataset, set())
+        if message not in said:
+            said.add(message)
+            log.log(level, f"{self.dataset.sources[0]}: {message}")
 
     def counts(self, samples: int) -> dict[str, int]:
         return {"samples": samples, "bad_samples": len(self.dataset) - samples}

@@ -54,25 +54,29 @@ def _random_signs(numbers: np.ndarray, like: Tensor) -> Tensor:
 
 @torch.no_grad()
 def evaluate_robustness(
-    victim: Encoder, source: Encoder, noise_for: Callable[[Tensor], Tensor], bound: float, evaluation: Evaluation
+    victim: Encoder,
+    source: Encoder,
+    noise_for: Callable[[Tensor], Tensor],
+    bound: float,
+    evaluation: Evaluation,
+    loss: str | None = None,
 ) -> Report:
-    """`source` is the encoder whose embeddings the generator takes."""
+    """`source` is the encoder whose embeddings the generator takes, and `loss` is the victim's contrastive loss."""
     if victim.spec.preprocess.get("size") != source.spec.preprocess["size"]:
         raise InputError(
             f"--generator makes noise for {source.spec.preprocess['size']} px images; give the model that --image-size"
         )
     ranks, precision = evaluation.ranks, evaluation.precision
     pixels, source_pixels = (Pixels(encoder.spec).to(ranks.device) for encoder in (victim, source))
-    own, wishes = [], []
+    own, target_embeddings = [], []
     for batch in evaluation.batches():
         own += scored_samples(batch)
-        wishes.append(source.encode_media(source_pixels.normalise(pixels.restore(batch.media))))
+        target_embeddings.append(source.encode_media(source_pixels.normalise(pixels.restore(batch.media))))
     parts = ranks.gather(own)
     samples, done = [sample for part in parts for sample in part], sum(map(len, parts[: ranks.rank]))
     targets = torch.from_numpy(_targets(len(samples))).to(ranks.device)
-    wanted = gather_rows(wishes, evaluation)[targets]
+    wanted = gather_rows(target_embeddings, evaluation)[targets]
 
-    evaluation.bad.clear()  # the second pass finds them again
     embedded: dict[str, list[Tensor]] = defaultdict(list)
     largest, examples = 0.0, []
     for batch in evaluation.batches():
@@ -93,7 +97,7 @@ def evaluate_robustness(
     media = {name: gather_rows(embedded[name], evaluation) for name in ("clean", "generator", "random")}
     metrics: dict[str, float] = {}
     for name, vectors in media.items():
-        scores = score_embeddings(victim, vectors, samples, evaluation, None).metrics
+        scores = score_embeddings(victim, vectors, samples, evaluation, loss).metrics
         scores["cosine_to_target"] = F.cosine_similarity(vectors, media["clean"][targets]).mean().item()
         metrics |= {f"{name}_{metric}": value for metric, value in scores.items()}
     metrics |= {"loss": 1 - metrics["generator_cosine_to_target"], "largest_noise": 255 * max(ranks.gather(largest))}

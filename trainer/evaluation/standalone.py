@@ -78,4 +78,5 @@ def evaluate_under_noise(victim: Task, generator: str, settings: PassSettings, e
         task.initialise()
     if not isinstance(task, Perturbation):
         raise InputError(f"--generator {generator}: was not trained with --task perturbation")
-    return task.to(ranks.device).eval().evaluate(evaluation, victim.encoder)
+    loss = victim.config.loss if victim.config.task == "contrastive" else None
+    return task.to(ranks.device).eval().evaluate(evaluation, victim.encoder, loss)

@@ -1,5 +1,6 @@
 """Classifying by the nearest class prompt."""
 
+import logging
 import re
 from collections.abc import Sequence
 
@@ -13,7 +14,7 @@ from dali_pipe.sources.folder import caption_from_label
 from dali_pipe.tokens import TokenCodec
 from trainer.evaluation.embedding import embed_shared_texts
 from trainer.evaluation.report import Evaluation
-from trainer.evaluation.retrieval import Items, rank_of_first_match
+from trainer.evaluation.retrieval import Items, Links, rank_of_first_match
 from trainer.models.encoder import Encoder
 
 _DEFAULT_TEMPLATES = {"image": "a photo of a {}.", "audio": "This is a sound of {}."}
@@ -36,6 +37,15 @@ def class_prompts(labels: Sequence[str], templates: Sequence[str], modality: str
     ]
 
 
+def compare_prompts(caption_templates: frozenset[str], evaluation: Evaluation, modality: str) -> None:
+    """Warn if the default prompt is not the one that the set's captions were made with."""
+    if not evaluation.templates and _DEFAULT_TEMPLATES[modality] not in caption_templates:
+        evaluation.remark(
+            f"its captions are its labels in {min(caption_templates)!r}, but zero-shot scores use the default prompts. "
+            "Give --template to choose."
+        )
+
+
 def class_vectors(encoder: Encoder, classes: Sequence[str], evaluation: Evaluation) -> Tensor:
     prompts = class_prompts(classes, evaluation.templates, encoder.spec.modality)
     tokens = TokenCodec(evaluation.tokenizer).encode([prompt for ensemble in prompts for prompt in ensemble])
@@ -43,15 +53,25 @@ def class_vectors(encoder: Encoder, classes: Sequence[str], evaluation: Evaluati
 
 
 def zero_shot(
-    encoder: Encoder, media: Tensor, rows: list[int], labels: list[str], evaluation: Evaluation
+    encoder: Encoder, media: Tensor, labels: dict[int, set[str]], classes: list[str], evaluation: Evaluation
 ) -> dict[str, float]:
-    """`labels[i]` is the class of `media[rows[i]]`."""
-    classes, truth = np.unique(labels, return_inverse=True)
-    numbers = torch.arange(len(classes), device=media.device)
-    queries = Items(media, torch.tensor(rows, device=media.device), torch.from_numpy(truth).to(media.device))
-    candidates = Items(class_vectors(encoder, classes.tolist(), evaluation), numbers, numbers)
-    places = rank_of_first_match(queries, candidates, evaluation.ranks, evaluation.beat)
-    per_class = np.bincount(truth, places == 0) / np.bincount(truth)
+    """`labels[row]` are the classes of `media[row]`, and any of them is a hit."""
+    if len(classes) == 1:
+        evaluation.remark(f"has only one class, {classes[0]!r}, so top1 is 1 for any model")
+    elif len(classes) <= 5:
+        evaluation.remark(f"has {len(classes)} classes, so top5 is 1 for any model", logging.INFO)
+    columns = {name: column for column, name in enumerate(classes)}
+    pairs = [(query, columns[name]) for query, names in enumerate(labels.values()) for name in names]
+    rows, numbers = torch.tensor(list(labels), device=media.device), torch.arange(len(classes), device=media.device)
+    places = rank_of_first_match(
+        Items(media, rows, rows),
+        Items(class_vectors(encoder, classes, evaluation), numbers, numbers),
+        evaluation.ranks,
+        evaluation.beat,
+        Links(range(len(labels)), range(len(classes)), pairs),
+    )
+    queries, truth = np.array(pairs).T
+    per_class = np.bincount(truth, places[queries] == 0) / np.bincount(truth)
     return {
         "top1": float((places < 1).mean()),
         "top5": float((places < 5).mean()),

@@ -75,7 +75,7 @@ class Perturbation(Task):
     def blocks(self) -> Iterable[nn.Module]:
         return self.encoder.blocks("media")
 
-    def evaluate(self, evaluation: Evaluation, victim: Encoder | None = None) -> Report:
+    def evaluate(self, evaluation: Evaluation, victim: Encoder | None = None, loss: str | None = None) -> Report:
         return evaluate_robustness(
-            victim or self.encoder, self.encoder, self.noise_for, self.config.noise_bound / 255, evaluation
+            victim or self.encoder, self.encoder, self.noise_for, self.config.noise_bound / 255, evaluation, loss
         )

@@ -1,6 +1,7 @@
 """A classifier on an image or audio encoder's features, with the encoder frozen or fine-tuned."""
 
 import logging
+import weakref
 from collections.abc import Generator
 from typing import Any, Self
 
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dali_pipe.batch import Batch, to_device
+from dali_pipe.dataset import Dataset
 from dali_pipe.errors import InputError
 from trainer.config import TrainConfig
 from trainer.data import TrainData
@@ -54,7 +56,9 @@ class Probe(Task):
         super().__init__(config, encoder, ranks, facts)
         self._columns = {name: column for column, name in enumerate(facts["classes"])}
         self._is_frozen = "media" in config.freeze
-        self._cached: dict[str, Features] = {}  # by the set's fingerprint
+        self._training_features: Features | None = None
+        # By the opened set itself: its fingerprint leaves out the media, and two sets may share it.
+        self._validation_features: weakref.WeakKeyDictionary[Dataset, Features] = weakref.WeakKeyDictionary()
         frozen = set(frozen_names(encoder, config))
         for name, tensor in encoder.weights().items():
             if name in frozen or encoder.tower_of(name) != "media":
@@ -92,23 +96,22 @@ class Probe(Task):
             log.info(f"computing the features of {len(data.dataset):,} samples, once")
             # A fixed batch size, because a feature's last bits depend on it and a resumed run may choose another.
             evaluation = Evaluation(data.dataset, data.spec, data.tokenizer, config, self.ranks, precision, 32)
-            self._features(evaluation)
-            evaluation.warn_of_bad_samples()
+            evaluation.threads, evaluation.augmentation = config.decode_threads, config
+            self._training_features = Features.of(self.encoder, evaluation)
 
     def _features(self, evaluation: Evaluation) -> Features:
-        fingerprint = evaluation.dataset.fingerprint
-        features = self._cached.get(fingerprint) or Features.of(self.encoder, evaluation)
+        features = self._validation_features.get(evaluation.dataset) or Features.of(self.encoder, evaluation)
         if self._is_frozen:
-            self._cached[fingerprint] = features
+            self._validation_features[evaluation.dataset] = features
         return features
 
     def batches(self, data: TrainData, start: int) -> Generator[Batch, None, None]:
         loader = data.loader(start, needs_captions=False, describe=True)
-        if data.fingerprint not in self._cached or self.config.augment or self.config.mixup:
+        if self._training_features is None:
             return iter(loader)
         plan = loader.plan
         assert plan.order
-        return self._cached[data.fingerprint].batches(plan.order, plan.span, plan.batch_size, start, self.ranks.device)
+        return self._training_features.batches(plan.order, plan.span, plan.batch_size, start, self.ranks.device)
 
     def _classify(self, features: Tensor) -> Tensor:
         return self.head(F.normalize(features.float(), dim=-1) if self.config.normalize_features else features).float()
@@ -141,6 +144,10 @@ class Probe(Task):
         features = self._features(evaluation)
         scores = torch.cat([self._classify(part.to(self.ranks.device)).cpu() for part in features.vectors.split(4096)])
         targets = multi_hot([info.labels for info in features.info], self._columns)
+        if unlabelled := int((~targets.any(1)).sum()):
+            evaluation.remark(
+                f"top1 leaves out {unlabelled:,} of {len(targets):,} samples, which have none of the probe's classes"
+            )
         metrics: dict[str, Any] = classification_metrics(scores.numpy(), targets)
         metrics["loss"] = probe_loss(self.config.loss, scores, torch.from_numpy(targets)).item()
         length = "unit-length" if self.config.normalize_features else "unnormalised"
