@@ -3,16 +3,15 @@
 import argparse
 import dataclasses
 import difflib
-import types
-import typing
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal, NoReturn
+from typing import Any, NoReturn
 
 import yaml
 
 from dali_pipe.errors import InputError
 from launch.recipe_files import find_yaml
+from trainer.conversion import alternatives, convert, describe_type, item_type
 from trainer.setting import check_settings, flag
 
 # What open_clip and its relatives call things, for the suggestion.
@@ -44,47 +43,12 @@ _NOT_NEEDED = {
     "gather_with_grad": "The loss is always local, and its gradient always exact.",
     "resume": "The same command resumes.",
 }
-_TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+MAX_YAML_BYTES = 4 << 20
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. See `{self.prog} --help`.")
-
-
-def _options(kind: Any) -> tuple[Any, ...]:
-    return typing.get_args(kind) if typing.get_origin(kind) in (types.UnionType, typing.Union) else (kind,)
-
-
-def _item_type(kind: Any) -> Any:
-    return typing.get_args(kind)[0] if typing.get_origin(kind) is tuple else None
-
-
-def describe_type(kind: Any) -> str:
-    if item := _item_type(kind):
-        return describe_type(item)
-    names = {int: "N", float: "X", str: "TEXT", bool: "true|false"}
-    return "|".join(
-        names.get(option) or "|".join(typing.get_args(option)) for option in _options(kind) if option is not type(None)
-    )
-
-
-def _convert(value: Any, kind: Any, where: str) -> Any:
-    if item := _item_type(kind):
-        return tuple(_convert(part, item, where) for part in (value if isinstance(value, list) else [value]))
-    if isinstance(value, str):
-        for option in _options(kind):
-            if option is str or (typing.get_origin(option) is Literal and value in typing.get_args(option)):
-                return value
-            if option is bool and value.lower() in _TRUTH:
-                return _TRUTH[value.lower()]
-            try:
-                if option is float or (option is int and float(value).is_integer()):
-                    return int(value) if option is int and value.isdigit() else option(float(value))
-            except ValueError:
-                continue
-    expected = describe_type(kind).replace("TEXT", "text").replace("N", "a whole number").replace("X", "a number")
-    raise InputError(f"{where}: expected {expected.replace('|', ' or ')}, not {value!r}")
 
 
 def sections(settings: type) -> Iterator[tuple[str, list[dataclasses.Field]]]:
@@ -120,11 +84,11 @@ def _build_parser(command: str, settings: type, positional: str | None) -> _Pars
     for title, fields in sections(settings):
         group = parser.add_argument_group(title)
         for field in fields:
-            default, many = shown_default(field), "+" if _item_type(field.type) else None
+            default, many = shown_default(field), "+" if item_type(field.type) else None
             text = (field.metadata["help"] + (f" [{default}]" if default else "")).replace("%", "%%")
             if field.name == positional:
                 group.add_argument(field.name, nargs=many, metavar=field.name.upper(), help=field.metadata["help"])
-            elif bool in _options(field.type):
+            elif bool in alternatives(field.type):
                 group.add_argument(flag(field.name), action=argparse.BooleanOptionalAction, help=text)
             else:
                 action = "extend" if many else "store"
@@ -142,28 +106,45 @@ def _unknown(name: str, known: Sequence[str], where: str, as_flag: bool) -> Inpu
     return InputError(f"{where}: no such setting. {hint}")
 
 
-def read_yaml(path: Path, kinds: dict[str, Any]) -> dict[str, Any]:
-    """Scalars are read as text and converted like flags, so 1e-3 is a number and 007 or no can be a name."""
+def _yaml_entries(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
     try:
-        root = yaml.compose(path.read_bytes(), yaml.SafeLoader)
+        with open(path, "rb") as file:
+            content = file.read(MAX_YAML_BYTES + 1)
+        if len(content) > MAX_YAML_BYTES:
+            raise InputError(f"{path}: is over {MAX_YAML_BYTES >> 20} MiB, which is too large for a file of settings")
+        root = yaml.compose(content, yaml.SafeLoader)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from error
     except yaml.YAMLError as error:
         raise InputError(f"{path}: is not valid YAML in UTF-8: {' '.join(str(error).split())}") from error
-    if root is not None and not isinstance(root, yaml.MappingNode):
+    except RecursionError:
+        raise InputError(f"{path}: is nested too deeply. A setting takes a value or a flat list.") from None
+    if root is None:
+        return []
+    if not isinstance(root, yaml.MappingNode) or not all(isinstance(key, yaml.ScalarNode) for key, _ in root.value):
         raise InputError(f"{path}: must be a YAML file of lines like 'lr: 1e-3'")
+    return root.value
+
+
+def read_yaml(path: Path, kinds: dict[str, Any]) -> dict[str, Any]:
+    """Scalars are read as text and converted like flags, so 1e-3 is a number and 007 or no can be a name."""
     values: dict[str, Any] = {}
-    for key, node in root.value if root else []:
-        name, where = str(key.value).replace("-", "_"), f"{path}, line {key.start_mark.line + 1}: {key.value}"
+    for key, node in _yaml_entries(path):
+        name, where = key.value.replace("-", "_"), f"{path}, line {key.start_mark.line + 1}: {key.value[:80]}"
         if name not in kinds:
-            raise _unknown(name.lower(), list(kinds), where, as_flag=False)
+            raise _unknown(name[:80].lower(), list(kinds), where, as_flag=False)
         if name in values:
             raise InputError(f"{where}: is given twice")
-        if isinstance(node, yaml.MappingNode):
+        is_list = isinstance(node, yaml.SequenceNode)
+        items = node.value if is_list else [node]
+        if any(isinstance(item, yaml.MappingNode) for item in items):
             raise InputError(f"{where}: takes no mapping; put quotes around text with braces or colons")
+        if any(isinstance(item, yaml.SequenceNode) for item in items):
+            raise InputError(f"{where}: is nested too deeply. A setting takes a value or a flat list.")
+        if sum(len(item.value) for item in items) > MAX_YAML_BYTES:
+            raise InputError(f"{where}: its aliases come to over {MAX_YAML_BYTES >> 20} MiB of text")
         if not node.tag.endswith(":null"):
-            value = [item.value for item in node.value] if isinstance(node, yaml.SequenceNode) else node.value
-            values[name] = _convert(value, kinds[name], where)
+            values[name] = convert([item.value for item in items] if is_list else node.value, kinds[name], where)
     return values
 
 
@@ -180,10 +161,7 @@ def parse(command: str, settings: type, arguments: Sequence[str], positional: st
     values = read_yaml(find_yaml(file), kinds) if file else {}
     if {"steps", "epochs"} & set(flags):  # either flag overrides the file's length
         values = {name: value for name, value in values.items() if name not in ("steps", "epochs")}
-    values |= {
-        name: value if isinstance(value, bool) else _convert(value, kinds[name], flag(name))
-        for name, value in flags.items()
-    }
+    values |= flags
     required = [field.name for field in dataclasses.fields(settings) if field.default is dataclasses.MISSING]
     if missing := [flag(name) for name in required if name not in values]:
         parser.error(f"{' and '.join(missing)} must be given")

@@ -1,7 +1,8 @@
 """The flag reference, made from the settings: python -m launch.reference > docs/flags.md"""
 
-from launch.arguments import describe_type, sections, shown_default
+from launch.arguments import sections, shown_default
 from launch.cli import COMMANDS
+from trainer.conversion import describe_type
 from trainer.setting import flag
 
 

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 from dali_pipe.errors import InputError
-from trainer.setting import BELOW_ONE, NOT_NEGATIVE, POSITIVE, REQUIRED, SHARE, Needs, check_settings, setting
+from trainer.setting import BELOW_ONE, NOT_NEGATIVE, POSITIVE, REQUIRED, SHARE, Needs, Range, check_settings, setting
 
 SYNTHETIC = "synthetic"
 Tower = Literal["media", "text"]
+_SEEDS = Range("0 or more and below 2**64", lambda value: 0 <= value < 2**64)
 
 REAL_DATA = Needs("real data", lambda c: tuple(getattr(c, "train_data", ())) != (SYNTHETIC,))
 AUGMENT = Needs("--augment on real data", lambda c: c.augment and REAL_DATA.holds(c))
@@ -101,6 +102,9 @@ class ModelSettings:
         None, "how a short clip is brought to length (default: the model's)"
     )
 
+    def __post_init__(self) -> None:
+        check_settings(self)
+
 
 @dataclass(frozen=True, kw_only=True)
 class JobSettings:
@@ -127,7 +131,7 @@ class JobSettings:
     epochs: float | None = setting(
         None, "its length in passes over the data (default: 32)", POSITIVE, free=True, needs=REAL_DATA
     )
-    seed: int = setting(0, "decides initial weights, order, augmentation and dropout", NOT_NEGATIVE)
+    seed: int = setting(0, "decides initial weights, order, augmentation and dropout", _SEEDS)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -341,9 +345,8 @@ class TrainConfig(
     """Train a model, or resume training it."""
 
     def __post_init__(self) -> None:
-        for name in ("train_data", "val_data", "template"):
-            if isinstance(value := getattr(self, name), str):
-                object.__setattr__(self, name, (value,))
+        if self.grad_clip is None:  # open_clip's way to turn clipping off
+            object.__setattr__(self, "grad_clip", 0.0)
         check_settings(self)
         losses = {"contrastive": ("clip", "siglip", "multi-positive"), "probe": ("ce", "bce", "mse")}.get(self.task, ())
         if self.loss and self.loss not in losses:

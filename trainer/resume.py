@@ -9,7 +9,7 @@ from dali_pipe import order
 from dali_pipe.errors import InputError
 from trainer.checkpoint import Checkpoint
 from trainer.config import TrainConfig
-from trainer.setting import flag
+from trainer.setting import flag, typed_value
 
 _SCHEDULE = {
     "steps",
@@ -39,6 +39,8 @@ _FIXED = {
     "lora_dropout",
     "lora_targets",
 }
+# The first release took any text from Python for a choice. It then trained with these, or else with the default.
+_UNKNOWN_CHOICE_MEANT = {"schedule": "linear", "optimizer": "adam", "precision": "fp32"}
 
 
 def settings_of(config: TrainConfig) -> dict[str, Any]:
@@ -46,13 +48,18 @@ def settings_of(config: TrainConfig) -> dict[str, Any]:
 
 
 def config_of(checkpoint: Checkpoint) -> TrainConfig:
-    """A checkpoint's settings; those that are newer than it take their defaults."""
+    """The settings that a checkpoint was really trained with; those that are newer than it take their defaults."""
     saved = checkpoint.state["config"]
-    names = [field.name for field in dataclasses.fields(TrainConfig) if field.name in saved]
-    values: dict[str, Any] = {
-        name: tuple(saved[name]) if isinstance(saved[name], list) else saved[name] for name in names
-    }
-    return TrainConfig(**values)
+    config = object.__new__(TrainConfig)  # unchecked, because a run must open even if it could not be started today
+    for field in dataclasses.fields(TrainConfig):
+        try:
+            value = typed_value(field, saved.get(field.name, field.default))
+        except InputError:
+            value = _UNKNOWN_CHOICE_MEANT.get(field.name, field.default)
+            if field.name == "freeze":
+                value = tuple(tower for tower in ("media", "text") if tower in saved["freeze"])
+        object.__setattr__(config, field.name, value)
+    return config
 
 
 def check_resumable(config: TrainConfig, fingerprint: str, checkpoint: Checkpoint, is_fork: bool) -> int:
