@@ -1,14 +1,18 @@
 """How clips are brought to one rate and length: the settings, each sample's parameters, and the DALI graph."""
 
+import io
+import wave
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
+from dali_pipe.errors import Unusable
 from dali_pipe.hashing import below, uniform
 from dali_pipe.screening import MAX_PIXELS, Bytes
 
 _WINDOW, _FUSION = range(2)
+_FUSED_WINDOWS = 6  # the longest clip that the memory estimate allows for with fusion: a minute, for CLAP
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,11 +33,16 @@ class AudioTransform:
     fmin: float = 50
     fmax: float = 14_000
     max_pixels: int = MAX_PIXELS  # here: samples in all channels
+    has_image_headers: ClassVar[bool] = False
 
     def screen(self, data: Bytes, distrust: bool = False) -> tuple[Bytes, int, int]:
         from dali_pipe.audio_screening import screen_audio  # image runs should not have to load libsndfile
 
-        return screen_audio(data, self.max_pixels, distrust)
+        data, frames, rate = screen_audio(data, self.max_pixels, distrust)
+        # A damaged header can claim one sample a second, which resampling would turn into gigabytes.
+        if frames * self.sample_rate // rate > max(self.max_pixels, MAX_PIXELS):
+            raise Unusable(f"too many samples: {frames:,} at {rate:,} Hz last {frames / rate:,.0f} seconds")
+        return data, frames, rate
 
     def parameters(self, extents: np.ndarray, keys: np.ndarray | None) -> dict[str, np.ndarray]:
         """Names that start with an underscore are for `finish`, and not for the graph."""
@@ -53,7 +62,9 @@ class AudioTransform:
         window = {"start": starts[:, None].astype(np.int32), "shape": width[:, None].astype(np.int32)}
         return window | {"_lengths": lengths, "_places": places}
 
-    def define_graph(self, encoded: Any, on_gpu: bool, train: bool, hardware_share: float) -> Any:
+    def define_graph(
+        self, encoded: Any, on_gpu: bool, train: bool, hardware_share: float, normalize: bool = True
+    ) -> Any:
         from nvidia.dali import fn, types
 
         # DALI decodes sound only on the CPU. Cutting it there too keeps the copy to the device small.
@@ -65,3 +76,23 @@ class AudioTransform:
         from dali_pipe.audio_features import finish_clips
 
         return finish_clips(self, decoded, parameters["_lengths"], parameters["_places"])
+
+    def good_file(self) -> bytes:
+        encoded = io.BytesIO()
+        with wave.open(encoded, "wb") as clip:
+            clip.setparams((1, 2, self.sample_rate, 0, "NONE", ""))
+            clip.writeframes(bytes(2 * self.window_size))
+        return encoded.getvalue()
+
+    def decoded_sizes(self, extents: np.ndarray) -> np.ndarray:
+        frames, rates = extents.T
+        return frames * self.sample_rate // rates
+
+    def sample_bytes(self, normalize: bool) -> int:
+        mels = 4 * (self.clip_samples // self.hop_size + 1) * self.mel_bins
+        return 4 * (self.clip_samples * _FUSED_WINDOWS + mels if self.fusion else self.clip_samples)
+
+    def working_bytes(self, batch_size: int) -> int:
+        # Filling takes an int64 index, a mask and two copies; the spectrum is complex, then its size and its power.
+        spectrum = 16 * (self.clip_samples // self.hop_size + 1) * (self.window_size // 2 + 1)
+        return batch_size * (17 * self.clip_samples + self.fusion * spectrum)

@@ -14,7 +14,7 @@ from dali_pipe.packing import Packing
 class Batch:
     """Tensors are on the loader's device. NumPy arrays and lists are on the host, so reading them never waits."""
 
-    media: Any  # float32 images [batch, 3, height, width], or for audio a dict of tensors
+    media: Any  # images [batch, 3, height, width] (normalised float32, or uint8), or for audio a dict of tensors
     tokens: torch.Tensor  # int64 [batch, context]
     lengths: np.ndarray  # tokens in each caption, its end token included
     pair_ids: torch.Tensor  # equal for samples that are each other's positives
@@ -22,6 +22,7 @@ class Batch:
     info: list[SampleInfo] = field(default_factory=list)  # keys, captions and labels, if the loader describes
     bad: list[BadSample] = field(default_factory=list)  # what was replaced (training) or left out (evaluation)
     packing: Packing | None = None  # the captions end to end in rows, if the loader has a packer
+    rescued: list[BadSample] = field(default_factory=list)  # DALI failed on them; Pillow or soundfile did not
 
     def __len__(self) -> int:
         return len(self.lengths)

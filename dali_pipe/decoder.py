@@ -10,14 +10,20 @@ import torch
 from nvidia.dali import Pipeline, fn, types
 
 from dali_pipe.batch import Batch, packing_to_device, to_device
-from dali_pipe.errors import is_out_of_memory
-from dali_pipe.feed import EncodedBatch, FeedPlan
+from dali_pipe.feed import EncodedBatch, FeedPlan, describe_rescue
+from dali_pipe.pipelines import DecoderError, Inputs, Pipelines, Rejected
 from dali_pipe.screening import Bytes
 from dali_pipe.transform import Transform
 
 
 def define_pipeline(
-    transform: Transform, batch_size: int, train: bool, device: torch.device, threads: int, hardware_share: float
+    transform: Transform,
+    batch_size: int,
+    train: bool,
+    device: torch.device,
+    threads: int,
+    hardware_share: float,
+    normalize: bool = True,
 ) -> Pipeline:
     on_gpu = device.type == "cuda"
     # One batch at a time, so that a failure is known to be this batch's. The loader overlaps several decoders.
@@ -25,26 +31,45 @@ def define_pipeline(
     with pipeline:
         encoded = fn.external_source(name="encoded", dtype=types.UINT8, ndim=1, no_copy=not on_gpu)
         tokens = fn.external_source(name="tokens", dtype=types.INT64, ndim=1)
-        media = transform.define_graph(encoded, on_gpu, train, hardware_share)
+        media = transform.define_graph(encoded, on_gpu, train, hardware_share, normalize)
         pipeline.set_outputs(*([media.gpu(), tokens.gpu()] if on_gpu else [media, tokens]))
     return pipeline
 
 
-def _graph_inputs(parameters: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    return {name: values for name, values in parameters.items() if not name.startswith("_")}
+def _joined(parts: list[tuple[Any, ...]], device: torch.device) -> list[torch.Tensor]:
+    """Media and tokens. On a GPU they are copied, so `parts` must live until the stream has done that."""
+    joined = []
+    for outputs in zip(*parts, strict=True):
+        tensors = [torch.from_dlpack(output.as_tensor()) for output in outputs]
+        if device.type == "cuda":  # torch's allocator knows when the training stream is done with memory; DALI's not
+            tensors = [tensor.to(device, copy=True, non_blocking=True) for tensor in tensors]
+        joined.append(torch.cat(tensors) if len(tensors) > 1 else tensors[0])
+    return joined
+
+
+def _check_progress(culprits: set[int], distrusted: frozenset[int]) -> None:
+    if culprits <= distrusted:
+        raise DecoderError("DALI fails even on a sample that was decoded for it and stored plainly")
 
 
 def decode_screened(transform: Transform, screened: Sequence[tuple[Bytes, int, int]], threads: int = 1) -> Any:
-    """A few samples that are already in memory, as evaluation would see them, on the CPU."""
-    parameters = transform.parameters(np.array([item[1:] for item in screened]), None)
-    pipeline = define_pipeline(transform, len(screened), False, torch.device("cpu"), threads, 0)
-    encoded = [np.frombuffer(item[0], np.uint8) for item in screened]
-    media, _ = pipeline.run(encoded=encoded, tokens=np.zeros((len(screened), 1), np.int64), **_graph_inputs(parameters))
-    return transform.finish(torch.from_dlpack(media.as_tensor()).clone(), parameters)
+    """A few samples that are already in memory, as evaluation would see them, on the CPU. Raises `Unusable`."""
+    cpu, samples = torch.device("cpu"), list(screened)
+    pipelines = Pipelines(transform, False, lambda: define_pipeline(transform, len(samples), False, cpu, threads, 0))
+    distrusted: frozenset[int] = frozenset()
+    while True:
+        inputs = Inputs.of_screened(transform, samples, train=False)
+        try:
+            return transform.finish(_joined(pipelines.run(inputs), cpu)[0].clone(), inputs.parameters)
+        except Rejected as rejected:
+            _check_progress(set(rejected.rows), distrusted)
+            distrusted |= set(rejected.rows)
+            for row in rejected.rows:
+                samples[row] = transform.screen(samples[row][0], distrust=True)
 
 
 class Decoder:
-    """One DALI pipeline, for one thread. `redraw` makes a batch again with some of its slots distrusted."""
+    """Decodes batches, for one thread. `redraw` makes a batch again with some of its slots distrusted."""
 
     def __init__(
         self,
@@ -53,76 +78,54 @@ class Decoder:
         threads: int,
         hardware_share: float,
         redraw: Callable[[int, frozenset[int]], EncodedBatch],
+        normalize: bool = True,
     ) -> None:
         self._plan, self._device, self._redraw = plan, device, redraw
-        train = plan.order is not None and plan.augment
-        self._define = lambda: define_pipeline(plan.transform, plan.batch_size, train, device, threads, hardware_share)
-        self._pipeline: Pipeline | None = None
+        transform, train = plan.transform, plan.order is not None and plan.augment
+        self._pipelines = Pipelines(
+            transform,
+            train,
+            lambda: define_pipeline(transform, plan.batch_size, train, device, threads, hardware_share, normalize),
+        )
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def decode(self, batch: EncodedBatch) -> Batch:
         """The batch, complete on the device: any stream may read it."""
-        distrusted: frozenset[int] = frozenset()
+        failed: dict[int, int] = {}  # the sample that DALI failed on, by slot
         while True:
-            everything = np.arange(len(batch.encoded_rows))
-            if len(everything) and self._pipeline is None:
-                # A missing driver or library shows here, where no sample gets the blame.
-                self._pipeline = self._define()
-                self._pipeline.build()
             try:
-                outputs = self._run(batch, everything) if len(everything) else ()
+                tokens = batch.tokens[batch.encoded_rows]
+                parts = self._pipelines.run(Inputs(batch.encoded, batch.extents, tokens, batch.parameters))
                 break
-            except RuntimeError as error:
-                if is_out_of_memory(error):
-                    raise
-                culprits = {batch.slots[batch.encoded_rows[at]] for at in self._failing(batch, everything)}
-                if culprits <= distrusted:  # not the samples' fault
-                    raise
-                distrusted |= culprits
-                packing, batch = batch.packing, self._redraw(batch.number, distrusted)
-                if packing and self._plan.packer:  # a replacement has another caption, and should bring no new shape
-                    batch.packing = copy.copy(self._plan.packer)(batch.lengths, len(packing.captions))
+            except Rejected as rejected:
+                culprits = {batch.slots[row]: int(batch.samples[row]) for row in batch.encoded_rows[rejected.rows]}
+            _check_progress(set(culprits), frozenset(failed))
+            failed |= culprits
+            packing, batch = batch.packing, self._redraw(batch.number, frozenset(failed))
+            if packing and self._plan.packer:  # a replacement has another caption, and should bring no new shape
+                batch.packing = copy.copy(self._plan.packer)(batch.lengths, len(packing.captions))
         with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
-            result = self._to_torch(batch, outputs)
+            result = self._to_torch(batch, parts)
         if self._stream:
-            # Only this thread waits. DALI may reuse its buffers once `outputs` is dropped, so the copies must be done.
+            # Only this thread waits. DALI may reuse its buffers once `parts` is dropped, so the copies must be done.
             self._stream.synchronize()
+        if failed:
+            kept = failed.items() & set(zip(batch.slots, batch.samples.tolist(), strict=True))
+            result.rescued = [describe_rescue(self._plan.dataset, sample) for _, sample in sorted(kept)]
         return result
 
-    def _run(self, batch: EncodedBatch, chosen: np.ndarray) -> tuple[Any, ...]:
-        pipeline, self._pipeline = self._pipeline or self._define(), None  # a failure leaves a pipeline unusable
-        outputs = pipeline.run(
-            encoded=[np.frombuffer(batch.encoded[at], np.uint8) for at in chosen.tolist()],
-            tokens=batch.tokens[batch.encoded_rows[chosen]],
-            **{name: values[chosen] for name, values in _graph_inputs(batch.parameters).items()},
-        )
-        self._pipeline = pipeline
-        return outputs
-
-    def _failing(self, batch: EncodedBatch, suspects: np.ndarray) -> list[int]:
-        """Bisect for the samples that DALI rejects."""
-        culprits: list[int] = []
-        for half in np.array_split(suspects, min(2, len(suspects))):
-            try:
-                self._run(batch, half)
-            except RuntimeError:
-                culprits += half.tolist() if len(half) == 1 else self._failing(batch, half)
-        return culprits
-
-    def _to_torch(self, batch: EncodedBatch, outputs: tuple[Any, ...]) -> Batch:
+    def _to_torch(self, batch: EncodedBatch, parts: list[tuple[Any, ...]]) -> Batch:
         device = self._device
         media: Any = torch.empty(0, device=device)
-        if outputs:
-            media, tokens = (torch.from_dlpack(output.as_tensor()) for output in outputs)
-            if self._stream:  # torch's allocator knows when the training stream is done with memory; DALI's does not
-                media, tokens = media.clone(), tokens.clone()
+        if parts:
+            media, tokens = _joined(parts, device)
             media = self._plan.transform.finish(media, batch.parameters)
-        if batch.ready or not outputs:
+        if batch.ready or not parts:
             tokens = to_device(batch.tokens, device)
         if batch.ready:
             ready = to_device(np.stack(list(batch.ready.values())), device)
             rows = np.argsort([*batch.encoded_rows, *batch.ready])
-            media = torch.cat([media, ready])[to_device(rows, device)] if outputs else ready
+            media = torch.cat([media, ready])[to_device(rows, device)] if parts else ready
         pair_ids = to_device(batch.pair_ids, device)
         packing = packing_to_device(batch.packing, device) if batch.packing else None
         return Batch(media, tokens, batch.lengths, pair_ids, batch.samples, batch.info, batch.bad, packing)

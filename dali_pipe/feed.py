@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -45,6 +45,7 @@ class EncodedBatch:
     samples: np.ndarray
     encoded: list[Bytes]  # the media of the rows in `encoded_rows`
     encoded_rows: np.ndarray
+    extents: np.ndarray  # of those rows, as screened
     parameters: dict[str, np.ndarray]  # for those rows
     ready: dict[int, np.ndarray]  # the other rows, which were stored as floats
     tokens: np.ndarray
@@ -54,6 +55,9 @@ class EncodedBatch:
     info: list[SampleInfo]
     bad: list[BadSample]
     packing: Packing | None = None
+
+    def nbytes(self) -> int:
+        return sum(map(len, self.encoded)) + sum(pixels.nbytes for pixels in self.ready.values())
 
 
 @dataclass(frozen=True)
@@ -84,7 +88,7 @@ class Feed:
     def __post_init__(self) -> None:
         self.reader = Reader(self.plan.dataset, self.plan.buffer_bytes)
 
-    def batches(self, first: int) -> Iterator[EncodedBatch]:
+    def batches(self, first: int) -> Generator[EncodedBatch, None, None]:
         plan = self.plan
         if plan.order is None:
             yield from map(self.batch, range(first, -(-len(plan.span) // plan.batch_size)))
@@ -169,6 +173,7 @@ class Feed:
             samples=np.array(samples, np.int64),
             encoded=[media[at] for at in encoded_rows.tolist()],
             encoded_rows=encoded_rows,
+            extents=extents,
             parameters=plan.transform.parameters(extents, keys) if len(extents) else {},
             ready=ready,
             tokens=tokens,
@@ -203,6 +208,11 @@ def ready_pixels(data: Bytes, shape: tuple[int, ...]) -> np.ndarray:
     if not np.isfinite(pixels).all():
         raise Unusable("its pixels are not finite")
     return pixels
+
+
+def describe_rescue(dataset: Dataset, number: int) -> BadSample:
+    ((part, entries),) = dataset.entries(number, number + 1)
+    return BadSample(part.found.path, entries[0].texts().key, "DALI cannot decode it")
 
 
 def describe_sample(dataset: Dataset, number: int, part: Part, entry: Entry) -> SampleInfo:

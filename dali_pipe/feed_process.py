@@ -1,84 +1,123 @@
 """The feed in a process of its own, where it cannot hold up the training thread's interpreter lock."""
 
 import contextlib
+import dataclasses
 import fcntl
 import gc
 import itertools
+import logging
 import os
 import pickle
-import queue
 import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Generator
 from typing import IO
 
 from dali_pipe.errors import InputError, StorageError
 from dali_pipe.feed import EncodedBatch, Feed, FeedPlan
 from dali_pipe.processes import STOP_SIGNALS, spare_page_faults
+from dali_pipe.read_ahead import ReadAhead
 
+log = logging.getLogger("daliclip")
 _BATCHES_AHEAD = 4
+RESTARTS = 3
+_FORGIVEN_AFTER = 1000  # batches, so that rare deaths do not add up over weeks
+_SECONDS_TO_DIE = 2  # a process inside a read from a dead mount outlives even SIGKILL
 
 
 class FeedProcess:
-    """An endless iterator of encoded batches. The child ends when its pipe closes, however this process ends."""
+    """The child ends when its pipe closes, however this process ends. If it dies first, another takes its place."""
 
     def __init__(self, plan: FeedPlan, first: int) -> None:
-        # A fresh interpreter, because forking is unsafe beside CUDA and spawning would run the user's script again.
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
-        # Schedulers signal every process of a job, and the trainer needs its feed until it has saved. The child
-        # inherits this mask, so it is deaf to them from its first instruction.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-        try:
-            self._child = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__], stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment
-            )
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        assert self._child.stdin and self._child.stdout
-        self._requests, self._batches = self._child.stdin, self._child.stdout
-        with contextlib.suppress(OSError):
-            fcntl.fcntl(self._batches, fcntl.F_SETPIPE_SZ, 1 << 20)
-        pickle.dump((plan, first), self._requests)
-        self._requests.flush()
+        self._plan, self._next = plan, first
+        self._lock, self._stopped = threading.Lock(), False
+        self._child = _spawn()
 
-    def __iter__(self) -> "FeedProcess":
-        return self
-
-    def __next__(self) -> EncodedBatch:
-        try:
-            result, sizes = pickle.load(self._batches)
-            media = memoryview(self._batches.read(sum(sizes)))
-            if len(media) < sum(sizes):
-                raise EOFError
-        except (EOFError, pickle.UnpicklingError) as error:
-            raise RuntimeError(f"the feed process ended with status {self._child.wait()}") from error
-        if isinstance(result, Exception):
-            raise result
-        result.encoded = [media[start:end] for start, end in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
-        return result
+    def batches(self) -> Generator[EncodedBatch, None, None]:
+        """Endless, until `stop`."""
+        deaths, last_death = 0, self._next
+        while True:
+            yield from self._batches_of_child()
+            ending = _ending(self._child.wait())
+            deaths = 1 if self._next - last_death > _FORGIVEN_AFTER else deaths + 1
+            last_death = self._next
+            with self._lock:
+                if self._stopped:
+                    return
+                if deaths > RESTARTS:
+                    raise StorageError(
+                        f"the process that reads the data died {deaths} times, last at batch {self._next} ({ending}). "
+                        "If the host is short of memory, lower --read-buffer-gb."
+                    )
+                log.warning(f"the process that reads the data died ({ending}); another goes on at batch {self._next}")
+                self._child = _spawn()
 
     def stop(self) -> None:
-        self._child.kill()
-        self._child.wait()
+        """From any thread."""
+        with self._lock:
+            self._stopped = True
+            self._child.kill()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._child.wait(_SECONDS_TO_DIE)
 
-    def close(self) -> None:
-        self.stop()
-        self._requests.close()
-        self._batches.close()
+    def _batches_of_child(self) -> Generator[EncodedBatch, None, None]:
+        requests, results = self._child.stdin, self._child.stdout
+        assert requests and results
+        with contextlib.suppress(BrokenPipeError, EOFError, pickle.UnpicklingError), requests, results:
+            with contextlib.suppress(OSError):
+                fcntl.fcntl(results, fcntl.F_SETPIPE_SZ, 1 << 20)
+            pickle.dump((self._plan, self._next), requests)
+            requests.flush()
+            while True:
+                yield self._note(_receive(results))
+
+    def _note(self, batch: EncodedBatch) -> EncodedBatch:
+        """Keep what a successor needs: where to go on, and how many rows the captions have grown to."""
+        self._next, packer = batch.number + 1, self._plan.packer
+        if packer and batch.packing and packer.rows != (rows := len(batch.packing.captions)):
+            self._plan = dataclasses.replace(self._plan, packer=dataclasses.replace(packer, rows=rows))
+        return batch
 
 
-def _send(results: queue.Queue, pipe: IO[bytes]) -> None:
-    with contextlib.suppress(BrokenPipeError):
-        while True:
-            result, media = results.get(), []
-            if isinstance(result, EncodedBatch):
-                media, result.encoded = result.encoded, []
-            pickle.dump((result, [len(data) for data in media]), pipe, protocol=5)
-            # Joined, because each write would have to win the interpreter lock back from the feed.
-            pipe.write(b"".join(media))
-            pipe.flush()
-    os._exit(0)
+def _spawn() -> subprocess.Popen[bytes]:
+    # A fresh interpreter, because forking is unsafe beside CUDA and spawning would run the user's script again.
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
+    # Schedulers signal every process of a job, and the trainer needs its feed until it has saved. The child
+    # inherits this mask, so it is deaf to them from its first instruction.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__], stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment
+        )
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _ending(status: int) -> str:
+    return f"signal {-status}, {signal.strsignal(-status)}" if status < 0 else f"status {status}"
+
+
+def _receive(pipe: IO[bytes]) -> EncodedBatch:
+    result, sizes = pickle.load(pipe)
+    media = memoryview(pipe.read(sum(sizes)))
+    if len(media) < sum(sizes):
+        raise EOFError
+    if isinstance(result, Exception):
+        raise result
+    result.encoded = [media[start:end] for start, end in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
+    return result
+
+
+def _send(result: EncodedBatch | Exception | None, pipe: IO[bytes]) -> None:
+    media = []
+    if isinstance(result, EncodedBatch):
+        media, result.encoded = result.encoded, []
+    pickle.dump((result, [len(data) for data in media]), pipe, protocol=5)
+    # Joined, because each write would have to win the interpreter lock back from the feed.
+    pipe.write(b"".join(media))
+    pipe.flush()
 
 
 def _exit_with_parent() -> None:
@@ -97,16 +136,16 @@ def _serve() -> None:
     tune_process()
     pipe = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # a library that prints must not corrupt the stream
-    plan, first = pickle.load(sys.stdin.buffer)
-    results: queue.Queue = queue.Queue(_BATCHES_AHEAD)
-    threading.Thread(target=_send, args=(results, pipe), daemon=True).start()
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-    try:
-        for batch in Feed(plan).batches(first):
-            results.put(batch)
-    except (InputError, StorageError) as error:
-        results.put(error)
-        threading.Event().wait()
+    with contextlib.suppress(BrokenPipeError, EOFError):  # the parent has gone
+        plan, first = pickle.load(sys.stdin.buffer)
+        threading.Thread(target=_exit_with_parent, daemon=True).start()
+        batches = ReadAhead(Feed(plan).batches(first), _BATCHES_AHEAD)
+        try:
+            for at in itertools.count():
+                _send(batches.take(at), pipe)
+        except (InputError, StorageError) as error:
+            _send(error, pipe)
+    os._exit(0)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,16 @@
 """How images are cropped, resized and augmented: the settings, and each sample's parameters."""
 
+import io
+import math
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
+from PIL import Image
 
 from dali_pipe.hashing import below, uniform
 from dali_pipe.screening import MAX_PIXELS, Bytes, screen_image
+from dali_pipe.transform import PART_PIXELS
 
 CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
 CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
@@ -33,6 +37,7 @@ class ImageTransform:
     grayscale: float = 0.0
     rotate: float = 0.0
     max_pixels: int = MAX_PIXELS
+    has_image_headers: ClassVar[bool] = True
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -64,13 +69,33 @@ class ImageTransform:
             values["angle"] = ((2 * uniform(keys, _ANGLE) - 1) * self.rotate).astype(np.float32)
         return values
 
-    def define_graph(self, encoded: Any, on_gpu: bool, train: bool, hardware_share: float) -> Any:
+    def define_graph(
+        self, encoded: Any, on_gpu: bool, train: bool, hardware_share: float, normalize: bool = True
+    ) -> Any:
         from dali_pipe.image_graph import define_image_graph
 
-        return define_image_graph(self, encoded, on_gpu, train, hardware_share)
+        return define_image_graph(self, encoded, on_gpu, train, hardware_share, normalize)
 
     def finish(self, decoded: Any, parameters: dict[str, np.ndarray]) -> Any:
         return decoded.permute(0, 3, 1, 2)
+
+    def good_file(self) -> bytes:
+        encoded = io.BytesIO()
+        Image.radial_gradient("L").convert("RGB").resize((64, 48)).save(encoded, "JPEG")
+        return encoded.getvalue()
+
+    def decoded_sizes(self, extents: np.ndarray) -> np.ndarray:
+        return extents.prod(axis=1)
+
+    def sample_bytes(self, normalize: bool) -> int:
+        return 3 * math.prod(self.shape) * (4 if normalize else 1)
+
+    def working_bytes(self, batch_size: int) -> int:
+        whole = min(batch_size * self.max_pixels, max(PART_PIXELS, self.max_pixels))
+        resized = batch_size * math.prod(self.shape)
+        # For each pixel, the file (3 bytes at worst) or nvJPEG's coefficients (6), the image (3) and its crop (3).
+        # Then floats between resizing's two passes, and an 8-bit image before and after an augmentation.
+        return 12 * whole + 12 * math.isqrt(whole * resized) + 6 * resized
 
     def _random_crop(self, extents: np.ndarray, keys: np.ndarray) -> dict[str, np.ndarray]:
         """The distribution of torchvision's RandomResizedCrop, with all attempts drawn at once."""

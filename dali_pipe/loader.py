@@ -1,27 +1,30 @@
 """Batches on the device, prefetched."""
 
 import collections
+import itertools
+import logging
 import os
 import threading
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 
+from dali_pipe import memory
 from dali_pipe.batch import Batch
 from dali_pipe.dataset import Dataset
 from dali_pipe.errors import InputError
-from dali_pipe.feed import EncodedBatch, Feed, FeedPlan
+from dali_pipe.feed import BadSample, EncodedBatch, Feed, FeedPlan
 from dali_pipe.feed_process import FeedProcess
 from dali_pipe.image_transform import ImageTransform
 from dali_pipe.order import Order
 from dali_pipe.packing import RowPacker
 from dali_pipe.processes import usable_cores
+from dali_pipe.read_ahead import ReadAhead
 from dali_pipe.reader import DEFAULT_BUFFER
 from dali_pipe.transform import Transform
 
-# While one pipeline waits between its stages, the other has work for the cores.
-_DECODERS = 2
+log = logging.getLogger("daliclip")
 
 
 def hardware_decoder_share(threads: int) -> float:
@@ -38,6 +41,9 @@ class Loader:
     With `train`, iteration is endless, shuffled and augmented, and starts after `start_step` global batches. A global
     batch larger than `batch_size * world_size` comes as several batches in a row. Without `train`, it is one pass
     over this rank's stretch of the data, in order, without the bad samples.
+
+    Without `normalize`, images come as uint8, a quarter of the size, and the caller applies the transform's mean and
+    std. A data set that holds ready-made floats gives normalised float32 either way.
     """
 
     def __init__(
@@ -62,6 +68,7 @@ class Loader:
         hardware_share: float | None = None,
         buffer_bytes: int = DEFAULT_BUFFER,
         packer: RowPacker | None = None,
+        normalize: bool = True,
     ) -> None:
         transform = transform or ImageTransform()
         slots = global_batch_size or batch_size * world_size
@@ -90,44 +97,56 @@ class Loader:
         self._threads = threads or max(1, usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
         self._hardware_share = hardware_decoder_share(self._threads) if hardware_share is None else hardware_share
         self._first = start_step * slots // (batch_size * world_size) if train else 0
-        self._prefetch = max(1, prefetch)
+        self._normalize = normalize or any(part.summary.pixel_shape for part in dataset.parts)
+        self._prefetch = memory.waiting_batches(transform, batch_size, prefetch, self._normalize)
+
+    def device_bytes(self) -> int:
+        """An upper bound on the memory that this loader holds on its device while it runs."""
+        plan = self.plan
+        return memory.device_bytes(plan.transform, plan.batch_size, self._prefetch, self._normalize, self._threads)
 
     def __iter__(self) -> Generator[Batch, None, None]:
         process = FeedProcess(self.plan, self._first) if self.plan.order else None
-        encoded: Iterator[EncodedBatch] = process or Feed(self.plan).batches(self._first)
+        encoded = ReadAhead(process.batches() if process else Feed(self.plan).batches(self._first), memory.DECODERS)
         local = threading.local()
 
-        def decode(fetched: Future[EncodedBatch | None]) -> Batch | None:
+        def redraw(number: int, distrusted: frozenset[int]) -> EncodedBatch:
+            return encoded.read_now(lambda: Feed(self.plan).batch(number, distrusted))
+
+        def decode(at: int) -> Batch | None:
             if not hasattr(local, "decoder"):
                 if self.device.type == "cuda":
                     torch.cuda.set_device(self.device)
-                threads = -(-self._threads // _DECODERS)
-                local.decoder = Decoder(self.plan, self.device, threads, self._hardware_share, Feed(self.plan).batch)
-            batch = fetched.result()
+                threads = -(-self._threads // memory.DECODERS)
+                local.decoder = Decoder(self.plan, self.device, threads, self._hardware_share, redraw, self._normalize)
+            batch = encoded.take(at)
             return None if batch is None else local.decoder.decode(batch)
 
-        fetcher, decoders = ThreadPoolExecutor(1, "feed"), ThreadPoolExecutor(_DECODERS, "decode")
+        decoders, places = ThreadPoolExecutor(memory.DECODERS, "decode"), itertools.count()
         ahead: collections.deque[Future[Batch | None]] = collections.deque()
+        rescued: list[BadSample] = []
         try:
             from dali_pipe.decoder import Decoder  # a second's work, during which the feed starts
 
             while True:
                 while len(ahead) <= self._prefetch:
-                    ahead.append(decoders.submit(decode, fetcher.submit(next, encoded, None)))
+                    ahead.append(decoders.submit(decode, next(places)))
                 batch = ahead.popleft().result()
                 if batch is None:
-                    return
+                    break
                 if self.device.type == "cuda":
                     for tensor in batch.tensors():
                         tensor.record_stream(torch.cuda.current_stream(self.device))
+                if not process:
+                    rescued += batch.rescued
                 yield batch
         finally:
+            encoded.close()
             if process:
                 process.stop()
-            fetcher.shutdown(cancel_futures=True)
             decoders.shutdown(cancel_futures=True)
-            if process:
-                process.close()
+        if rescued:
+            log.warning(f"{len(rescued):,} sample(s) were decoded without DALI, such as {': '.join(rescued[0])}")
 
 
 def _check_data(dataset: Dataset, transform: Transform, weights: Sequence[float], needs_captions: bool) -> None:

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import open_clip
 import pytest
@@ -7,7 +9,7 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 from torchvision.transforms import RandomResizedCrop
 
-from dali_pipe import Dataset, ImageTransform, Loader
+from dali_pipe import Dataset, ImageTransform, Loader, image_graph
 from dali_pipe.decoder import define_pipeline
 from dali_pipe.errors import Unusable
 from dali_pipe.hashing import digest, mix
@@ -108,11 +110,53 @@ def test_each_augmentation_does_its_job(tmp_path, tokenizer):
     assert (turned[:, :, 0, 0] == 0).float().mean() > 0.7 and (turned[:, 1, 16, 16] > 0).all()
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("transform", "train"),
+    [
+        (EVERYTHING, True),
+        (ImageTransform(32), False),
+        (ImageTransform(32, resize_mode="longest", fill_color=114), False),
+    ],
+)
+def test_8_bit_pixels_are_the_same_picture(pairs, tokenizer, transform, train, device):
+    floats, small = (
+        next(iter(Loader(Dataset(pairs, tokenizer), 16, transform, train=train, device=device, **options))).media.cpu()
+        for options in ({}, {"normalize": False})
+    )
+    assert (floats.dtype, small.dtype) == (torch.float32, torch.uint8)
+    assert small.is_contiguous(memory_format=torch.channels_last)
+    mean, std = (torch.tensor(values)[:, None, None] for values in (transform.mean, transform.std))
+    torch.testing.assert_close((small / 255 - mean) / std, floats, atol=1e-5, rtol=0)
+
+
+def test_ready_made_floats_keep_a_data_set_normalised(tmp_path, pairs, tokenizer):
+    arrays = {"images": np.full((4, 3, 8, 8), -0.5, "f4"), "tokens": tokenizer(["a"] * 4), "pair_ids": np.arange(4)}
+    np.savez(tmp_path / "ready.npz", **arrays)
+    dataset = Dataset([tmp_path / "ready.npz", pairs], tokenizer)
+    asked, usual = (
+        next(iter(Loader(dataset, 16, ImageTransform(8), weights=[1, 1], device="cpu", normalize=normalize))).media
+        for normalize in (False, True)
+    )
+    assert asked.equal(usual) and 0 < (asked == -0.5).flatten(1).all(1).sum() < 16
+
+
+def test_the_gpus_way_to_crop_gives_the_cpus_pixels(shared, tokenizer, monkeypatch):
+    dataset, transform = Dataset(shared / "data/images", tokenizer), replace(EVERYTHING, crop_scale=(0.1, 1))
+    usual = next(iter(Loader(dataset, 128, transform, device="cpu")))
+    monkeypatch.setattr(image_graph, "crop_while_decoding", image_graph.crop_after_decoding)
+    assert next(iter(Loader(dataset, 128, transform, device="cpu"))).media.equal(usual.media)
+
+
+@pytest.mark.parametrize("normalize", [True, False])
 @pytest.mark.parametrize("train", [True, False])
 @pytest.mark.parametrize("transform", [EVERYTHING, ImageTransform(resize_mode="longest")])
-def test_the_gpu_graph_is_well_formed(transform, train):
-    pipeline = define_pipeline(transform, 8, train, torch.device("cuda", 0), 4, 0.5)
+def test_the_gpu_graph_is_well_formed(transform, train, normalize):
+    pipeline = define_pipeline(transform, 8, train, torch.device("cuda", 0), 4, 0.5, normalize)
     assert [output.device for output in pipeline._graph_out] == ["gpu", "gpu"]
+    pipeline._build_graph()
+    operators = [type(instance._op).__name__ for instance in pipeline._ops]
+    assert "Image" in operators and "ImageSlice" not in operators, "regions would be decoded on the CPU"
 
 
 @given(
