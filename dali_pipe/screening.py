@@ -11,8 +11,11 @@ from dali_pipe.errors import Unusable
 
 Bytes = bytes | memoryview
 MAX_PIXELS = 64_000_000
-_USUAL_JPEG = struct.Struct(">6s14x4s65x4s65x5sHHB")  # JFIF, two quantisation tables, a baseline frame
-_USUAL_MARKERS = (b"\xff\xd8\xff\xe0\x00\x10", b"\xff\xdb\x00\x43", b"\xff\xdb\x00\x43", b"\xff\xc0\x00\x11\x08")
+# JFIF, two quantisation tables, a baseline frame, the four standard Huffman tables, and the scan.
+_USUAL_JPEG = struct.Struct(">6s14x4s65x4s65x5sHHB9x4s29x4s179x4s29x4s179x2s")
+_USUAL_BEFORE = (b"\xff\xd8\xff\xe0\x00\x10", b"\xff\xdb\x00\x43", b"\xff\xdb\x00\x43", b"\xff\xc0\x00\x11\x08")
+_USUAL_AFTER = (3, *[b"\xff\xc4\x00\x1f", b"\xff\xc4\x00\xb5"] * 2, b"\xff\xda")
+_TABLES_AND_NOTES = frozenset([0xC4, 0xDB, 0xDD, *range(0xE0, 0xF0), 0xFE])
 _FRAME = struct.Struct(">BHHB")
 
 
@@ -38,7 +41,7 @@ def _usual_jpeg_size(data: Bytes) -> tuple[int, int] | None:
     if len(data) < _USUAL_JPEG.size or data[-1] != 0xD9 or data[-2] != 0xFF:
         return None
     fields = _USUAL_JPEG.unpack_from(data)
-    return fields[4:6] if fields[:4] == _USUAL_MARKERS and fields[6] == 3 and fields[4] and fields[5] else None
+    return fields[4:6] if fields[:4] == _USUAL_BEFORE and fields[6:] == _USUAL_AFTER and fields[4] and fields[5] else None
 
 
 def plain_size(data: Bytes) -> tuple[int, int] | None:
@@ -59,31 +62,37 @@ def plain_size(data: Bytes) -> tuple[int, int] | None:
 
 
 def _jpeg_size(data: Bytes) -> tuple[int, int] | None:
-    at, turned = 2, False
-    while data[at] == 0xFF:
-        marker = data[at + 1]
-        if 0xC0 <= marker <= 0xC2:
-            bits, height, width, channels = _FRAME.unpack_from(data, at + 4)
-            # A thumbnail's end marker comes before the frame header, so any later one is the image's own.
-            complete = (data[-1] == 0xD9 and data[-2] == 0xFF) or b"\xff\xd9" in bytes(data[at:])
-            if bits != 8 or channels not in (1, 3) or not complete:
+    """Reads up to the scan, as decoders do. They disagree on which of two frames or EXIF blocks counts."""
+    at, frame, orientation = 2, None, None
+    while data[at] == 0xFF and (marker := data[at + 1]) != 0xDA:
+        if 0xC0 <= marker <= 0xC2 and frame is None:
+            frame = _FRAME.unpack_from(data, at + 4)
+        elif marker == 0xE1 and data[at + 4 : at + 10] == b"Exif\0\0":
+            if orientation or not (orientation := _orientation(data, at + 10)):
                 return None
-            return (width, height) if turned else (height, width)
-        if marker == 0xDA:
+        elif marker not in _TABLES_AND_NOTES:
             return None
-        if marker == 0xE1 and data[at + 4 : at + 10] == b"Exif\0\0":
-            turned = 5 <= _orientation(data, at + 10) <= 8
         at += 2 + (data[at + 2] << 8 | data[at + 3])
-    return None
+    if data[at] != 0xFF or frame is None:
+        return None
+    bits, height, width, channels = frame
+    # A thumbnail's end marker comes before the scan, so any later one is the image's own.
+    complete = (data[-1] == 0xD9 and data[-2] == 0xFF) or b"\xff\xd9" in bytes(data[at:])
+    if bits != 8 or channels not in (1, 3) or not complete:
+        return None
+    return (width, height) if orientation in (5, 6, 7, 8) else (height, width)
 
 
-def _orientation(data: Bytes, tiff: int) -> int:
-    order = "<" if data[tiff] == ord("I") else ">"
+def _orientation(data: Bytes, tiff: int) -> int | None:
+    """None, if it is stored in some other way than as one 16-bit number."""
+    order = {b"II*\0": "<", b"MM\0*": ">"}.get(bytes(data[tiff : tiff + 4]))
+    if order is None:
+        return None
     directory = tiff + struct.unpack_from(order + "I", data, tiff + 4)[0]
     for number in range(struct.unpack_from(order + "H", data, directory)[0]):
-        tag, value = struct.unpack_from(order + "H6xH", data, directory + 2 + 12 * number)
+        tag, kind, count, value = struct.unpack_from(order + "HHIH", data, directory + 2 + 12 * number)
         if tag == 0x0112:
-            return value
+            return (value or 1) if (kind, count) == (3, 1) else None
     return 1
 
 

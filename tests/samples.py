@@ -96,6 +96,33 @@ def undecodable_for_dali():
     return bytes(data)
 
 
+def with_segment(jpeg, marker, content, after_frame=False):
+    """The JPEG with one more segment, first or between its frame header and its Huffman tables."""
+    at = jpeg.index(b"\xff\xc4") if after_frame else 2
+    return jpeg[:at] + struct.pack(">BBH", 0xFF, marker, len(content) + 2) + content + jpeg[at:]
+
+
+def exif(orientation):
+    tags = Image.Exif()
+    tags[0x0112] = orientation
+    tags[0x010F] = "a camera"
+    return tags.tobytes()
+
+
+def mutated(files, count, seed, header_bytes):
+    """Copies of the files, each with a few bytes or a run of them overwritten, put in or cut out near its start."""
+    chance = np.random.default_rng(seed)
+    for number in range(count):
+        data = bytearray(files[number % len(files)])
+        for _ in range(chance.integers(1, 3)):
+            at = int(min(header_bytes, len(data)) * chance.random() ** 2)
+            size = chance.choice([1, 1, 1, 2, 4, 200])
+            noise = [bytes(int(size)), b"\xff" * size, chance.bytes(size), chance.bytes(size)][chance.integers(4)]
+            replaced, new = [(size, noise), (size, noise), (size, noise), (0, noise), (size, b"")][chance.integers(5)]
+            data[at : at + replaced] = new
+        yield bytes(data)
+
+
 def metrics(run, name="metrics.jsonl"):
     return list(read_lines(run / name))
 
