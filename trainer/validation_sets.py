@@ -1,13 +1,11 @@
-"""Naming validation sets, and ranking checkpoints by their scores."""
+"""Naming validation sets. Imports no torch."""
 
+import itertools
 import os
 import re
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 
 from dali_pipe.errors import InputError
-from trainer.config import TrainConfig
-from trainer.run_folder import VALIDATION, read_lines
 
 
 def named_sources(given: Sequence[str]) -> dict[str, str]:
@@ -21,24 +19,25 @@ def named_sources(given: Sequence[str]) -> dict[str, str]:
     return sources
 
 
-def best_metric(config: TrainConfig) -> tuple[str, str]:
-    """The set and the metric that choose the best checkpoints."""
-    names = list(named_sources(config.val_data))
-    name, _, metric = (config.best_metric or "loss").rpartition("/")
-    if name and name not in names:
-        raise InputError(f"--best-metric: there is no validation set named {name}. There are: {', '.join(names)}.")
-    return name or names[0], metric
+def lasting_names(given: Sequence[str], keys: Sequence[str], earlier: Mapping[str, str]) -> list[str]:
+    """Each set's name. One that the user has not named keeps the name that its data had `earlier` in the run."""
+    sources = named_sources(given)
+    names = {place: name for place, (name, source) in enumerate(sources.items()) if source != given[place]}
+    for name, key in reversed(list(earlier.items())):
+        unnamed = [place for place in range(len(given)) if place not in names and keys[place] == key]
+        if unnamed and name not in names.values():
+            names[unnamed[0]] = name
+    spare = (name for number in itertools.count(2) if (name := f"val{number}") not in {*earlier, *sources})
+    for place, name in enumerate(sources):
+        if place not in names:
+            names[place] = next(spare) if name in names.values() else name
+    return [names[place] for place in range(len(given))]
 
 
-def steps_by_merit(config: TrainConfig, folder: Path) -> list[int]:
-    """Validated steps, the best first. Only a loss is better when lower; a set without one goes by top1."""
-    if not config.val_data:
-        return []
-    name, metric = best_metric(config)
-    lines = [line for line in read_lines(folder / VALIDATION) if line["set"] == name and line["step"]]
-    metric = metric if config.best_metric or any(metric in line for line in lines) else "top1"
-    sign = 1 if metric.endswith("loss") else -1
-    return [
-        step
-        for _, step in sorted((sign * line[metric], line["step"]) for line in lines if line.get(metric) is not None)
-    ]
+def ranking_set(best_metric: str | None, given: Sequence[str], names: Sequence[str]) -> int:
+    """The place of the set that chooses the best checkpoints. It also answers to the name that a new run gives it."""
+    wanted = (best_metric or "").rpartition("/")[0] or names[0]
+    for known in (list(names), list(named_sources(given))):
+        if wanted in known:
+            return known.index(wanted)
+    raise InputError(f"--best-metric: there is no validation set named {wanted}. There are: {', '.join(names)}.")

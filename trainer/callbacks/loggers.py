@@ -1,8 +1,8 @@
 """Writing records to the console, JSON Lines, TensorBoard and Weights & Biases. These run on rank 0 only."""
 
-import contextlib
 import logging
 import os
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 from tqdm import tqdm
 
 from dali_pipe.hashing import digest
+from dali_pipe.storage import atomic_write
 from trainer.evaluation.report import Report
 from trainer.extras import import_extra
 from trainer.outcome import NEEDS_ATTENTION
@@ -49,6 +50,7 @@ class Console(Callback):
         ]
         parts += [f"loss scale {record['loss_scale']:g}"] if run.stepper.scaler.is_enabled() else []
         parts += [f"slow rank {record['slow_rank']}"] if record["slow_rank"] is not None else []
+        parts += [f"{name} {value:.4g}" for name, value in run.figures.beside(()).items()]
         has_bar = self._bar is not None and not self._bar.disable
         if self._bar is not None and has_bar:
             self._bar.set_description_str(" | ".join(parts))
@@ -85,6 +87,19 @@ class JsonLines(Callback):
             run.request_stop(NEEDS_ATTENTION, f"{run.folder / name}: could not be written: {error.strerror}")
 
 
+class Pictures(Callback):
+    """Each validation set's latest picture."""
+
+    def on_validation(self, run: Run, name: str, report: Report) -> None:
+        if report.picture:
+            path = run.folder / "examples" / f"{name}.png"
+            try:
+                with atomic_write(path) as file:
+                    report.picture.save(file, "PNG")
+            except OSError as error:
+                log.warning(f"{path}: step {run.step}'s picture could not be written: {error.strerror}")
+
+
 def _scalars(record: dict[str, Any]) -> dict[str, float]:
     scalars = {
         f"train/{name}": value for name, value in record.items() if isinstance(value, int | float) and name != "step"
@@ -96,57 +111,79 @@ def _validation_scalars(name: str, report: Report) -> dict[str, float]:
     return {f"{name}/{metric}": value for metric, value in report.metrics.items() if isinstance(value, int | float)}
 
 
-class TensorBoard(Callback):
+class _Service(Callback):
+    """A logger that the run can do without. If it fails it says so once, and training goes on."""
+
+    _title: str
+    _errors: tuple[type[Exception], ...] = (OSError,)
+    _has_failed = False
+
+    def _attempt(self, work: Callable[[], object]) -> None:
+        try:
+            if not self._has_failed:
+                work()
+        except self._errors as error:
+            self._has_failed = True
+            log.warning(f"{self._title} logging has stopped: {error}")
+
+
+class TensorBoard(_Service):
+    _title = "TensorBoard"
     _writer: Any = None
 
     def on_start(self, run: Run) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        # Hides the steps that an interrupted attempt logged after its last checkpoint.
-        self._writer = SummaryWriter(run.folder / "tensorboard", purge_step=run.step + 1, flush_secs=20)
+        def start() -> None:
+            # Hides what an interrupted attempt logged after its last checkpoint, or all of it if there is none.
+            first = run.step + 1 if run.step else 0
+            self._writer = SummaryWriter(run.folder / "tensorboard", purge_step=first, flush_secs=20)
+
+        self._attempt(start)
 
     def on_log(self, run: Run, record: dict[str, Any]) -> None:
         self._write(run, _scalars(record))
 
     def on_validation(self, run: Run, name: str, report: Report) -> None:
         self._write(run, _validation_scalars(name, report))
-        if report.picture and self._writer:
-            self._writer.add_image(f"{name}/examples", np.asarray(report.picture), run.step, dataformats="HWC")
+        if report.picture:
+            pixels = np.asarray(report.picture)
+            self._attempt(lambda: self._writer.add_image(f"{name}/examples", pixels, run.step, dataformats="HWC"))
 
     def _write(self, run: Run, scalars: dict[str, float]) -> None:
-        try:
-            for tag, value in scalars.items() if self._writer else ():
-                self._writer.add_scalar(tag, value, run.step)
-        except OSError as error:
-            log.warning(f"TensorBoard logging has stopped: {error}")
-            self._writer = None
+        self._attempt(lambda: [self._writer.add_scalar(tag, value, run.step) for tag, value in scalars.items()])
 
     def close(self) -> None:
         if self._writer:
-            with contextlib.suppress(OSError):
-                self._writer.close()
+            self._attempt(self._writer.close)
 
 
-class WeightsAndBiases(Callback):
+class WeightsAndBiases(_Service):
+    _title = "Weights & Biases"
+
     def __init__(self) -> None:
         self._wandb = import_extra("wandb", "wandb")
+        self._errors = (OSError, self._wandb.Error)
         self._session: Any = None
 
     def on_start(self, run: Run) -> None:
-        # The id follows from the folder, so every attempt at a run lands on the same page.
-        folder = run.folder.resolve()
-        self._session = self._wandb.init(
-            project=run.config.wandb_project, name=folder.name, id=digest(str(folder)), resume="allow", dir=folder
-        )
-        self._session.config.update(settings_of(run.config), allow_val_change=True)
-        self._session.define_metric("*", step_metric="step")
+        def start() -> None:
+            # The id follows from the folder, so every attempt at a run lands on the same page.
+            folder = run.folder.resolve()
+            self._session = self._wandb.init(
+                project=run.config.wandb_project, name=folder.name, id=digest(str(folder)), resume="allow", dir=folder
+            )
+            self._session.config.update(settings_of(run.config), allow_val_change=True)
+            self._session.define_metric("*", step_metric="step")
+
+        self._attempt(start)
 
     def on_log(self, run: Run, record: dict[str, Any]) -> None:
-        self._session.log(_scalars(record) | {"step": run.step})
+        self._attempt(lambda: self._session.log(_scalars(record) | {"step": run.step}))
 
     def on_validation(self, run: Run, name: str, report: Report) -> None:
-        self._session.log(_validation_scalars(name, report) | {"step": run.step})
+        self._attempt(lambda: self._session.log(_validation_scalars(name, report) | {"step": run.step}))
 
     def close(self) -> None:
         if self._session:
-            self._session.finish()
+            self._attempt(self._session.finish)

@@ -12,15 +12,19 @@ _SKIPPED, _TRACED = 5, 3
 
 class Profile(Callback):
     _profiler: profiler.profile | None = None
+    _has_traced = False
 
     def on_start(self, run: Run) -> None:
         def write(finished: profiler.profile) -> None:
-            folder = run.folder / "profile"
-            folder.mkdir(exist_ok=True)
-            finished.export_chrome_trace(str(folder / f"rank-{run.ranks.rank}.json.gz"))
+            self._has_traced, folder, name = True, run.folder / "profile", f"rank-{run.ranks.rank}"
             costliest = "self_device_time_total" if run.ranks.device.type == "cuda" else "self_cpu_time_total"
-            (folder / f"rank-{run.ranks.rank}.txt").write_text(finished.key_averages().table(costliest, row_limit=40))
-            log.info(f"wrote a trace to {folder}")
+            try:
+                folder.mkdir(exist_ok=True)
+                finished.export_chrome_trace(str(folder / f"{name}.json.gz"))
+                (folder / f"{name}.txt").write_text(finished.key_averages().table(costliest, row_limit=40))
+                log.info(f"wrote a trace to {folder}")
+            except OSError as error:
+                log.warning(f"{folder}: the trace could not be written: {error.strerror}")
 
         skipped = max(0, min(_SKIPPED, run.steps - run.step - _TRACED - 1))
         plan = profiler.schedule(wait=skipped, warmup=1, active=_TRACED, repeat=1)
@@ -34,3 +38,5 @@ class Profile(Callback):
     def close(self) -> None:
         if self._profiler:
             self._profiler.stop()
+            if not self._has_traced:
+                log.warning("--profile: the run ended before the steps that are traced, so there is no trace")
