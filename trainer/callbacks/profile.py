@@ -16,6 +16,8 @@ class Profile(Callback):
 
     def on_start(self, run: Run) -> None:
         def write(finished: profiler.profile) -> None:
+            if finished.step_num <= skipped + 1:
+                return  # it would hold no step
             self._has_traced, folder, name = True, run.folder / "profile", f"rank-{run.ranks.rank}"
             costliest = "self_device_time_total" if run.ranks.device.type == "cuda" else "self_cpu_time_total"
             try:
