@@ -64,7 +64,7 @@ def run_embed(settings: EmbedSettings) -> None:
 def run_export(settings: ExportSettings) -> None:
     from trainer.export import export
 
-    difference = export(Path(settings.run), settings.format, Path(settings.output), settings.ema)
+    difference = export(Path(settings.run), settings.format, Path(settings.output), settings.ema, settings.pretrained)
     print(f"wrote {settings.output}; reloaded as {settings.format}, its embeddings differ by at most {difference:.1e}")
 
 

@@ -85,6 +85,7 @@ class ExportSettings:
     )
     output: str = setting(REQUIRED, "a new folder")
     ema: bool = setting(True, "use the averaged weights, if the run has them")
+    pretrained: str | None = setting(None, "where a LoRA run's base is now, if it has moved")
 
 
 @dataclass(frozen=True, kw_only=True)

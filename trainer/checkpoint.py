@@ -44,6 +44,11 @@ class Checkpoint:
         files = {name.name: (self.folder / name).read_bytes() for name in names}
         return ModelSpec(**json.loads(json.dumps(self.state["model"])), files=files)
 
+    def with_base_at(self, place: str) -> "Checkpoint":
+        """This LoRA checkpoint, looking for its base's weights in a file, a folder or a tag of the user's choice."""
+        model = self.state["model"]
+        return Checkpoint(self.folder, self.state | {"model": model | {"base": model["base"] | {"pretrained": place}}})
+
     def tensors(self, file: str) -> dict[str, Tensor]:
         name = f"{file}.safetensors"
         return load_file(self.folder / name) if name in self.state["checksums"] else {}
@@ -134,7 +139,7 @@ def write_checkpoint(run: Path, state: dict[str, Any], spec: ModelSpec, files: M
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir(parents=True)
         for name, tensors in files.items():
-            save_file(tensors, partial / f"{name}.safetensors")
+            save_file(tensors, partial / f"{name}.safetensors", spec.header())
         if spec.files:
             (partial / _TOKENIZER).mkdir()
             spec.write_files(partial / _TOKENIZER)

@@ -2,7 +2,6 @@ import json
 import subprocess
 
 import open_clip
-import peft
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,54 +10,15 @@ from safetensors.torch import load_file, save_file
 
 import trainer
 from tests.processes import torchrun
-from tests.samples import TINY_MODEL, metrics, picture, same_weights, weights, write_model
+from tests.samples import TINY_MODEL, metrics, same_weights, weights, write_model
+from tests.trainer.stock import CAPTIONS, ODD, assert_same, in_open_clip, in_transformers, ours, pretrained
 from trainer.export import to_open_clip
-
-CAPTIONS = ["red picture 4", "", "wow!!! so good", "far too long " * 60]
-ODD = {"mean": [0.2, 0.5, 0.7], "std": [0.5, 0.1, 0.3], "resize_mode": "squash", "interpolation": "bilinear"}
-IMAGE = picture(0, (32, 32))  # already the right size, so no library resamples it
-
-
-def pretrained(folder, config=TINY_MODEL, **preprocess):
-    model = write_model(folder, config, **preprocess)
-    torch.manual_seed(0)
-    save_file(open_clip.create_model(model).state_dict(), folder / "open_clip_model.safetensors")
-    return model
 
 
 @pytest.fixture(scope="module")
 def base(tmp_path_factory):
     folder = tmp_path_factory.mktemp("base")
     return pretrained(folder), load_file(folder / "open_clip_model.safetensors")
-
-
-def ours(model):
-    loaded = trainer.load(model, device="cpu")
-    return loaded.encode_image(IMAGE), loaded.encode_text(CAPTIONS)
-
-
-@torch.no_grad()
-def in_open_clip(folder):
-    model, _, transform = open_clip.create_model_and_transforms(f"local-dir:{folder}")
-    tokens = open_clip.get_tokenizer(f"local-dir:{folder}")(CAPTIONS)
-    return model.eval().encode_image(transform(IMAGE)[None], True), model.encode_text(tokens, True)
-
-
-@torch.no_grad()
-def in_transformers(folder, adapter=None):
-    model, processor = (
-        transformers.AutoModel.from_pretrained(folder),
-        transformers.AutoProcessor.from_pretrained(folder),
-    )
-    model = peft.PeftModel.from_pretrained(model, adapter) if adapter else model
-    output = model.eval()(
-        **processor(text=CAPTIONS, images=IMAGE, padding="max_length", truncation=True, return_tensors="pt")
-    )
-    return output.image_embeds, output.text_embeds
-
-
-def assert_same(first, second):
-    torch.testing.assert_close(first, second, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(("change", "preprocess"), [({}, {}), ({"quick_gelu": True}, ODD)])
@@ -155,7 +115,7 @@ def test_each_tower_and_new_parameters_have_their_own_rate(base, train, tmp_path
     )
 
 
-def test_the_average_follows_its_formula_and_is_what_loads(train, tmp_path):
+def test_the_average_follows_its_formula_and_is_what_loads(train, daliclip, tmp_path):
     train("--ema-decay", 0.2, "--keep-every", 1, "--lr", 1e-2, steps=4)
     third, fourth = (tmp_path / f"run/checkpoints/step-00000000{step}" for step in (3, 4))
     expected = 0.2 * weights(third, "ema")["visual.proj"] + 0.8 * weights(fourth)["visual.proj"]
@@ -165,6 +125,10 @@ def test_the_average_follows_its_formula_and_is_what_loads(train, tmp_path):
         ._encoder.weights()["visual.proj"]
         .equal(weights(fourth, "ema")["visual.proj"])
     )
+    for file, flag in (("ema", "--ema"), ("model", "--no-ema")):
+        daliclip("export", tmp_path / "run", "--format", "open_clip", "--output", tmp_path / file, flag)
+        exported = load_file(tmp_path / file / "open_clip_model.safetensors")
+        assert exported["visual.proj"].equal(weights(fourth, file)["visual.proj"])
 
 
 @pytest.mark.parametrize("adapted", [False, True])

@@ -7,16 +7,15 @@ from pathlib import Path
 import torch
 
 from dali_pipe.errors import InputError
-from trainer.checkpoint import find_checkpoint
 from trainer.export.check import Reference
-from trainer.models.registry import Blueprint, adapted_model
+from trainer.models.registry import Blueprint, adapted_model, open_run
 
 
-def export(run: Path, format: str, output: Path, averaged: bool = True) -> float:
+def export(run: Path, format: str, output: Path, averaged: bool = True, base: str | None = None) -> float:
     """Write, reload and compare; only then does `output` appear. Returns the greatest difference in embeddings."""
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise InputError(f"--output {output}: exists and is not an empty folder")
-    checkpoint = find_checkpoint(run)
+    checkpoint = open_run(run, base)
     spec = checkpoint.spec()
     if format == "peft" and not spec.lora:
         raise InputError(f"{run}: was not trained with --lora-rank, so it has no adapter. Choose another --format.")
@@ -36,9 +35,8 @@ def export(run: Path, format: str, output: Path, averaged: bool = True) -> float
         folder = Path(scratch) / "export"
         folder.mkdir()
         target.write(encoder, folder)
-        difference = reference.compare(
-            target.reload(folder, spec, reference.input if format == "peft" else reference.native_input)
-        )
+        media = reference.input if format == "peft" else reference.native_input
+        difference = reference.compare(target.reload(folder, encoder.spec, media, reference.captions))
         for path in folder.iterdir():  # safetensors ignores the umask
             path.chmod(folder.stat().st_mode & 0o666)
         folder.replace(output)

@@ -1,7 +1,7 @@
 """Comparing an export, loaded by the library that it is meant for, with the model that it came from."""
 
 import io
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from dali_pipe.tokens import TokenCodec, Tokenizer
 from trainer.config import SourceSettings
 from trainer.data import make_transform
 from trainer.evaluation.embedding import embed_media, embed_tokens
+from trainer.export.tokenizers import probe_captions, tokenizer_difference
 from trainer.models.encoder import Encoder
 from trainer.outcome import CannotContinue
 from trainer.precision import Precision
@@ -22,12 +23,6 @@ from trainer.synthetic import synthetic_media
 
 TOLERANCE = 1e-4
 _PIXEL_TOLERANCE = 1.5  # mean grey levels: DALI and Pillow round differently
-CAPTIONS = [
-    "a harbor full of boats",
-    "",
-    "Two Tennis Courts, seen from above!",
-    "a very long caption about fields and roads " * 40,
-]
 
 
 def probe_image() -> Image.Image:
@@ -40,26 +35,33 @@ def probe_image() -> Image.Image:
 
 
 class Reloaded(NamedTuple):
-    """What the other library makes of `probe_image`, of the tensor it was given, and of `CAPTIONS`."""
+    """What the other library makes of `probe_image`, and of the tensor and the captions that it was given."""
 
     pixels: Tensor | None
     media: Tensor
     text: Tensor
+    tokenizer: Tokenizer
+    net: Any  # for its logit scale and bias
+
+
+def _logit_terms(net: Any) -> list[float]:
+    return [term.item() for name in ("logit_scale", "logit_bias") if (term := getattr(net, name, None)) is not None]
 
 
 class Reference:
     def __init__(self, encoder: Encoder, tokenizer: Tokenizer) -> None:
         cpu, codec = torch.device("cpu"), TokenCodec(tokenizer)
-        self.spec = encoder.spec
+        self.spec, self._tokenizer, self.captions = encoder.spec, tokenizer, probe_captions(tokenizer)
+        self._logit_terms = _logit_terms(encoder.net)
         self.input = synthetic_media(encoder.spec, 2, cpu)
         self.native_input = encoder.native_input(self.input)
         self._media = embed_media(encoder.eval(), self.input, Precision("fp32", cpu))
         self._text = embed_tokens(
-            encoder, codec.encode(CAPTIONS), codec.context_length, codec.pad_id, Precision("fp32", cpu)
+            encoder, codec.encode(self.captions), codec.context_length, codec.pad_id, Precision("fp32", cpu)
         )
 
     def compare(self, reloaded: Reloaded) -> float:
-        """The greatest difference between embeddings. Raises if it, or the preprocessing, is off."""
+        """The greatest difference between embeddings. Raises if it, or anything else that the model needs, is off."""
         pairs = (("media", self._media, reloaded.media), ("text", self._text, reloaded.text))
         differences = {name: (F.normalize(theirs, dim=-1) - ours).abs().max().item() for name, ours, theirs in pairs}
         problems = [
@@ -67,6 +69,10 @@ class Reference:
             for name, value in differences.items()
             if not value <= TOLERANCE
         ]
+        if difference := tokenizer_difference(self._tokenizer, reloaded.tokenizer):
+            problems.append(difference)
+        if _logit_terms(reloaded.net) != self._logit_terms:
+            problems.append("it has another logit scale or bias")
         if reloaded.pixels is not None:
             transform, encoded = make_transform(self.spec, SourceSettings()), io.BytesIO()
             probe_image().save(encoded, "PNG")

@@ -7,31 +7,52 @@ from safetensors.torch import save_file
 
 from dali_pipe.errors import InputError
 from trainer.export import clip_layouts
-from trainer.export.check import CAPTIONS, Reloaded, probe_image
+from trainer.export.check import Reloaded, probe_image
+from trainer.export.tokenizers import tokenizer_difference
 from trainer.models.encoder import Encoder
 from trainer.models.open_clip_family import write_config
+from trainer.models.registry import Blueprint
 from trainer.models.spec import ModelSpec
+from trainer.models.transformers_family import PROCESSOR_FILE
+
+_POOLS_GREATEST_ID = 2  # with this as the end token's id, Transformers pools as open_clip does
 
 
 def write(encoder: Encoder, folder: Path) -> None:
     spec, weights = encoder.spec, encoder.weights()
     if spec.family == "transformers":
-        spec = ModelSpec("open_clip", clip_layouts.config_to_open_clip(spec.config), spec.preprocess)
+        spec = _in_open_clips_terms(spec)
         weights = clip_layouts.weights_to_open_clip(spec.config, weights)
     elif spec.family != "open_clip":
         raise InputError(f"open_clip has no towers like this model's. Export it with --format {spec.family}.")
     spec.write_files(folder)
     write_config(spec, folder)
     save_file(
-        {name: tensor.detach().contiguous() for name, tensor in weights.items()}, folder / "open_clip_model.safetensors"
+        {name: tensor.detach().contiguous() for name, tensor in weights.items()},
+        folder / "open_clip_model.safetensors",
+        spec.header(),
     )
 
 
-def reload(folder: Path, spec: ModelSpec, media: Any) -> Reloaded:
+def _in_open_clips_terms(source: ModelSpec) -> ModelSpec:
+    """A Transformers CLIP. It takes its tokenizer along, unless open_clip's own gives the same ids."""
+    spec = ModelSpec("open_clip", clip_layouts.config_to_open_clip(source.config), source.preprocess)
+    if tokenizer_difference(Blueprint(source).tokenizer(), Blueprint(spec).tokenizer()):
+        spec.files = {name: content for name, content in source.files.items() if name != PROCESSOR_FILE}
+        # For a local folder open_clip ignores this name, and reads the files beside the configuration.
+        spec.config["text_cfg"]["hf_tokenizer_name"] = "."
+        # Added tokens have ids above the end token's, which open_clip would find by its being the greatest.
+        if (end := source.config["text_config"]["eos_token_id"]) != _POOLS_GREATEST_ID:
+            spec.config["text_cfg"] |= {"pool_type": "eos", "eos_id": end}
+    return spec
+
+
+def reload(folder: Path, spec: ModelSpec, media: Any, captions: list[str]) -> Reloaded:
     import open_clip
 
     model, _, transform = open_clip.create_model_and_transforms(f"local-dir:{folder}", require_pretrained=True)
-    text = model.eval().encode_text(open_clip.get_tokenizer(f"local-dir:{folder}")(CAPTIONS))
+    tokenizer = open_clip.get_tokenizer(f"local-dir:{folder}")
+    text = model.eval().encode_text(tokenizer(captions))
     if spec.modality == "audio":
-        return Reloaded(None, model.encode_audio(media), text)
-    return Reloaded(transform(probe_image()), model.encode_image(media), text)
+        return Reloaded(None, model.encode_audio(media), text, tokenizer, model)
+    return Reloaded(transform(probe_image()), model.encode_image(media), text, tokenizer, model)

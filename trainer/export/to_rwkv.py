@@ -9,7 +9,7 @@ import torch
 
 from dali_pipe.errors import InputError
 from trainer.config import ModelSettings
-from trainer.export.check import CAPTIONS, Reloaded
+from trainer.export.check import Reloaded
 from trainer.models.encoder import Encoder
 from trainer.models.registry import resolve_model
 from trainer.models.spec import ModelSpec
@@ -22,9 +22,8 @@ def write(encoder: Encoder, folder: Path) -> None:
     (folder / "rwkv.json").write_text(json.dumps(encoder.spec.config, indent=2))
 
 
-def reload(folder: Path, spec: ModelSpec, media: Any) -> Reloaded:
+def reload(folder: Path, spec: ModelSpec, media: Any, captions: list[str]) -> Reloaded:
     blueprint = resolve_model(ModelSettings(model=f"rwkv:{folder / 'rwkv.json'}", pretrained=str(folder / "model.pt")))
-    encoder = blueprint.build().eval()
-    return Reloaded(
-        None, encoder.encode_media(media), encoder.encode_text(blueprint.tokenizer()(CAPTIONS), np.empty(0))
-    )
+    encoder, tokenizer = blueprint.build().eval(), blueprint.tokenizer()
+    text = encoder.encode_text(tokenizer(captions), np.empty(0))
+    return Reloaded(None, encoder.encode_media(media), text, tokenizer, encoder.net)

@@ -6,12 +6,13 @@ from typing import Any
 from dali_pipe.errors import InputError
 from dali_pipe.image_transform import ImageTransform
 from trainer.export import clip_layouts
-from trainer.export.check import CAPTIONS, Reloaded, probe_image
+from trainer.export.check import Reloaded, probe_image
+from trainer.export.tokenizers import CLIP_NAMES
 from trainer.models.encoder import Encoder
 from trainer.models.fast_clip import FastClip
 from trainer.models.open_clip_files import clip_tokenizer
 from trainer.models.spec import ModelSpec
-from trainer.models.transformers_family import library
+from trainer.models.transformers_family import PaddingTokenizer, library
 
 
 def write(encoder: Encoder, folder: Path) -> None:
@@ -38,8 +39,7 @@ def write(encoder: Encoder, folder: Path) -> None:
     model.save_pretrained(folder)
 
     bpe = clip_tokenizer()
-    names = {"<start_of_text>": "<|startoftext|>", "<end_of_text>": "<|endoftext|>"}
-    vocabulary = {names.get(token, token): number for token, number in bpe.encoder.items()}
+    vocabulary = {CLIP_NAMES.get(token, token): number for token, number in bpe.encoder.items()}
     context = model.config.text_config.max_position_embeddings
     square = dict(zip(("height", "width"), transform.shape, strict=True))
     crops = transform.resize_mode == "shortest"
@@ -57,10 +57,10 @@ def write(encoder: Encoder, folder: Path) -> None:
     )
 
 
-def embed_with(model: Any, processor: Any, media: Any) -> Reloaded:
+def embed_with(model: Any, processor: Any, media: Any, captions: list[str]) -> Reloaded:
     length = model.config.text_config.max_position_embeddings
     inputs = processor(
-        text=CAPTIONS,
+        text=captions,
         images=probe_image(),
         padding="max_length",
         truncation=True,
@@ -68,11 +68,15 @@ def embed_with(model: Any, processor: Any, media: Any) -> Reloaded:
         return_tensors="pt",
     )
     output = model.eval()(input_ids=inputs["input_ids"], pixel_values=media)
-    return Reloaded(inputs["pixel_values"][0], output.image_embeds, output.text_embeds)
+    tokenizer = PaddingTokenizer(processor.tokenizer, length)
+    return Reloaded(inputs["pixel_values"][0], output.image_embeds, output.text_embeds, tokenizer, model)
 
 
-def reload(folder: Path, spec: ModelSpec, media: Any) -> Reloaded:
+def reload(folder: Path, spec: ModelSpec, media: Any, captions: list[str]) -> Reloaded:
     transformers = library()
     return embed_with(
-        transformers.AutoModel.from_pretrained(folder), transformers.AutoProcessor.from_pretrained(folder), media
+        transformers.AutoModel.from_pretrained(folder),
+        transformers.AutoProcessor.from_pretrained(folder),
+        media,
+        captions,
     )

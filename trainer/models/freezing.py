@@ -1,12 +1,9 @@
 """Which parameters the --freeze flags mean."""
 
-import re
-
 from dali_pipe.errors import InputError
 from trainer.config import TuningSettings
 from trainer.models.encoder import Encoder
-
-_INPUT = re.compile(r"embed|\bemb\b|conv\d|bn\d|ln_pre|norm_pre|pre_layrnorm|stem|cls_token|cls_emb")
+from trainer.models.use_order import order_of_use
 
 
 def frozen_names(encoder: Encoder, settings: TuningSettings) -> list[str]:
@@ -20,9 +17,23 @@ def frozen_names(encoder: Encoder, settings: TuningSettings) -> list[str]:
             blocks = [f"{name}." for name in encoder.named_blocks(tower)]
             if depth > len(blocks):
                 raise InputError(f"--freeze-{tower}-blocks {depth}: that tower has {len(blocks)} blocks")
-            # From the first block to the last frozen one, so that what sits between stages is included.
-            inside = [at for at, name in enumerate(names) if name.startswith(tuple(blocks[:depth]))]
-            frozen += names[inside[0] : inside[-1] + 1]
-            outside = [name for name in names if not name.startswith(tuple(blocks))]
-            frozen += [name for name in outside if _INPUT.search(name) and "pool" not in name]
+            frozen += _up_to(tuple(blocks[:depth]), names, order_of_use(encoder, tower))
     return frozen
+
+
+def _up_to(blocks: tuple[str, ...], names: list[str], used: list[str]) -> list[str]:
+    """The blocks, and all that the input meets before it leaves them: a stem, and what sits between stages."""
+    last = max((at for at, name in enumerate(used) if name.startswith(blocks)), default=-1)
+    early, late = ({part for name in side for part in _lineage(name)} for side in (used[: last + 1], used[last + 1 :]))
+
+    def is_early(name: str) -> bool:
+        # What the trial did not use, such as the branch for long clips, goes with the nearest module that it did.
+        nearest = next((part for part in _lineage(name) if part in early or part in late), None)
+        return nearest in early and nearest not in late
+
+    return [name for name in names if name.startswith(blocks) or is_early(name)]
+
+
+def _lineage(name: str) -> list[str]:
+    """A weight's name, and then those of the modules around it."""
+    return [name.rsplit(".", cut)[0] for cut in range(name.count(".") + 1)]

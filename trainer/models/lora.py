@@ -1,6 +1,6 @@
 """LoRA, through PEFT. `ModelSpec.lora` records the choice, so that a checkpoint needs only the adapters."""
 
-import zlib
+import logging
 from typing import Any
 
 import torch
@@ -11,6 +11,9 @@ from trainer.config import TuningSettings
 from trainer.extras import import_extra
 from trainer.models.encoder import Encoder
 from trainer.models.freezing import frozen_names
+from trainer.models.weights import checksum_of, is_position_table
+
+log = logging.getLogger("daliclip")
 
 # Attention's projections, as our towers, timm, Transformers, BERT and RWKV name them.
 _ATTENTION = (
@@ -57,16 +60,32 @@ def choose_adapters(encoder: Encoder, settings: TuningSettings, frozen_from_star
         "lora_dropout": settings.lora_dropout,
         "target_modules": chosen,
     }
-    encoder.spec.base["checksum"] = _checksum(encoder)
+    # PEFT matches names by their ends, and an image block's name ends with that of a text block.
+    others = {name for name, _ in encoder.net.named_modules()} - set(chosen)
+    if lookalikes := sorted(name for name in others if any(_matches(name, layer) for layer in chosen)):
+        encoder.spec.lora["exclude_modules"] = lookalikes
+    encoder.spec.base |= _checksums(encoder)
+    for tower in ("media", "text"):
+        own = [tensor for block in encoder.blocks(tower) for tensor in block.parameters()]
+        is_frozen = tower in settings.freeze or (own and frozen_tensors.issuperset(map(id, own)))
+        if not is_frozen and not any(encoder.tower_of(layer) == tower for layer in chosen):
+            log.warning(
+                f"LoRA adapts nothing in the {tower} tower, so it will not train: no linear layer in its blocks "
+                f"matches --lora-targets. If that is intended, add --freeze {tower}."
+            )
 
 
-def _checksum(encoder: Encoder) -> int:
-    """Of the matrices that get adapters. Position tables stay out, since resizing them rounds by the machine."""
-    assert encoder.spec.lora
-    checksum = 0
-    for name in encoder.spec.lora["target_modules"]:
-        checksum = zlib.crc32(encoder.net.get_submodule(name).weight.detach().cpu().contiguous().numpy().data, checksum)
-    return checksum
+def _checksums(encoder: Encoder) -> dict[str, int]:
+    """Of the whole base, and of the matrices that get adapters, which is all that the first release recorded."""
+    spec, weights = encoder.spec, encoder.weights()
+    assert spec.lora
+    # Position tables count as they were stored, since resizing them rounds by the machine.
+    exact = [weights[name] for name in sorted(weights) if not encoder.is_new(name) and not is_position_table(name)]
+    positions = torch.tensor(list(repr(spec.stored_positions).encode()))
+    return {
+        "checksum": checksum_of(encoder.net.get_submodule(name).weight for name in spec.lora["target_modules"]),
+        "whole_checksum": checksum_of([*exact, positions]),
+    }
 
 
 def attach_adapters(encoder: Encoder) -> None:
@@ -74,9 +93,12 @@ def attach_adapters(encoder: Encoder) -> None:
     spec = encoder.spec
     assert spec.lora and spec.base
     encoder.prepare_for_lora()
-    if _checksum(encoder) != spec.base["checksum"]:
-        base = spec.base["pretrained"] or spec.base["model"]
+    base, found = spec.base["pretrained"] or spec.base["model"], _checksums(encoder)
+    if any(spec.base.get(name, value) != value for name, value in found.items()):
         raise InputError(f"{base}: these are not the weights that the LoRA adapters were trained on")
+    if "whole_checksum" not in spec.base:
+        log.warning(f"{base}: only its adapted matrices could be checked, since this LoRA run recorded no more")
+    spec.base |= found
     peft.inject_adapter_in_model(peft.LoraConfig(**spec.lora), encoder.net)
     for name, tensor in encoder.weights().items():
         if isinstance(tensor, nn.Parameter):

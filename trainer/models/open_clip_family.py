@@ -10,6 +10,9 @@ import re
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from dali_pipe.audio_transform import AudioTransform
 from dali_pipe.errors import InputError
 from dali_pipe.tokens import Tokenizer
@@ -81,12 +84,30 @@ def resolve(name: str, pretrained: str | None) -> tuple[ModelSpec, str | None]:
     return spec, pretrained if is_file else weights
 
 
+def owner_of(file: Path) -> str | None:
+    """The model whose own file of weights this is, as --model would name it."""
+    is_own = file.name.startswith("open_clip_") or _weights_in(file.parent) == str(file)
+    return f"local-dir:{file.parent}" if is_own and (file.parent / CONFIG_FILE).is_file() else None
+
+
+def full_config(spec: ModelSpec) -> dict[str, Any]:
+    from open_clip.audio.config import CLIPAudioCfg
+    from open_clip.model import CLIPTextCfg, CLIPVisionCfg
+
+    kinds = {"vision_cfg": CLIPVisionCfg, "text_cfg": CLIPTextCfg, "audio_cfg": CLIPAudioCfg}
+    sections = {name: vars(kind()) | spec.config[name] for name, kind in kinds.items() if name in spec.config}
+    return spec.config | sections | {"quick_gelu": bool(spec.config.get("quick_gelu"))}
+
+
 def _builtin_name(given: str) -> str:
     name, known = given.replace("/", "-"), [*open_clip_files.builtin_names(), *_OWN_SIZES]
     if name in known:
         return name
     if os.path.isfile(given):
-        hint = "A file of weights goes to --pretrained, with its architecture as --model."
+        hint = (
+            "If this file is part of a checkpoint or of a model's folder, give that folder. "
+            "Any other file of weights goes to --pretrained, with its architecture as --model."
+        )
     elif close := difflib.get_close_matches(name, [*known, "RWKV-CLIP-B-32", "RWKV-CLIP-B-16"], 3, 0.6):
         hint = f"Did you mean {' or '.join(close)}?"
     elif given.count("/") == 1:
@@ -108,8 +129,11 @@ def _text_config(spec: ModelSpec) -> dict[str, Any]:
 
 
 def _from_folder(folder: str) -> tuple[dict[str, Any], dict[str, Any], str | None]:
-    found = (path for pattern in _WEIGHT_FILES for path in sorted(Path(folder).glob(pattern)))
-    return *_read_config(Path(folder) / CONFIG_FILE), next(map(str, found), None)
+    return *_read_config(Path(folder) / CONFIG_FILE), _weights_in(Path(folder))
+
+
+def _weights_in(folder: Path) -> str | None:
+    return next((str(path) for pattern in _WEIGHT_FILES for path in sorted(folder.glob(pattern))), None)
 
 
 def _read_config(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -147,7 +171,8 @@ def _from_tag(name: str, tag: str) -> tuple[dict[str, Any], str]:
 
     if not (entry := open_clip.get_pretrained_cfg(name, tag)):
         tags = ", ".join(open_clip.list_pretrained_tags_by_model(name)) or "none"
-        raise InputError(f"--pretrained {tag}: neither a file nor a tag of {name}. Its tags: {tags}.")
+        hint = "A folder goes to --model." if os.path.isdir(tag) else f"Its tags: {tags}."
+        raise InputError(f"--pretrained {tag}: neither a file nor a tag of {name}. {hint}")
     return entry, _download(f"{name} {tag}", "the weights", lambda library: library.download_pretrained(entry))
 
 
@@ -190,14 +215,14 @@ def build(spec: ModelSpec, from_scratch: bool) -> Encoder:
         return (ClapAdapter if spec.modality == "audio" else OpenClipAdapter)(spec, folder, from_scratch)
 
 
-def load_file(encoder: Encoder, path: str) -> None:
+def read_file(encoder: Encoder, path: str) -> dict[str, Tensor]:
     stored = read_weights(path)
     if any(name.startswith("audio_model.") for name in stored):  # open_clip's CLAP tags point at Transformers' files
         from open_clip.audio.convert import load_hf_clap_state_dict
 
         own = encoder.weights()
-        unused = {
-            name: tensor for name, tensor in own.items() if re.search(r"encoder\.(tscam_conv|head)\.|attn_mask", name)
-        }
+        # Those files lack a classifier that is never used. Zeros in its place keep the model's checksum the same.
+        unused = {name: torch.zeros_like(own[name]) for name in own if re.search(r"encoder\.(tscam_conv|head)\.", name)}
+        unused |= {name: tensor for name, tensor in own.items() if "attn_mask" in name}
         stored = unused | {name: tensor for name, tensor in load_hf_clap_state_dict(path).items() if name in own}
-    encoder.load_weights(stored, path)
+    return stored

@@ -1,6 +1,5 @@
 """From what --model says to a model, its tokenizer and its weights."""
 
-import copy
 import importlib
 import os
 from dataclasses import dataclass
@@ -14,14 +13,19 @@ from dali_pipe.tokens import Tokenizer
 from trainer.checkpoint import Checkpoint, find_checkpoint
 from trainer.config import ModelSettings
 from trainer.models.encoder import Encoder
+from trainer.models.origin import adopt_origin
 from trainer.models.spec import ModelSpec
+from trainer.models.weights import describe_positions
 
 # By the start of --model. All other names are open_clip's.
 _FAMILIES = {"transformers:": "transformers", "RWKV-CLIP": "rwkv", "rwkv:": "rwkv"}
 
 
 def family_of(name: str) -> Any:
-    """A module with `resolve`, `resize`, `add_logit_bias`, `tokenizer`, `build` and `load_file`."""
+    """A module with `resolve`, `resize`, `add_logit_bias`, `tokenizer`, `build` and `read_file`.
+
+    For a file of weights that is given alone, it also has `owner_of` and `full_config`.
+    """
     return importlib.import_module(f"trainer.models.{name}_family")
 
 
@@ -41,7 +45,9 @@ class Blueprint:
         family = family_of(self.spec.family)
         encoder = family.build(self.spec, from_scratch=self.weights is None)
         if isinstance(self.weights, str):
-            family.load_file(encoder, self.weights)
+            stored = family.read_file(encoder, self.weights)
+            encoder.load_weights(stored, self.weights.removeprefix("transformers:"))
+            self.spec.stored_positions = describe_positions(stored)
         elif self.weights is not None:
             _load_checkpoint(encoder, self.weights, self.averaged)
         return encoder
@@ -64,20 +70,28 @@ def _with_scheme(name: str) -> str:
     return name
 
 
+def open_run(run: Path, base: str | None) -> Checkpoint:
+    """A run's checkpoint. `base` is what --pretrained says: where a LoRA run's base is now."""
+    checkpoint = find_checkpoint(run)
+    if base and not checkpoint.state["model"]["lora"]:
+        raise InputError(f"--pretrained has no effect: {run} brings its own weights")
+    return checkpoint.with_base_at(absolute_model_name(base)) if base else checkpoint
+
+
 def resolve_model(settings: ModelSettings) -> Blueprint:
     name, pretrained = absolute_model_name(settings.model), settings.pretrained
-    if pretrained and os.path.isfile(pretrained):
-        pretrained = os.path.abspath(pretrained)
+    if pretrained and (os.path.isfile(pretrained) or os.path.isdir(_with_scheme(name))):
+        pretrained = absolute_model_name(os.fspath(pretrained))
     name = _with_scheme(name)
     if os.path.isdir(name):
-        if pretrained:
-            raise InputError(f"--pretrained has no effect: {settings.model} brings its own weights")
-        checkpoint = find_checkpoint(Path(name))
+        checkpoint = open_run(Path(name), pretrained)
         blueprint, name = Blueprint(checkpoint.spec(), checkpoint), str(checkpoint.folder)
         blueprint.spec.lora, blueprint.spec.new = None, []
     else:
         family = next((family for prefix, family in _FAMILIES.items() if name.startswith(prefix)), "open_clip")
         blueprint = Blueprint(*family_of(family).resolve(name, pretrained))
+        if pretrained and os.path.isfile(pretrained):
+            adopt_origin(blueprint.spec, pretrained, family_of(family))
     spec = blueprint.spec
     spec.base = {"model": name, "pretrained": pretrained} if blueprint.weights else None
     if settings.image_size:
@@ -96,10 +110,26 @@ def base_of(spec: ModelSpec) -> Blueprint:
     """The pretrained model under a LoRA checkpoint's adapters."""
     assert spec.base
     try:
-        weights = resolve_model(ModelSettings(model=spec.base["model"], pretrained=spec.base["pretrained"])).weights
+        return Blueprint(spec, _base_weights(spec.base["model"], spec.base["pretrained"]))
     except InputError as error:
-        raise InputError(f"this LoRA run holds only adapters, and needs its base model. {error}") from error
-    return Blueprint(spec, weights)
+        raise InputError(
+            f"this LoRA run holds only adapters, and needs its base model. {str(error).rstrip('.')}. "
+            "If the base has moved, give its new place as --pretrained."
+        ) from error
+
+
+def _base_weights(model: str, pretrained: str | None) -> str | Checkpoint:
+    """The run describes the model itself, so a file or folder in `pretrained` is enough, even if `model` is gone."""
+    # A base that is a LoRA run too passes `pretrained` on to its own base.
+    is_lora_run = pretrained and os.path.isdir(_with_scheme(model)) and find_checkpoint(Path(model)).spec().lora
+    if pretrained and not is_lora_run:
+        if os.path.isfile(pretrained):
+            return pretrained
+        if ":" in pretrained or os.sep in pretrained:  # a tag has neither
+            model, pretrained = pretrained, None
+    if (weights := resolve_model(ModelSettings(model=model, pretrained=pretrained)).weights) is None:
+        raise InputError(f"{model} has no weights")
+    return weights
 
 
 def _load_checkpoint(encoder: Encoder, checkpoint: Checkpoint, averaged: bool) -> None:
@@ -108,7 +138,8 @@ def _load_checkpoint(encoder: Encoder, checkpoint: Checkpoint, averaged: bool) -
     if spec.lora:
         from trainer.models.lora import merged_weights
 
-        stored = merged_weights(adapted_model(copy.deepcopy(spec), stored))
+        stored = merged_weights(adapted_model(spec, stored))
+    encoder.spec.stored_positions = spec.stored_positions if spec.lora else describe_positions(stored)
     owned = checkpoint.state["task_weights"]
     encoder.load_weights({name: tensor for name, tensor in stored.items() if name not in owned}, str(checkpoint.folder))
 

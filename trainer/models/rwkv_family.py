@@ -5,6 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from dali_pipe.errors import InputError
 from dali_pipe.tokens import Tokenizer
 from trainer.models.encoder import Encoder
@@ -46,6 +48,15 @@ def resolve(name: str, pretrained: str | None) -> tuple[ModelSpec, str | None]:
         raise InputError(f"--pretrained {pretrained}: no such file. RWKV-CLIP has no tags; give the checkpoint's path.")
     config = _B_32 | SIZES[name] if name in SIZES else _read_config(name.removeprefix("rwkv:"))
     return ModelSpec("rwkv", config, {"size": config["image_size"]}), pretrained
+
+
+def owner_of(file: Path) -> str | None:
+    config = file.with_name("rwkv.json")
+    return f"rwkv:{config}" if file.name == "model.pt" and config.is_file() else None
+
+
+def full_config(spec: ModelSpec) -> dict[str, Any]:
+    return spec.config
 
 
 def _read_config(path: str) -> dict[str, Any]:
@@ -91,5 +102,5 @@ def build(spec: ModelSpec, from_scratch: bool) -> Encoder:
     return RwkvClip(spec)
 
 
-def load_file(encoder: Encoder, path: str) -> None:
-    encoder.load_weights(read_weights(path), path)
+def read_file(encoder: Encoder, path: str) -> dict[str, Tensor]:
+    return read_weights(path)

@@ -1,11 +1,14 @@
 """Everything about a model except its weights. It travels with them through checkpoints and exports."""
 
 import contextlib
+import json
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+HEADER_KEY = "daliclip"
 
 
 @dataclass
@@ -18,9 +21,16 @@ class ModelSpec:
     lora: dict[str, Any] | None = None
     new: list[str] = field(default_factory=list)  # parameters that the base lacks
     files: dict[str, bytes] = field(default_factory=dict, repr=False)  # the tokenizer's
+    # The size and checksum of each position table as it was loaded, before any resizing.
+    stored_positions: list[tuple[int, int]] = field(default_factory=list, repr=False, compare=False)
 
     def to_json(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "files"}
+        return {name: value for name, value in vars(self).items() if name not in ("files", "stored_positions")}
+
+    def header(self) -> dict[str, str]:
+        """Metadata for a safetensors file, so that it still describes its model when it is copied alone."""
+        kept = ("family", "config", "preprocess", "modality", "lora")
+        return {HEADER_KEY: json.dumps({name: getattr(self, name) for name in kept})}
 
     def write_files(self, folder: Path) -> None:
         for name, content in self.files.items():

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -46,6 +47,15 @@ def resolve(name: str, pretrained: str | None) -> tuple[ModelSpec, str | None]:
     return ModelSpec("transformers", stored, preprocess, files=files), pretrained or name
 
 
+def owner_of(file: Path) -> str | None:
+    is_own = file.name in ("model.safetensors", "pytorch_model.bin") and file.with_name("config.json").is_file()
+    return f"transformers:{file.parent}" if is_own else None
+
+
+def full_config(spec: ModelSpec) -> dict[str, Any]:
+    return spec.config
+
+
 def _preprocess(source: str, processor: dict[str, Any], size: int) -> dict[str, Any]:
     sides = {value for value in processor["size"].values() if value}
     if sides != {size} or processor["resample"] not in _FILTERS:
@@ -84,26 +94,26 @@ def model_config(spec: ModelSpec) -> Any:
     return library().CONFIG_MAPPING[spec.config["model_type"]].from_dict(json.loads(json.dumps(spec.config)))
 
 
-class _PaddingTokenizer:
+class PaddingTokenizer:
     """Always pads to the full context: SigLIP attends to its padding, and pools the last position."""
 
     def __init__(self, inner: Any, context_length: int) -> None:
-        self._inner, self._context_length = inner, context_length
+        self.tokenizer, self._context_length = inner, context_length
         self.vocab_size = len(inner)
         self.vocabulary_digest = digest(sorted(inner.get_vocab().items()))
 
     def __call__(self, texts: list[str], context_length: int | None = None) -> np.ndarray:
         length = context_length or self._context_length
-        return np.array(self._inner(texts, padding="max_length", truncation=True, max_length=length)["input_ids"])
+        return np.array(self.tokenizer(texts, padding="max_length", truncation=True, max_length=length)["input_ids"])
 
     def decode(self, ids: list[int]) -> str:
-        return self._inner.decode(ids, skip_special_tokens=True)
+        return self.tokenizer.decode(ids, skip_special_tokens=True)
 
 
-def tokenizer(spec: ModelSpec) -> _PaddingTokenizer:
+def tokenizer(spec: ModelSpec) -> PaddingTokenizer:
     with spec.as_folder() as folder:
         inner = library().AutoTokenizer.from_pretrained(folder, config=model_config(spec), padding_side="right")
-    return _PaddingTokenizer(inner, spec.config["text_config"]["max_position_embeddings"])
+    return PaddingTokenizer(inner, spec.config["text_config"]["max_position_embeddings"])
 
 
 class TransformersAdapter(Encoder):
@@ -130,15 +140,13 @@ def build(spec: ModelSpec, from_scratch: bool) -> Encoder:
     return TransformersAdapter(spec, library().AutoModel.from_config(model_config(spec), dtype=torch.float32))
 
 
-def load_file(encoder: Encoder, path: str) -> None:
+def read_file(encoder: Encoder, path: str) -> dict[str, Tensor]:
     if not path.startswith("transformers:"):
-        return encoder.load_weights(read_weights(path), path)
+        return read_weights(path)
     source = path.removeprefix("transformers:")
     try:
         net, found = library().AutoModel.from_pretrained(source, dtype=torch.float32, output_loading_info=True)
     except (OSError, RuntimeError) as error:
         raise InputError(f"{source}: its weights cannot be loaded: {str(error).splitlines()[0]}") from error
     # Transformers fills in what is missing at random, and only warns.
-    encoder.load_weights(
-        {name: tensor for name, tensor in net.state_dict().items() if name not in found["missing_keys"]}, source
-    )
+    return {name: tensor for name, tensor in net.state_dict().items() if name not in found["missing_keys"]}

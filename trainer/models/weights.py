@@ -4,7 +4,8 @@ import math
 import pickle
 import re
 import zipfile
-from collections.abc import Mapping
+import zlib
+from collections.abc import Iterable, Mapping
 
 import torch
 import torch.nn.functional as F
@@ -19,6 +20,7 @@ _IMAGE_POSITIONS = re.compile(
     r"(visual|vision_model|image_model)\..*(positional_embedding|position_embedding\.weight|pos_embed)"
 )
 _TEXT_POSITIONS = re.compile(r"(text\.)?positional_embedding|text_model\.embeddings\.position_embedding\.weight")
+_ANY_POSITIONS = re.compile(r"positional_embedding|position_embedding|pos_embed")
 _NOT_WEIGHTS = ("input_resolution", "context_length", "vocab_size", "position_ids", "attn_mask")
 
 
@@ -45,6 +47,24 @@ def read_weights(path: str) -> dict[str, Tensor]:
     if not isinstance(stored, dict) or not any(isinstance(value, Tensor) for value in stored.values()):
         raise InputError(f"{path}: holds no state dict")
     return {_WRAPPERS.sub("", name): value for name, value in stored.items() if isinstance(value, Tensor)}
+
+
+def checksum_of(tensors: Iterable[Tensor]) -> int:
+    checksum = 0
+    for tensor in tensors:
+        checksum = zlib.crc32(tensor.detach().cpu().float().contiguous().numpy().data, checksum)
+    return checksum
+
+
+def is_position_table(name: str) -> bool:
+    return bool(_ANY_POSITIONS.search(name))
+
+
+def describe_positions(weights: Mapping[str, Tensor]) -> list[tuple[int, int]]:
+    """Each position table's size and checksum."""
+    return sorted(
+        (tensor.numel(), checksum_of([tensor])) for name, tensor in weights.items() if is_position_table(name)
+    )
 
 
 def fit_weights(stored: Mapping[str, Tensor], wanted: Mapping[str, Tensor], origin: str) -> dict[str, Tensor]:

@@ -1,0 +1,47 @@
+"""The order in which a tower uses its weights, found by running it. Libraries name and declare them in any order."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+
+from dali_pipe.tokens import TokenCodec
+from trainer.models.encoder import Encoder
+from trainer.models.registry import Blueprint
+from trainer.synthetic import synthetic_media
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, weights: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self._unused = {id(tensor): name for name, tensor in weights.items()}
+        self.used: list[str] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.used += [name for leaf in tree_leaves((args, kwargs)) if (name := self._unused.pop(id(leaf), None))]
+        return func(*args, **kwargs or {})
+
+
+@torch.no_grad()
+def order_of_use(encoder: Encoder, tower: str) -> list[str]:
+    """The names of the weights that one input meets, by first use. Leaves modes and random state as they were."""
+    device, recorder = encoder.logit_scale.device, _Recorder(encoder.weights())
+    modes = {module: module.training for module in encoder.modules()}
+    encoder.eval()
+    with torch.random.fork_rng([]):
+        if tower == "media":
+            media = tree_map(lambda part: part.to(device), synthetic_media(encoder.spec, 1, torch.device("cpu")))
+            with recorder:
+                encoder.encode_media(media)
+        else:
+            codec, captions = TokenCodec(Blueprint(encoder.spec).tokenizer()), ["a caption"]
+            tokens = torch.as_tensor(codec.tokenizer(captions), device=device)
+            with recorder:
+                encoder.encode_text(tokens, np.array([len(ids) for ids in codec.encode(captions)]))
+    for module, mode in modes.items():
+        module.training = mode
+    return recorder.used
