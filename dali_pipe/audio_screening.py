@@ -15,6 +15,7 @@ _FOR_DALI = {
     "OGG": ("VORBIS",),
 }
 _UNKNOWN_LENGTH = 1 << 62
+_LOUDEST = 2.0**31  # floats may keep the scale of integers. Far above that, the spectrum overflows
 
 
 def looks_like_audio(data: Bytes) -> bool:
@@ -51,7 +52,7 @@ def decode_with_soundfile(data: Bytes, max_samples: int) -> tuple[np.ndarray, in
             sound = clip.read(dtype="float32", always_2d=True)
         except soundfile.SoundFileError as error:
             raise Unusable(f"damaged or cut short: {error}") from error
-        if not len(sound) or not np.isfinite(sound).all():
+        if not len(sound) or not np.abs(sound).max() <= _LOUDEST:
             raise Unusable("damaged or cut short")
         return sound.mean(axis=1), clip.samplerate
 

@@ -145,6 +145,7 @@ class Loader:
             if process:
                 process.stop()
             decoders.shutdown(cancel_futures=True)
+            memory.release_host_memory()
         if rescued:
             log.warning(f"{len(rescued):,} sample(s) were decoded without DALI, such as {': '.join(rescued[0])}")
 

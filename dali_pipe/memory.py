@@ -1,5 +1,6 @@
 """How much memory a loader may hold. Imports neither DALI nor torch."""
 
+import ctypes
 from collections.abc import Iterator
 
 import numpy as np
@@ -24,6 +25,11 @@ def device_bytes(transform: Transform, batch_size: int, prefetch: int, normalize
     # One more is on its way to the consumer. Each decoder has DALI's output, torch's copy, and the parts joined.
     batches = waiting_batches(transform, batch_size, prefetch, normalize) + 1 + 2 * DECODERS
     return int(batches * batch + DECODERS * _GROWTH * transform.working_bytes(batch_size) + threads * _THREAD_BYTES)
+
+
+def release_host_memory() -> None:
+    """glibc keeps what a thread frees for that thread's arena, and each pass over the data has new threads."""
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 def parts(sizes: np.ndarray) -> Iterator[np.ndarray]:

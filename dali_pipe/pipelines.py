@@ -86,6 +86,13 @@ def _failing(attempt: Callable[[np.ndarray], object], suspects: np.ndarray) -> l
     return culprits
 
 
+def _define_headers() -> Pipeline:
+    with (pipeline := Pipeline(_HEADERS_AT_ONCE, 1, None, prefetch_queue_depth=1)):
+        encoded = fn.external_source(name="encoded", dtype=types.UINT8, ndim=1, no_copy=True)
+        pipeline.set_outputs(fn.peek_image_shape(encoded))
+    return pipeline
+
+
 def _tensors(encoded: Sequence[Bytes]) -> list[TensorCPU]:
     return [TensorCPU(np.frombuffer(data, np.uint8)) for data in encoded]
 
@@ -99,7 +106,7 @@ class Pipelines:
 
     def __init__(self, transform: Transform, train: bool, define: Callable[[], Pipeline]) -> None:
         self._transform, self._train = transform, train
-        self._decoding, self._headers = _Renewed(define), _Renewed(self._define_headers)
+        self._decoding, self._headers = _Renewed(define), _Renewed(_define_headers)
 
     def run(self, inputs: Inputs) -> list[tuple[Any, ...]]:
         """DALI's outputs for one part of the batch after another. Raises `Rejected`."""
@@ -134,12 +141,6 @@ class Pipelines:
                 f"DALI cannot decode even a file that is known to be good, so the data is not at fault: {failure} "
                 "Run `daliclip doctor` on this machine."
             ) from failure
-
-    def _define_headers(self) -> Pipeline:
-        with (pipeline := Pipeline(_HEADERS_AT_ONCE, 1, None, prefetch_queue_depth=1)):
-            encoded = fn.external_source(name="encoded", dtype=types.UINT8, ndim=1, no_copy=True)
-            pipeline.set_outputs(fn.peek_image_shape(encoded))
-        return pipeline
 
     def _misread(self, tensors: list[TensorCPU], extents: np.ndarray) -> list[int]:
         """The rows whose header DALI cannot read, or reads otherwise than the screening did.

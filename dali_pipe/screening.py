@@ -41,7 +41,9 @@ def _usual_jpeg_size(data: Bytes) -> tuple[int, int] | None:
     if len(data) < _USUAL_JPEG.size or data[-1] != 0xD9 or data[-2] != 0xFF:
         return None
     fields = _USUAL_JPEG.unpack_from(data)
-    return fields[4:6] if fields[:4] == _USUAL_BEFORE and fields[6:] == _USUAL_AFTER and fields[4] and fields[5] else None
+    return (
+        fields[4:6] if fields[:4] == _USUAL_BEFORE and fields[6:] == _USUAL_AFTER and fields[4] and fields[5] else None
+    )
 
 
 def plain_size(data: Bytes) -> tuple[int, int] | None:

@@ -33,8 +33,10 @@ class Model:
         self._precision = Precision("fp32", device)
 
     def encode_text(self, texts: str | Sequence[str]) -> Tensor:
-        codec = self._codec
-        tokens = codec.encode([texts] if isinstance(texts, str) else list(texts))
+        codec, texts = self._codec, [texts] if isinstance(texts, str) else list(texts)
+        if not texts:
+            return self.encode_text("")[:0]
+        tokens = codec.encode(texts)
         chunks = (tokens[start : start + _BATCH] for start in range(0, len(tokens), _BATCH))
         return torch.cat(
             [
@@ -45,7 +47,7 @@ class Model:
 
     def encode_image(self, images: Media | Sequence[Media]) -> Tensor:
         """Each image is a path, a file's bytes or a Pillow image."""
-        return self._encode_media([images] if isinstance(images, Media) else images)
+        return self._encode_media([images] if isinstance(images, Media) else list(images))
 
     def encode_audio(self, clips: Media | Sequence[Media]) -> Tensor:
         """Each clip is a path or a file's bytes."""
@@ -54,13 +56,17 @@ class Model:
     def _encode_media(self, items: Sequence[Media]) -> Tensor:
         from dali_pipe.decoder import decode_screened
 
+        if not items:  # only the model knows how wide its embeddings are
+            return self._encode_media([self._transform.good_file()])[:0]
         parts, device = [], self._precision.device
         for start in range(0, len(items), _BATCH):
             chunk = items[start : start + _BATCH]
             try:
                 media = decode_screened(self._transform, [self._screen(item, False) for item in chunk], usable_cores())
-            except RuntimeError:
-                media = decode_screened(self._transform, [self._screen(item, True) for item in chunk], usable_cores())
+            except Unusable as reason:
+                for item in chunk:  # only to name it
+                    self._screen(item, True)
+                raise InputError(f"an input: {reason}") from reason
             media = (
                 {name: value.to(device) for name, value in media.items()}
                 if isinstance(media, dict)

@@ -1,4 +1,4 @@
-"""Counting and listing the samples that were replaced, and stopping when they are too many."""
+"""Counting and listing the samples that were replaced or rescued, and stopping when too many are bad."""
 
 import logging
 import math
@@ -13,24 +13,39 @@ _WINDOW = 100_000  # draws that the share looks back on, so that weeks of good d
 _REMEMBERED = 1_000_000
 
 
+def _count_rescues(run: Run, rescued: list[BadSample]) -> None:
+    before = int(run.counts["rescued_samples"])
+    run.counts["rescued_samples"] = total = before + len(rescued)
+    if rescued and (not before or len(str(total)) > len(str(before))):  # the first, the tenth, the hundredth...
+        log.warning(
+            f"DALI failed on {total:,} sample(s) so far that are usable, such as {rescued[0].file}: {rescued[0].key}. "
+            "They are decoded without it, which is slow; metrics.jsonl counts them as rescued_samples"
+        )
+
+
 class BadSamples(Callback):
     def on_start(self, run: Run) -> None:
         self._found: list[tuple[int, BadSample]] = []
+        self._rescued: list[BadSample] = []
         self._counted_until = run.step
         self._bad = self._drawn = 0.0
         listed = read_lines(run.folder / BAD_SAMPLES) if run.ranks.is_first else ()
         self._listed = {hash((line["file"], line["key"])) for line in listed}
         run.counts.setdefault("bad_samples", 0)
+        run.counts.setdefault("rescued_samples", 0)
 
     def on_step(self, run: Run) -> None:
         self._found += [(run.step, bad) for batch in run.batches for bad in batch.bad]
+        self._rescued += [sample for batch in run.batches for sample in batch.rescued]
         if run.is_logging:
             self.on_checkpoint(run)
 
     def on_checkpoint(self, run: Run) -> None:
-        found = sorted(item for items in run.ranks.gather(self._found) for item in items)
+        gathered = run.ranks.gather((self._found, self._rescued))
+        found = sorted(item for items, _ in gathered for item in items)
+        _count_rescues(run, [sample for _, samples in gathered for sample in samples])
         drawn = (run.step - self._counted_until) * (run.config.global_batch_size or 0)
-        self._found, self._counted_until = [], run.step
+        self._found, self._rescued, self._counted_until = [], [], run.step
         kept = math.exp(-drawn / _WINDOW)
         self._bad, self._drawn = self._bad * kept + len(found), self._drawn * kept + drawn
         if not found:
