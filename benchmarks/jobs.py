@@ -4,10 +4,12 @@ import contextlib
 import json
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -42,12 +44,15 @@ class Job:
             *self.options,
         ]
 
+    def command(self, run: str, launcher: Sequence[str] = (sys.executable,)) -> list[str]:
+        return [*launcher, "-m", "launch", "train", *self.arguments(run)]
+
     @contextlib.contextmanager
     def started(
         self, run: str, *options: str, launcher: Sequence[str] = (sys.executable,)
     ) -> Iterator[subprocess.Popen]:
         """Its output goes to `log(run)`. Whatever is left of it is killed on the way out."""
-        command = [*launcher, "-m", "launch", "train", *self.arguments(run), *options]
+        command = [*self.command(run, launcher), *options]
         with open(self.folder / f"{run}.log", "ab") as log:
             process = subprocess.Popen(command, stdout=log, stderr=log)
         try:
@@ -79,6 +84,13 @@ class Job:
 
     def loss_gap(self, first: str, second: str) -> float:
         return max(abs(a - b) for a, b in zip(self.metrics(first), self.metrics(second), strict=True))
+
+
+def run_drills(drills: dict[str, Callable[[Path], dict[str, Any]]]) -> None:
+    """Those that the command line names, or all."""
+    for name in sys.argv[1:] or drills:
+        with tempfile.TemporaryDirectory() as scratch:
+            print(name, json.dumps(drills[name](Path(scratch))), flush=True)
 
 
 def wait_until(

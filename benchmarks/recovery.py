@@ -4,14 +4,12 @@ The tests run short forms of the same functions.
 """
 
 import contextlib
-import json
 import os
 import random
 import signal
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -20,7 +18,7 @@ from typing import Any
 import numpy as np
 import soundfile
 
-from benchmarks.jobs import Job, kill_tree, wait_until
+from benchmarks.jobs import Job, kill_tree, run_drills, wait_until
 from benchmarks.photos import photo
 from trainer.run_folder import CHECKPOINTS
 
@@ -188,6 +186,4 @@ DRILLS: dict[str, Callable[[Path], dict[str, Any]]] = {
 }
 
 if __name__ == "__main__":
-    for drill in sys.argv[1:] or DRILLS:
-        with tempfile.TemporaryDirectory() as scratch:
-            print(drill, json.dumps(DRILLS[drill](Path(scratch))), flush=True)
+    run_drills(DRILLS)

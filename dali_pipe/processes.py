@@ -1,25 +1,58 @@
 """What child processes and thread pools need to know about this machine."""
 
+import contextlib
 import ctypes
 import math
 import os
 import signal
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 _PR_SET_PDEATHSIG = 1
 # glibc's variables, each with its number for mallopt and our value
 _MALLOC = {"MALLOC_TRIM_THRESHOLD_": (-1, 1 << 30), "MALLOC_MMAP_THRESHOLD_": (-3, 32 << 20)}
 
 
-def usable_cores() -> int:
-    """The cores that this process may run on, within its container's quota."""
-    cores = len(os.sched_getaffinity(0))
-    try:
+def usable_cores(sharing_mask: int = 1, sharing_quota: int = 1) -> int:
+    """This process's share of the cores that it may run on, within its share of its container's quota."""
+    cores = len(os.sched_getaffinity(0)) // sharing_mask
+    with contextlib.suppress(OSError, ValueError):
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return min(cores, math.ceil(int(quota) / int(period)))
-    except (OSError, ValueError):
-        return cores
+        cores = min(cores, math.ceil(int(quota) / int(period)) // sharing_quota)
+    return max(1, cores)
+
+
+def handle_stop_signals(handler: Callable[[int, Any], None]) -> dict[signal.Signals, Any]:
+    """Returns the handlers that it replaced. Under nohup, SIGHUP stays ignored."""
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    numbers = [number for number in STOP_SIGNALS if number != signal.SIGHUP or not under_nohup]
+    return {number: signal.signal(number, handler) for number in numbers}
+
+
+@contextlib.contextmanager
+def stop_signals_blocked() -> Iterator[None]:
+    """A child that is started inside is deaf to them from its first instruction."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+class AwakeClock:
+    """Seconds since it was made, less those in which the process was suspended. Read it at least once a second."""
+
+    def __init__(self) -> None:
+        self._seconds, self._read_at = 0.0, time.monotonic()
+
+    def seconds(self) -> float:
+        now = time.monotonic()
+        self._seconds += min(now - self._read_at, 1.0)
+        self._read_at = now
+        return self._seconds
 
 
 def die_with_parent(parent: int) -> None:

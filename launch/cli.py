@@ -1,11 +1,13 @@
 """The daliclip command."""
 
+import contextlib
 import importlib
 import importlib.metadata
 import io
+import os
 import sys
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from dali_pipe.errors import InputError
 from dali_pipe.processes import spare_page_faults
@@ -14,6 +16,8 @@ from launch.arguments import parse
 from launch.exits import exit_status, leave, leave_quietly_on_signals
 from launch.supervisor import supervise_if_needed
 from trainer.config import TrainConfig
+from trainer.logs import end_with_the_reader, outliving_the_console
+from trainer.place import noting_the_start
 
 
 class Command(NamedTuple):
@@ -61,16 +65,36 @@ def _dispatch(arguments: list[str]) -> int:
     chosen = parse(name, command.settings, rest, command.positional)
     if command.on_ranks and (status := supervise_if_needed(arguments, chosen)) is not None:
         return status
+    if name == "inspect" and chosen.jsonl and not chosen.sheet:  # the listing is all its work, as in `... | head`
+        end_with_the_reader()
     module, function = command.runner.split(":")
-    return getattr(importlib.import_module(f"launch.{module}"), function)(chosen, *passed_on) or 0
+    # Training has a watchdog of its own, which knows the steps.
+    with _watched(name, chosen) if command.on_ranks and name != "train" else contextlib.nullcontext():
+        return getattr(importlib.import_module(f"launch.{module}"), function)(chosen, *passed_on) or 0
+
+
+@contextlib.contextmanager
+def _watched(name: str, chosen: Any) -> Iterator[None]:
+    from trainer.ranks import join_ranks
+    from trainer.watchdog import Watchdog
+
+    timeout = getattr(chosen, "hang_timeout", TrainConfig.hang_timeout)
+    ranks = join_ranks(getattr(chosen, "device", "auto"), timeout)
+    with Watchdog(None, ranks.rank, ranks.size, timeout, ranks.store, ranks.device, f"in `daliclip {name}`"):
+        yield
 
 
 def run(arguments: Sequence[str]) -> int:
     """Run a command in this process, and return its exit status."""
-    return exit_status(lambda: _dispatch(list(arguments)))
+    with noting_the_start(), outliving_the_console():
+        return exit_status(lambda: _dispatch(list(arguments)))
 
 
 def main() -> None:
+    for stream in ("stdout", "stderr"):  # or the next file to be opened would take a closed stream's number
+        if getattr(sys, stream) is None:
+            setattr(sys, stream, open(os.devnull, "w"))  # noqa: SIM115
+            os.set_inheritable(getattr(sys, stream).fileno(), True)
     if isinstance(sys.stdout, io.TextIOWrapper):  # clusters often run in an ASCII locale
         sys.stdout.reconfigure(errors="backslashreplace")
     if sys.argv[1:2] == ["train"]:

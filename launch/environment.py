@@ -5,6 +5,9 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from dali_pipe.errors import InputError
+from trainer.place import whole_number
+
 
 class Task(NamedTuple):
     """One process that srun started, or the only one."""
@@ -25,27 +28,38 @@ def first_host(node_list: str) -> str:
 
 def _tasks_on_node(counts: str, node: int) -> int:
     """From a SLURM list such as 8(x3),4."""
-    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", counts)
-    return [int(tasks) for tasks, repeats in runs for _ in range(int(repeats or 1))][node]
+    for tasks, repeats in re.findall(r"(\d+)(?:\(x(\d+)\))?", counts):
+        node -= int(repeats or 1)
+        if node < 0:
+            return int(tasks)
+    raise InputError(f"the environment variable SLURM_STEP_TASKS_PER_NODE is {counts!r}, which leaves out this node")
 
 
 def current_task(environment: Mapping[str, str] = os.environ) -> Task:
     # A batch script has SLURM_PROCID too, but only srun's tasks have a step.
     if "SLURM_STEP_NUM_TASKS" not in environment:
         return Task()
-    cores, count = environment.get("SLURM_CPUS_PER_TASK"), int(environment["SLURM_STEP_NUM_TASKS"])
-    if count == 1:
-        return Task(cores=int(cores) if cores else None)
+
+    def number(name: str) -> int:
+        return whole_number(environment, f"SLURM_{name}", 0)
+
+    cores, count = number("CPUS_PER_TASK") or None, number("STEP_NUM_TASKS")
+    if count <= 1:
+        return Task(cores=cores)
+    needed = ["JOB_ID", "STEP_ID", "PROCID", "LOCALID", "NODEID", "STEP_TASKS_PER_NODE"]
+    needed += [] if environment.get("MASTER_ADDR") else ["STEP_NODELIST"]
+    if missing := [name for name in needed if not environment.get(f"SLURM_{name}")]:
+        raise InputError(f"the environment has SLURM_STEP_NUM_TASKS={count} but no SLURM_{missing[0]}, which srun sets")
     # Below the range that the kernel hands out, and different for jobs and steps that share a node.
-    port = 15000 + (int(environment["SLURM_JOB_ID"]) * 16 + int(environment["SLURM_STEP_ID"])) % 15000
+    port = 15000 + (number("JOB_ID") * 16 + number("STEP_ID")) % 15000
     return Task(
-        int(environment["SLURM_PROCID"]),
+        number("PROCID"),
         count,
-        int(environment["SLURM_LOCALID"]),
-        _tasks_on_node(environment["SLURM_STEP_TASKS_PER_NODE"], int(environment["SLURM_NODEID"])),
+        number("LOCALID"),
+        _tasks_on_node(environment["SLURM_STEP_TASKS_PER_NODE"], number("NODEID")),
         environment.get("MASTER_ADDR") or first_host(environment["SLURM_STEP_NODELIST"]),
-        int(environment.get("MASTER_PORT") or port),
-        int(cores) if cores else None,
+        whole_number(environment, "MASTER_PORT", port, 1, 65535),
+        cores,
     )
 
 

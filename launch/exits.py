@@ -5,6 +5,7 @@ import contextlib
 import os
 import signal
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Callable
@@ -12,9 +13,10 @@ from typing import Any, NoReturn
 
 from dali_pipe.errors import InputError, StorageError, is_out_of_memory
 from dali_pipe.hashing import digest
-from dali_pipe.processes import STOP_SIGNALS
-from trainer.logs import logging_to
-from trainer.outcome import CRASHED, NEEDS_ATTENTION, RUN_AGAIN, WRONG_INPUT, CannotContinue
+from dali_pipe.processes import STOP_SIGNALS, handle_stop_signals
+from trainer.logs import STANDARD_OUTPUT, ReaderLeft, logging_to
+from trainer.outcome import CRASHED, NEEDS_ATTENTION, RUN_AGAIN, WRONG_INPUT, CannotConnect, CannotContinue
+from trainer.place import read_place, whole_number
 
 _STATUS = {InputError: WRONG_INPUT, StorageError: RUN_AGAIN, CannotContinue: NEEDS_ATTENTION}
 _LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "Connection was likely closed")
@@ -26,9 +28,12 @@ def _ranks() -> Any:
 
 
 def _rank() -> int:
-    return int(
-        os.environ.get("RANK") or (os.environ.get("SLURM_STEP_NUM_TASKS") and os.environ.get("SLURM_PROCID")) or 0
-    )
+    try:
+        if "SLURM_STEP_NUM_TASKS" in os.environ and "RANK" not in os.environ:
+            return whole_number(os.environ, "SLURM_PROCID", 0)
+        return read_place().rank
+    except InputError:  # then this process has something of its own to say
+        return 0
 
 
 def say_once(message: str) -> None:
@@ -42,11 +47,16 @@ def say_once(message: str) -> None:
 def exit_status(command: Callable[[], int]) -> int:
     try:
         with logging_to(None, _rank()):
-            return command()
+            status = command()
+        sys.stdout.flush()  # a result that cannot be written is a failure
+        return status
     except (InputError, StorageError, CannotContinue) as error:
         say_once(f"error: {error}")
-        return _STATUS[type(error)]
-    except BrokenPipeError:  # as in `daliclip inspect --jsonl | head`
+        return next(status for kind, status in _STATUS.items() if isinstance(error, kind))
+    except CannotConnect as error:  # any rank may be the only one that knows
+        print(f"error: {error}", file=sys.stderr, flush=True)
+        return CRASHED
+    except ReaderLeft:
         return 0
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
@@ -58,14 +68,15 @@ def _unexpected(error: Exception) -> int:
     text, ranks = str(error), _ranks()
     if is_out_of_memory(error):
         say_once(
-            "error: out of memory. Lower --batch-size (with --global-batch-size fixed, the result stays the same), "
-            "or try --batch-size auto, --activation-checkpointing or --fsdp."
+            "error: out of memory. Lower --batch-size, or try --batch-size auto, --activation-checkpointing or --fsdp. "
+            "With --global-batch-size fixed, a lower --batch-size changes the result only under batch norm, mixup "
+            "and the perturbation loss."
         )
         return WRONG_INPUT
     if any(sign in text for sign in _LOST_PEER) and isinstance(error, RuntimeError):
         time.sleep(2)  # the rank that failed first has the real story
         print(f"error: rank {_rank()} lost contact with another rank", file=sys.stderr)
-    elif isinstance(error, OSError) and error.strerror and not ranks:
+    elif isinstance(error, OSError) and error.strerror and (not ranks or error.filename == STANDARD_OUTPUT):
         print(f"error: {error.filename or 'a file'}: {error.strerror}", file=sys.stderr)
         return WRONG_INPUT
     else:
@@ -78,8 +89,27 @@ def _unexpected(error: Exception) -> int:
 
 def leave_quietly_on_signals() -> None:
     """Before the loop takes these signals over there is nothing to save."""
-    for number in STOP_SIGNALS:
-        signal.signal(number, lambda *_: os._exit(RUN_AGAIN))
+
+    def leave_unsaved(number: int, frame: object) -> None:
+        only_once.acquire()
+        if _rank() == 0 and os.getpid() == process:
+            with contextlib.suppress(OSError):
+                os.write(2, f"received {signal.Signals(number).name} while starting; nothing to save\n".encode())
+        os._exit(RUN_AGAIN)
+
+    def listen() -> None:
+        # Python runs handlers on the main thread, which may be in a collective or a read that never returns.
+        while number := os.read(heard, 1)[0]:
+            if signal.getsignal(number) is leave_unsaved:
+                leave_unsaved(number, None)
+
+    only_once, process = threading.RLock(), os.getpid()
+    heard, told = os.pipe()
+    os.set_blocking(told, False)
+    handle_stop_signals(leave_unsaved)
+    signal.set_wakeup_fd(told, warn_on_full_buffer=False)
+    os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))  # a worker's signals are its own
+    threading.Thread(target=listen, daemon=True).start()
 
 
 def leave(status: int) -> NoReturn:

@@ -4,6 +4,7 @@ torchrun would do, but it takes a saved stop for a failure, and kills ranks 30 s
 """
 
 import functools
+import logging
 import os
 import signal
 import socket
@@ -14,20 +15,21 @@ from pathlib import Path
 from typing import Any
 
 from dali_pipe.errors import InputError
-from dali_pipe.processes import STOP_SIGNALS, die_with_parent
+from dali_pipe.processes import STOP_SIGNALS, AwakeClock, die_with_parent, handle_stop_signals
 from launch.environment import Task, current_task, rank_variables
 from trainer.outcome import CRASHED, DONE, NEEDS_ATTENTION, RUN_AGAIN, WRONG_INPUT
+from trainer.place import SUPERVISED, is_supervised, read_place, whole_number
 from trainer.run_folder import read_status
 
+log = logging.getLogger("daliclip")
 _ORDERLY = (WRONG_INPUT, NEEDS_ATTENTION, RUN_AGAIN)
 _GRACE_SECONDS = 20
 
 
 def supervise_if_needed(arguments: list[str], settings: Any) -> int | None:
     """The job's exit status, or None if this process is itself a rank and should get to work."""
-    os.environ.setdefault("DALICLIP_STARTED", str(time.time()))
     children, restarts = settings.nproc or 1, getattr(settings, "max_restarts", 0)
-    if "DALICLIP_SUPERVISED" in os.environ:
+    if is_supervised():
         return None
     if "LOCAL_RANK" in os.environ:
         if children > 1 or restarts:
@@ -35,16 +37,24 @@ def supervise_if_needed(arguments: list[str], settings: Any) -> int | None:
         return RUN_AGAIN if _was_stopped_before_restart(settings) else None
     task = current_task()
     if arguments[0] == "doctor" and not settings.nproc and task.total == 1:
-        children = len(list(Path("/proc/driver/nvidia/gpus").glob("*"))) or 2
+        import torch
+
+        children = torch.cuda.device_count() or 2
     if children == 1 and not restarts:
         os.environ.update(rank_variables(task, 0, 1, task.port or 0) if task != Task() else {})
+        read_place()  # refuses wrong variables before torch is imported
         return None
+    if task.total == 1 and os.environ.get("WORLD_SIZE", "1") not in ("", "1"):
+        log.warning(
+            f"WORLD_SIZE={os.environ['WORLD_SIZE']} is ignored: with --nproc or --max-restarts this node trains alone. "
+            "Several nodes need torchrun or srun."
+        )
     return _Supervisor(arguments, task, children).run(restarts)
 
 
 def _was_stopped_before_restart(settings: Any) -> bool:
     """torchrun restarts ranks that exit 75. They should not undo the stop."""
-    if not int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) or not getattr(settings, "output", None):
+    if not whole_number(os.environ, "TORCHELASTIC_RESTART_COUNT", 0) or not getattr(settings, "output", None):
         return False
     status = read_status(Path(settings.output))
     is_recent = time.time() - status.get("time", 0) < 300
@@ -65,7 +75,8 @@ class _Supervisor:
         self._signalled = False
 
     def run(self, restarts: int) -> int:
-        previous = {number: signal.signal(number, self._pass_on) for number in STOP_SIGNALS}
+        previous = handle_stop_signals(self._pass_on)
+        previous[signal.SIGTSTP] = signal.signal(signal.SIGTSTP, self._suspend)
         try:
             for attempt in range(1, restarts + 2):
                 status = self._attempt()
@@ -80,13 +91,23 @@ class _Supervisor:
     def _pass_on(self, number: int, frame: object) -> None:
         impatient = self._signalled and number == signal.SIGINT
         self._signalled = True
+        self._send(signal.SIGKILL if impatient else number)
+        self._send(signal.SIGCONT)  # a stopped rank could not obey
+
+    def _suspend(self, number: int, frame: object) -> None:
+        """Ctrl-Z reaches only this process."""
+        self._send(signal.SIGSTOP)
+        os.kill(os.getpid(), signal.SIGSTOP)
+        self._send(signal.SIGCONT)
+
+    def _send(self, number: int) -> None:
         for child in self._children:
-            child.send_signal(signal.SIGKILL if impatient else number)
+            child.send_signal(number)
 
     def _attempt(self) -> int:
         port, self._children = self._task.port or _free_port(), []
         for child in range(self._count):
-            variables = rank_variables(self._task, child, self._count, port) | {"DALICLIP_SUPERVISED": "1"}
+            variables = rank_variables(self._task, child, self._count, port) | {SUPERVISED: "1"}
             # In sessions of their own, so that Ctrl-C reaches each rank once, through this process.
             bind = functools.partial(die_with_parent, os.getpid())
             self._children.append(
@@ -115,13 +136,13 @@ class _Supervisor:
 
     def _wait(self) -> list[int | None]:
         """Until all ranks are done, one has crashed, or one has left in good order and the rest do not follow."""
-        deadline = None
+        deadline, clock = None, AwakeClock()
         while True:
             statuses = [child.poll() for child in self._children]
             crashed = any(status not in (None, DONE, *_ORDERLY) for status in statuses)
-            if None not in statuses or crashed or (deadline and time.monotonic() > deadline):
+            if None not in statuses or crashed or (deadline and clock.seconds() > deadline):
                 return statuses
             if deadline is None and any(statuses):
                 # Ranks leave only once the checkpoint is on disk, so whoever remains has nothing to save.
-                deadline = time.monotonic() + _GRACE_SECONDS
+                deadline = clock.seconds() + _GRACE_SECONDS
             time.sleep(0.05)

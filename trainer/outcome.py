@@ -18,3 +18,7 @@ class Outcome:
 
 class CannotContinue(Exception):
     """Nothing is wrong with the input, but somebody has to act. The message says how."""
+
+
+class CannotConnect(Exception):
+    """The ranks did not all find each other. Another try may work, so the exit status is that of a crash."""

@@ -16,12 +16,17 @@ from typing import Any
 
 from dali_pipe.errors import InputError
 from dali_pipe.storage import atomic_write
+from trainer.activity import HOUSEKEEPING
 
 CHECKPOINTS = "checkpoints"
 METRICS = "metrics.jsonl"
 VALIDATION = "validation.jsonl"
 BAD_SAMPLES = "bad_samples.jsonl"
 STATUS = "status.json"
+LOG = "train.log"
+STARTS = "starts.jsonl"
+RESOLVED = "resolved.yaml"
+STALLS = "stalls"
 _LOCK = "lock"
 BEAT_SECONDS = 3.0
 LEASE_SECONDS = 20.0
@@ -87,21 +92,33 @@ class RunLock:
         is_ours = (run / _LOCK).exists() or checkpoint_folders(run)
         if not is_ours and (taken := [name for name in (METRICS, VALIDATION, STATUS) if (run / name).exists()]):
             raise InputError(f"--output {run}: is not a run folder, and a run would overwrite its {taken[0]}")
+        self._take()
+        while not os.fstat(self._file.fileno()).st_nlink:  # its holder has withdrawn, and removed the file
+            self._file.close()
+            self._take()
+        self.was_finished = read_status(run).get("state") == "finished"
+        self._made = [run / name for name in (STATUS, RESOLVED, LOG, STARTS) if not (run / name).exists()] + self._made
+        self._contents = {path: path.read_bytes() for path in (run / STATUS, run / RESOLVED) if path.exists()}
+        self._lengths = {path: path.stat().st_size for path in (run / LOG, run / STARTS) if path.exists()}
+        self.status: dict[str, Any] = {"state": "running", "host": socket.gethostname(), "pid": os.getpid()}
+        self._released = threading.Event()
+        self._write()
+        self._heart = threading.Thread(target=self._beat, name=f"{HOUSEKEEPING} heartbeat", daemon=True)
+        self._heart.start()
+
+    def _take(self) -> None:
+        path = self._run / _LOCK
         try:
-            run.mkdir(parents=True, exist_ok=True)
-            self._file = open(run / _LOCK, "a+b")  # noqa: SIM115 (held until release)
+            self._made = [made for made in (path, *path.parents) if not made.exists()]
+            self._run.mkdir(parents=True, exist_ok=True)
+            self._file = open(path, "a+b")  # noqa: SIM115 (held until release)
         except OSError as error:
-            raise InputError(f"--output {run}: cannot be written: {error.strerror}") from error
+            raise InputError(f"--output {self._run}: cannot be written: {error.strerror}") from error
         try:
             self._wait_for_others()
         except InputError:
             self._file.close()
             raise
-        self.status: dict[str, Any] = {"state": "running", "host": socket.gethostname(), "pid": os.getpid()}
-        self._released = threading.Event()
-        self._write()
-        self._heart = threading.Thread(target=self._beat, daemon=True)
-        self._heart.start()
 
     def _wait_for_others(self) -> None:
         patience = time.monotonic() + 3  # a killed job takes a moment to go
@@ -138,3 +155,20 @@ class RunLock:
         self.status |= {"state": state, "message": message}
         self._write()
         self._file.close()
+
+    def withdraw(self) -> None:
+        """Release, and leave no trace of a command that did nothing."""
+        self._released.set()
+        self._heart.join()
+        with contextlib.suppress(OSError), self._file:
+            for path, content in self._contents.items():
+                if path.read_bytes() != content:
+                    with atomic_write(path) as file:
+                        file.write(content)
+            for path, length in self._lengths.items():
+                os.truncate(path, length)
+            for path in self._made:
+                if path.is_dir():
+                    path.rmdir()  # fails if anything else has been put there
+                else:
+                    path.unlink(missing_ok=True)

@@ -14,30 +14,48 @@ from trainer.assembly import assemble
 from trainer.callbacks import standard_callbacks
 from trainer.config import TrainConfig
 from trainer.garbage import making_lasting_objects
-from trainer.logs import logging_to
+from trainer.logs import logging_to, outliving_the_console
 from trainer.loop import run_loop
 from trainer.outcome import DONE, RUN_AGAIN, Outcome
+from trainer.place import is_supervised, noting_the_start, read_place
 from trainer.provenance import record_provenance
-from trainer.ranks import join_ranks
+from trainer.ranks import Ranks, join_ranks
 from trainer.run import Callback, Run
+from trainer.seats import describe_seats
+from trainer.watchdog import Watchdog
 
 log = logging.getLogger("daliclip")
 
 
 def train(config: TrainConfig, callbacks: Sequence[Callback] = ()) -> Outcome:
     """Train, or resume, in this process. Under torchrun every rank calls this. Raises `InputError`."""
-    ranks = join_ranks(config.device)
-    if (config.nproc or 1) > ranks.size:
-        raise InputError("nproc has no effect from Python: start this script with torchrun, or use `daliclip train`")
+    with noting_the_start(), outliving_the_console(), logging_to(None, read_place().rank):
+        ranks = join_ranks(config.device, config.hang_timeout)
+        if (config.nproc or 1) > ranks.size:
+            raise InputError(
+                "nproc has no effect from Python: start this script with torchrun, or use `daliclip train`"
+            )
+        if config.max_restarts and not is_supervised():
+            log.warning("max_restarts has no effect from Python: give it to torchrun, or use `daliclip train`")
+        watchdog = Watchdog(Path(config.output), ranks.rank, ranks.size, config.hang_timeout, ranks.store, ranks.device)
+        with watchdog:
+            return _train_in_folder(config, callbacks, ranks, watchdog)
+
+
+def _train_in_folder(config: TrainConfig, callbacks: Sequence[Callback], ranks: Ranks, watchdog: Watchdog) -> Outcome:
     folder = Path(config.output)
     held: list[run_folder.RunLock] = []
     ranks.on_first(lambda: held.append(run_folder.RunLock(folder)))
-    ending = "failed", ""
+    ending: tuple[str, str] | None = "failed", ""
+    first_step = None
     try:
-        with logging_to(folder / "train.log", ranks.rank):
+        with logging_to(folder / run_folder.LOG, ranks.rank):
             with making_lasting_objects():
                 run = assemble(config, ranks)
                 run.callbacks = standard_callbacks(run, callbacks)
+            run.watchdog, first_step = watchdog, run.step
+            # On GPUs the console has had this since before the ranks connected.
+            log.info(describe_seats(ranks.seats), extra={"file_only": ranks.size == 1 or ranks.device.type == "cuda"})
             if held:
                 run.status = held[0].status
                 _prepare_folder(run)
@@ -49,22 +67,30 @@ def train(config: TrainConfig, callbacks: Sequence[Callback] = ()) -> Outcome:
             log.info(outcome.message, extra={"file_only": outcome.status not in (DONE, RUN_AGAIN)})
             ending = {DONE: "finished", RUN_AGAIN: "stopped"}.get(outcome.status, "failed"), outcome.message
             return outcome
-    except Exception as error:
-        ending = "failed", str(error)
+    except BaseException as error:
+        is_refused = first_step is None and isinstance(error, InputError)
+        is_still_finished = held and held[0].was_finished and (first_step is None or run.step == first_step)
+        ending = None if is_refused or is_still_finished else ("failed", str(error))
         raise
     finally:
         gc.unfreeze()
         for lock in held:
-            lock.release(*ending)
+            if ending:
+                lock.release(*ending)
+            else:
+                lock.withdraw()
 
 
 def _prepare_folder(run: Run) -> None:
     """Take back whatever was written after the checkpoint that the run starts from."""
-    for name in (run_folder.METRICS, run_folder.VALIDATION, run_folder.BAD_SAMPLES):
-        run_folder.forget_after(run.folder / name, run.step)
+    # Without a checkpoint of its own, the run may start from other weights than those that were scored at this step.
+    is_resumed = run.step in run_folder.checkpoint_folders(run.folder)
+    run_folder.forget_after(run.folder / run_folder.VALIDATION, run.step if is_resumed else run.step - 1)
+    for name in (run_folder.METRICS, run_folder.BAD_SAMPLES):
+        run_folder.forget_after(run.folder / name, run.step or -1)
     for leftover in (run.folder / run_folder.CHECKPOINTS).glob("partial-*"):
         shutil.rmtree(leftover, ignore_errors=True)
-    shutil.rmtree(run.folder / "stalls", ignore_errors=True)
+    shutil.rmtree(run.folder / run_folder.STALLS, ignore_errors=True)
     run.status |= {
         "step": run.step,
         "steps": run.steps,

@@ -1,89 +1,137 @@
-"""Ending a job that has stopped moving, and saying which rank is to blame."""
+"""Ending a job that has stopped moving."""
 
 import contextlib
 import faulthandler
-import json
 import logging
 import os
-import socket
+import subprocess
 import sys
 import threading
-import time
 import traceback
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
+import torch
+
+from dali_pipe.processes import AwakeClock, stop_signals_blocked
+from trainer import sentinel
+from trainer.activity import HOUSEKEEPING, Activity
 from trainer.outcome import CRASHED
+from trainer.run_folder import STALLS
+from trainer.stalls import GATHER_SECONDS, Stalls, is_waiting
 
 log = logging.getLogger("daliclip")
-_GATHER_SECONDS = 3.0
-_WAITING_IN = ("torch/distributed/", "torch/autograd/graph.py", "torch/nn/parallel/", "torch/cuda/")
+_TICK_SECONDS = 0.5
+_LOOKS_PER_TIMEOUT = 8
+_COMPILERS = ("torch/_dynamo/convert_frame.py", "torch/_inductor/compile_fx.py", "triton/compiler/")
 
 
 class Watchdog:
-    """A stalled rank may be beyond collectives, so ranks report through files in the run folder."""
+    """Progress is a call of `progress`. Before the first, and while a compiler runs, it is any work on any rank.
 
-    def __init__(self, run: Path, rank: int, size: int, timeout: float) -> None:
-        self._folder, self._rank, self._size, self._timeout = run / "stalls", rank, size, timeout
-        self._place = (0, "starting")
-        self._last = time.monotonic()
-        self._done = threading.Event()
+    It watches the thread that enters it, and may be entered again inside.
+    """
+
+    def __init__(
+        self,
+        run: Path | None,
+        rank: int,
+        size: int,
+        timeout: float,
+        store: Any = None,
+        device: torch.device | None = None,
+        doing: str = "starting",
+    ) -> None:
+        self._folder, self._rank, self._size, self._timeout = run and run / STALLS, rank, size, timeout
+        self._store, self._device = store, device or torch.device("cpu")
+        self._place: tuple[int | None, str] = (None, doing)
+        self._silent_since = self._now = 0.0
+        self._positions: set[tuple[object, int]] = set()  # of the watched thread, since the last look for work
+        self._depth = 0
 
     def progress(self, step: int, doing: str) -> None:
-        self._place, self._last = (step, doing), time.monotonic()
+        self._place, self._silent_since = (step, doing), self._now
 
     def __enter__(self) -> None:
-        self._file(self._rank).unlink(missing_ok=True)
-        self._watched, self._last = threading.get_ident(), time.monotonic()
-        self._thread = threading.Thread(target=self._watch, daemon=True)
+        self._depth += 1
+        if self._depth > 1:
+            return
+        self._watched, self._done = threading.get_ident(), threading.Event()
+        self._silent_since = self._now = 0.0
+        self._stalls = Stalls(self._folder, self._rank, self._size)
+        faulthandler.register(sentinel.DUMP_STACKS, file=2)
+        arguments = map(str, (os.getpid(), self._rank, self._timeout + 4 * GATHER_SECONDS))
+        with stop_signals_blocked():
+            self._sentinel = subprocess.Popen(
+                [sys.executable, "-I", "-S", sentinel.__file__, *arguments], stdin=subprocess.PIPE, bufsize=0
+            )
+        self._thread = threading.Thread(target=self._watch, name=f"{HOUSEKEEPING} watchdog", daemon=True)
         self._thread.start()
+        # In a thread of its own, because the store does not answer while rank 0 is frozen.
+        threading.Thread(
+            target=self._look_for_work, args=(Activity(), self._done), name=f"{HOUSEKEEPING} activity", daemon=True
+        ).start()
 
     def __exit__(self, *error: object) -> None:
+        self._depth -= 1
+        if self._depth:
+            return
         self._done.set()
         self._thread.join()
-        faulthandler.cancel_dump_traceback_later()
+        with self._sentinel:
+            self._sentinel.kill()
+        faulthandler.unregister(sentinel.DUMP_STACKS)
 
-    def _file(self, rank: int) -> Path:
-        return self._folder / f"rank-{rank}.json"
+    def _frame(self) -> FrameType:
+        return sys._current_frames()[self._watched]
+
+    def _position(self) -> tuple[object, int]:
+        frame = self._frame()
+        return frame.f_code, frame.f_lasti
+
+    def _is_waiting(self) -> bool:
+        return self._size > 1 and is_waiting(self._frame(), self._device)
 
     def _watch(self) -> None:
-        while not self._done.wait(0.5):
-            # If stuck native code holds the interpreter lock, this thread stops too, and faulthandler's takes over.
-            faulthandler.dump_traceback_later(self._timeout + 4 * _GATHER_SECONDS, exit=True, file=2)
-            silence = time.monotonic() - self._last
+        assert self._sentinel.stdin
+        beats, clock = self._sentinel.stdin.fileno(), AwakeClock()
+        os.set_blocking(beats, False)
+        while not self._done.wait(_TICK_SECONDS):
+            with contextlib.suppress(OSError):
+                os.write(beats, sentinel.BEAT_WHILE_BUSY_COUNTS if self._place[0] is None else sentinel.BEAT)
+            self._positions.add(self._position())
+            self._now = clock.seconds()
+            silence = self._now - self._silent_since
             # The first rank to time out leaves its report, which prompts the others for theirs.
-            if silence > self._timeout or (silence > self._timeout / 2 and any(self._folder.glob("rank-*.json"))):
-                self._report()
+            if silence > self._timeout or (silence > self._timeout / 2 and self._stalls.reported()):
+                if verdict := self._stalls.report(self._frame(), *self._place, self._is_waiting()):
+                    log.error(f"no progress for {self._timeout:g} s (--hang-timeout)\n{verdict}")
                 os._exit(CRASHED)
 
-    def _report(self) -> None:
-        stack = traceback.extract_stack(sys._current_frames()[self._watched])
-        own = {
-            "host": socket.gethostname(),
-            "place": self._place,
-            "stack": "".join(traceback.format_list(stack[-12:])),
-            "waits": self._size > 1 and any(place in stack[-1].filename for place in _WAITING_IN),
-        }
-        reports: dict[int, dict[str, Any]] = {self._rank: own}
-        with contextlib.suppress(OSError):
-            self._folder.mkdir(exist_ok=True)
-            self._file(self._rank).write_text(json.dumps(own))
-        time.sleep(_GATHER_SECONDS if self._size > 1 else 0)
-        for rank in range(self._size):
-            with contextlib.suppress(OSError, ValueError):
-                reports[rank] = json.loads(self._file(rank).read_text())
-        if self._rank != min(reports):
-            time.sleep(_GATHER_SECONDS)  # leaving first could get the speaker killed
-            return
-        silent = [rank for rank in range(self._size) if rank not in reports]
-        lines = [f"rank {rank} does not answer: it is dead, frozen or cut off" for rank in silent[:16]]
-        stuck = [rank for rank, report in reports.items() if not report["waits"]]
-        for rank in (stuck if stuck or silent else sorted(reports, key=lambda rank: reports[rank]["place"][0]))[:4]:
-            step, doing = reports[rank]["place"]
-            lines.append(
-                f"rank {rank} on {reports[rank]['host']} is stuck {doing} at step {step}:\n{reports[rank]['stack']}"
+    def _look_for_work(self, activity: Activity, done: threading.Event) -> None:
+        interval, known = max(self._timeout / _LOOKS_PER_TIMEOUT, _TICK_SECONDS / 2), 0
+        while not done.wait(min(interval, threading.TIMEOUT_MAX)):
+            positions, self._positions = self._positions, set()
+            if self._place[0] is not None and self._now - self._silent_since < interval:
+                continue
+            work = activity.since_last_asked()
+            works = (self._place[0] is None or _is_compiling()) and (
+                # CUDA spins while it waits, so a rank that stays in one waiting call is not computing.
+                work.moved_bytes or (work.computed and (len(positions) > 1 or not self._is_waiting()))
             )
-        log.error(
-            f"no progress for {self._timeout:g} s (--hang-timeout); all stacks are in {self._folder}\n"
-            + "\n".join(lines)
-        )
+            if works:
+                self._silent_since = self._now
+            if self._store is not None:
+                try:
+                    total = self._store.add("work", int(works))
+                except RuntimeError:  # rank 0 has left, and the watched thread will hear of it
+                    return
+                if total != known:
+                    known, self._silent_since = total, self._now
+
+
+def _is_compiling() -> bool:
+    """On any thread: autograd's compiles the backward pass."""
+    frames = (frame for innermost in sys._current_frames().values() for frame, _ in traceback.walk_stack(innermost))
+    return any(place in frame.f_code.co_filename for frame in frames for place in _COMPILERS)

@@ -1,5 +1,12 @@
 #!/bin/bash
-# Train on all GPUs of this node: one_node.sh <train arguments>
+# Train on the GPUs in CUDA_VISIBLE_DEVICES, or on all of this node's: one_node.sh <train arguments>
 # NPROC sets the number of ranks, and RESTARTS how often to carry on after a crash.
 set -euo pipefail
-exec daliclip train "$@" --nproc "${NPROC:-$(nvidia-smi --list-gpus | wc -l)}" --max-restarts "${RESTARTS:-3}"
+count_gpus() {
+    if [[ -v CUDA_VISIBLE_DEVICES ]]; then
+        tr , '\n' <<< "$CUDA_VISIBLE_DEVICES" | sed '/^ *-/,$d' | grep -c '[^ ]' || true  # CUDA stops at a negative number
+    else
+        nvidia-smi --list-gpus | wc -l
+    fi
+}
+exec daliclip train "$@" --nproc "${NPROC:-$(count_gpus)}" --max-restarts "${RESTARTS:-3}"

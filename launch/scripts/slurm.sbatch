@@ -1,6 +1,8 @@
 #!/bin/bash
 # sbatch slurm.sbatch RUN <other train arguments>
 # A template to edit. `daliclip submit` writes such a script for you.
+# Keep the tasks and the GPUs of a node equal in number. Do not use --gpus-per-task or --gpu-bind: where SLURM's cgroups
+# hide the other tasks' GPUs, NCCL cannot connect them.
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=8
 #SBATCH --gpus-per-node=8

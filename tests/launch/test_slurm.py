@@ -88,11 +88,11 @@ def test_a_task_that_sees_one_gpu_uses_it(monkeypatch):
     import torch
 
     from dali_pipe import InputError
-    from trainer.ranks import _choose_device
+    from trainer.seats import choose_device
 
     for name, answer in (("is_available", True), ("device_count", 1), ("set_device", None)):
         monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
     with pytest.raises(InputError, match="8 processes on this node need as many GPUs"):
-        _choose_device("auto", 5, 8)
+        choose_device("auto", 5, 8)
     monkeypatch.setenv("DALICLIP_OWN_GPU", "1")
-    assert _choose_device("auto", 5, 8) == torch.device("cuda", 0)
+    assert choose_device("auto", 5, 8) == torch.device("cuda", 0)
