@@ -41,7 +41,9 @@ class Activity:
 
     def __init__(self) -> None:
         self._before = {int(thread.name): _counts(thread) for thread in _threads("self")}
-        self._ignored = self._before.keys() - {thread.native_id for thread in threading.enumerate()}
+        # After a fork, `threading` still has the parent's number for this thread.
+        in_python = {threading.get_native_id(), *(thread.native_id for thread in threading.enumerate())}
+        self._ignored = self._before.keys() - in_python
         self._asked_at = time.monotonic()
 
     def since_last_asked(self) -> Work:

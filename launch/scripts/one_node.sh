@@ -9,4 +9,8 @@ count_gpus() {
         nvidia-smi --list-gpus | wc -l
     fi
 }
-exec daliclip train "$@" --nproc "${NPROC:-$(count_gpus)}" --max-restarts "${RESTARTS:-3}"
+if [[ -z ${NPROC:-} ]]; then
+    gpus=$(count_gpus)
+    NPROC=$((gpus > 0 ? gpus : 1))
+fi
+exec daliclip train "$@" --nproc "$NPROC" --max-restarts "${RESTARTS:-3}"
