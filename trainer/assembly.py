@@ -2,37 +2,42 @@
 
 import dataclasses
 import logging
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from dali_pipe.errors import InputError
 from trainer import layout
-from trainer.checkpoint import Checkpoint, find_checkpoint, latest_checkpoint
+from trainer.cautions import cautions, micro_batch_effects
+from trainer.checkpoint import Checkpoint
 from trainer.config import AugmentationSettings, TrainConfig
 from trainer.data import TrainData
+from trainer.forking import starting_point, with_origin
 from trainer.models.encoder import Encoder
 from trainer.models.float8 import use_float8
-from trainer.models.registry import Blueprint, absolute_model_name, base_of, family_of, resolve_model
+from trainer.models.image_size import check_image_passes, check_patch_fits
+from trainer.models.registry import Blueprint, absolute_model_name, family_of, resolve_model
 from trainer.models.sync_norm import synchronise_batch_norm
 from trainer.precision import Precision
 from trainer.ranks import Ranks
 from trainer.rehearsal import largest_batch, rehearse
-from trainer.resume import check_resumable
+from trainer.resume import check_classes, check_resumable, check_same_kind, describe_regrouping
+from trainer.resumed_model import resumed_blueprint
 from trainer.run import Run
 from trainer.schedules import Schedule
 from trainer.setting import flag
 from trainer.step import Stepper
 from trainer.tasks import TASKS
+from trainer.tasks.task import Task
 
 log = logging.getLogger("daliclip")
 
 
 def assemble(config: TrainConfig, ranks: Ranks) -> Run:
-    own = ranks.on_first(lambda: latest_checkpoint(Path(config.output), for_training=True))
-    is_fork = own is None and config.resume_from is not None
-    checkpoint = ranks.on_first(lambda: find_checkpoint(Path(config.resume_from or ""), True)) if is_fork else own
+    asked = config
+    checkpoint, is_fork = ranks.on_first(lambda: starting_point(asked))
+    if checkpoint:
+        check_same_kind(config, checkpoint)
     saved = checkpoint.state["config"] if checkpoint else None
 
     blueprint = _blueprint(config, checkpoint, ranks)
@@ -41,7 +46,13 @@ def assemble(config: TrainConfig, ranks: Ranks) -> Run:
     torch.manual_seed(config.seed)
     encoder = _encoder(config, blueprint, ranks.device, is_new=checkpoint is None)
     kind = TASKS[config.task]
-    facts = checkpoint.state["facts"] if checkpoint else ranks.on_first(lambda: kind.learn_facts(config, data))
+    # Another --freeze-after-epochs counts passes over the data as it is now.
+    keeps_facts = saved and saved["freeze_after_epochs"] == config.freeze_after_epochs
+    facts = (
+        checkpoint.state["facts"]
+        if checkpoint and keeps_facts
+        else ranks.on_first(lambda: kind.learn_facts(asked, data))
+    )
     precision = Precision(config.precision, ranks.device).set_up_process()
 
     defaults = kind.defaults(config, encoder)
@@ -53,18 +64,17 @@ def assemble(config: TrainConfig, ranks: Ranks) -> Run:
         lr=config.lr or defaults.lr,
         weight_decay=decay if config.weight_decay is None else config.weight_decay,
     )
+    if checkpoint and not config.resume_from:
+        config = with_origin(config, checkpoint)
     task = kind(config, encoder, ranks, facts).to(ranks.device).train()
     if not checkpoint:
         task.initialise()
     fitting = largest_batch(task, tokenizer, precision, config.prefetch + 4) if config.batch_size == "auto" else None
+    if fitting and saved and micro_batch_effects(task):
+        fitting = min(fitting, saved["batch_size"])
     config = task.config = data.config = _settle_sizes(config, ranks, data.size, saved, fitting)
     assert config.steps
-    if task.couples_samples and 0 < data.size < (config.global_batch_size or 0):
-        log.warning(
-            f"a batch of {config.global_batch_size} is larger than the data, so samples will be contrasted with their "
-            f"own copies. Keep it at {data.size} or less."
-        )
-    schedule_start = check_resumable(config, data.fingerprint, checkpoint, is_fork) if checkpoint else 0
+    schedule_start = _check_changes(task, data, checkpoint, is_fork) if checkpoint else 0
 
     flops = rehearse(task, tokenizer, precision)
     if config.sync_batch_norm and ranks.size > 1:
@@ -73,25 +83,45 @@ def assemble(config: TrainConfig, ranks: Ranks) -> Run:
     stepper = Stepper(config, task, ranks, Schedule(config, config.steps, schedule_start), precision)
     run = Run(config, ranks, data, stepper, config.steps, flops_per_sample=flops)
     if checkpoint:
-        state = checkpoint.state
-        stepper.load_state({file: checkpoint.tensors(file) for file in ("model", "optimizer", "ema")}, state["scaler"])
-        run.step, run.counts = checkpoint.step, state["counts"]
-        run.skipped_batches = state["skipped_batches"] + (config.skip_batches if is_fork else 0)
-        log.info(f"{'forking' if is_fork else 'resuming'} from {checkpoint.folder}")
+        _restore(run, checkpoint, is_fork)
     trained = sum(stepper.weights[name].numel() for name in stepper.trained)
     log.info(
         f"model: {sum(p.numel() for p in task.parameters()):,} parameters, {trained:,} trained; "
         f"{ranks.size} x {ranks.device.type}, {precision.name}; {config.steps:,} steps of {config.global_batch_size} "
         f"({config.batch_size} at a time), peak lr {config.lr:g}"
     )
+    for caution in ranks.on_first(lambda: cautions(asked, run)):
+        log.warning(caution)
     return run
+
+
+def _check_changes(task: Task, data: TrainData, checkpoint: Checkpoint, is_fork: bool) -> int:
+    """Returns the step after which the schedule begins."""
+    config, ranks = task.config, task.ranks
+    effects = micro_batch_effects(task)
+    regrouping = ranks.on_first(lambda: describe_regrouping(config, ranks.size, checkpoint, effects))
+    schedule_start = check_resumable(config, data.fingerprint, checkpoint, is_fork, regrouping)
+    if config.task == "probe":
+        ranks.on_first(lambda: check_classes(config, data.dataset.labels() if data.dataset else [], checkpoint))
+    return schedule_start
+
+
+def _restore(run: Run, checkpoint: Checkpoint, is_fork: bool) -> None:
+    config, state = run.config, checkpoint.state
+    scaler = state["scaler"]
+    if scaler and config.loss_scale != state["config"]["loss_scale"]:
+        scaler = scaler | {"scale": config.loss_scale}
+    run.stepper.load_state({file: checkpoint.tensors(file) for file in ("model", "optimizer", "ema")}, scaler)
+    run.step, run.counts = checkpoint.step, state["counts"]
+    run.skipped_batches = state["skipped_batches"] + (config.skip_batches if is_fork else 0)
+    log.info(f"{'forking' if is_fork else 'resuming'} from {checkpoint.folder}")
 
 
 def _blueprint(config: TrainConfig, checkpoint: Checkpoint | None, ranks: Ranks) -> Blueprint:
     if checkpoint:
-        spec = checkpoint.spec()
-        return base_of(spec) if spec.lora else Blueprint(spec, checkpoint, averaged=False)
+        return ranks.first_then_all(lambda: resumed_blueprint(config, checkpoint))
     blueprint = ranks.first_then_all(lambda: resolve_model(config))  # one rank downloads
+    check_patch_fits(blueprint.spec)
     if blueprint.spec.modality == "audio":
         image_only = [field for field in dataclasses.fields(AugmentationSettings) if field.name != "augment"]
         if given := [field.name for field in image_only if getattr(config, field.name) != field.default]:
@@ -108,6 +138,7 @@ def _blueprint(config: TrainConfig, checkpoint: Checkpoint | None, ranks: Ranks)
 
 def _encoder(config: TrainConfig, blueprint: Blueprint, device: torch.device, is_new: bool) -> Encoder:
     encoder = blueprint.build()
+    check_image_passes(encoder)
     if config.lora_rank and (is_new or encoder.spec.lora):
         from trainer.models.lora import attach_adapters, choose_adapters
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import logging
 import tempfile
 import time
 from collections.abc import Callable
@@ -71,7 +72,11 @@ def find_bottleneck(config: TrainConfig, seconds: float) -> str | None:
         if ranks.size > 1:
             del run
             alone = dataclasses.replace(config, global_batch_size=share, resume_from=None, skip_batches=0)
-            solo = assemble(alone, Ranks(device=ranks.device, cores=ranks.cores))
+            logging.disable(logging.WARNING)  # it would call the flags for several ranks idle
+            try:
+                solo = assemble(alone, Ranks(device=ranks.device, cores=ranks.cores))
+            finally:
+                logging.disable(logging.NOTSET)
             stages["the model"] = _step_seconds(solo, ranks, seconds, micro_batches)
             stages["communication"] = max(together - stages["the model"], 0.0)
     return _report(stages, samples) if ranks.is_first else None

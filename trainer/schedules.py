@@ -21,7 +21,7 @@ class Schedule:
     stop: int
     start: int = 0
 
-    def _in_steps(self, duration: float) -> float:
+    def in_steps(self, duration: float) -> float:
         return duration * (self.stop - self.start) if duration < 1 else duration
 
     def factor(self, step: int) -> float:
@@ -29,13 +29,13 @@ class Schedule:
         kind, done, length = self.settings.schedule, step - 1 - self.start, self.stop - self.start
         if kind == "onecycle":
             return self._cycle(step, _ONECYCLE_START, 1, _ONECYCLE_END)
-        warmup = int(self._in_steps(self.settings.warmup))
+        warmup = int(self.in_steps(self.settings.warmup))
         if done < warmup:
             return (done + 1) / warmup
         if kind == "restarts":
             return _cosine(1, 0, (done - warmup) % self.settings.restart_every / self.settings.restart_every)
         if kind == "constant":
-            cooldown = int(self._in_steps(self.settings.cooldown))
+            cooldown = int(self.in_steps(self.settings.cooldown))
             return min(1, (length - done) / cooldown) if cooldown else 1
         progress = (done - warmup) / (length - warmup)
         return _cosine(1, 0, progress) if kind == "cosine" else 1 - progress
@@ -46,7 +46,7 @@ class Schedule:
         )
 
     def _cycle(self, step: int, first: float, peak: float, last: float) -> float:
-        done, turn = step - 1 - self.start, max(0, self._in_steps(self.settings.warmup) - 1)
+        done, turn = step - 1 - self.start, max(0, self.in_steps(self.settings.warmup) - 1)
         if done <= turn:
             return _cosine(first, peak, done / turn) if turn else peak
         return _cosine(peak, last, (done - turn) / (self.stop - self.start - 1 - turn))

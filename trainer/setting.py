@@ -45,11 +45,12 @@ def setting(
     within: Range | None = None,
     *,
     needs: Needs | None = None,
-    idle: tuple[Idle, ...] = (),
+    idle: Idle | tuple[Idle, ...] = (),
     free: bool = False,
     count: int | None = None,
 ) -> Any:
     """A dataclass field. A `free` one does not shape the result, so a resumed run may change it."""
+    idle = (idle,) if isinstance(idle, Idle) else idle
     metadata = {"help": help, "within": within, "needs": needs, "idle": idle, "free": free, "count": count}
     return dataclasses.field(default=default, metadata=metadata)
 

@@ -16,6 +16,7 @@ from tests.samples import metrics
 from trainer import TrainConfig
 
 NEEDED = ["--model", "m", "--train-data", "d", "--output", "o"]
+BOMB = ", ".join(["&a0 [x]", *(f"&a{n + 1} [*a{n}, *a{n}]" for n in range(60))])
 LAUNCH = Path(launch.__file__).parent
 
 
@@ -93,7 +94,15 @@ def test_wrong_flags(arguments, message):
         ("lr: 0,1", "expected a number"),
         ("- a", "must be a YAML"),
         ("a: [", "not valid YAML"),
+        ("lr: " + "[" * 600 + "]" * 600, "nested too deeply"),
+        ("lr: " + "{a: " * 600 + "}" * 600, "nested too deeply"),
+        ("lr: &a [*a]", "nested too deeply"),
+        (f"val_data: [{BOMB}]", "nested too deeply"),
+        (f"? [{BOMB}]\n: 1", "must be a YAML"),
+        (f"val_data: [&a {'x' * 10_000}{', *a' * 500}]", "aliases come to over 4 MiB"),
+        ("#" * (4 << 20) + "\n", "is over 4 MiB"),
     ],
+    ids=lambda text: text[:20],
 )
 def test_wrong_yaml(tmp_path, content, message):
     (tmp_path / "c.yaml").write_text(content)
