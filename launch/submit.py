@@ -1,5 +1,6 @@
 """daliclip submit: a readable SLURM batch script that saves before its time limit and requeues itself."""
 
+import logging
 import os
 import re
 import shlex
@@ -15,6 +16,9 @@ from launch.recipe_files import find_yaml
 from launch.settings import SubmitSettings
 from trainer.config import TrainConfig
 
+log = logging.getLogger("daliclip")
+_TIME = re.compile(r"(\d+-)?\d+(:\d+){0,2}|-1|unlimited|infinite|", re.IGNORECASE)
+_RANK_OPTIONS = {"nodes", "ntasks", "ntasks-per-node", "ntasks-per-gpu"}
 _PACKAGES = ("dali_pipe", "trainer", "launch")
 _SCRIPT = """\
 #!/bin/bash
@@ -46,12 +50,31 @@ def _directive(name: str, value: object) -> str:
     return f"#SBATCH --{name}" + ("" if value is None else f"={quoted}")
 
 
+def _ranks_per_node(settings: SubmitSettings) -> int:
+    return settings.tasks_per_node or settings.gpus_per_node or 1
+
+
+def _check(settings: SubmitSettings, config: TrainConfig) -> None:
+    """A mistake should show now, and not after hours in the queue."""
+    if not _TIME.fullmatch(settings.time):
+        raise InputError(f"--time {settings.time}: expected MINUTES, HOURS:MINUTES:SECONDS or DAYS-HOURS[:MINUTES]")
+    from launch.job_check import check_job  # imports torch
+
+    options = {option.lstrip("-").partition("=")[0] for option in settings.sbatch}
+    try:
+        check_job(config, None if options & _RANK_OPTIONS else settings.nodes * _ranks_per_node(settings))
+    except InputError as error:
+        if not options & {"dependency", "begin", "hold"}:
+            raise
+        log.warning(f"{error} (The job waits before it starts, so it is submitted all the same.)")
+
+
 def batch_script(settings: SubmitSettings, arguments: list[str], run: Path, code: Path | None) -> str:
     cpus = settings.cpus_per_task or (8 if settings.gpus_per_node else 1)
     options = {
         "job-name": settings.job_name or run.name,
         "nodes": settings.nodes,
-        "ntasks-per-node": settings.tasks_per_node or settings.gpus_per_node or 1,
+        "ntasks-per-node": _ranks_per_node(settings),
         "gpus-per-node": settings.gpus_per_node,
         "cpus-per-task": cpus,
         "time": settings.time,
@@ -82,7 +105,7 @@ def run_submit(settings: SubmitSettings, arguments: list[str]) -> None:
     if not arguments:
         raise InputError("put the arguments of `daliclip train` after --")
     arguments = arguments[1:] if arguments[0] == "train" else arguments
-    config = parse("train", TrainConfig, arguments)  # a mistake should show now, and not after hours in the queue
+    config = parse("train", TrainConfig, arguments)
     if config.nproc:
         raise InputError("--nproc has no effect here: srun starts the ranks. Use --gpus-per-node or --tasks-per-node.")
     run = Path(config.output).absolute()
@@ -91,6 +114,7 @@ def run_submit(settings: SubmitSettings, arguments: list[str]) -> None:
     file = find_yaml(arguments[0]) if not arguments[0].startswith("-") else None
     arguments = [str(folder / file.name), *arguments[1:]] if file else arguments
     script = batch_script(settings, arguments, run, folder / "code" if settings.snapshot else None)
+    _check(settings, config)
     if settings.dry_run:
         print(script, end="")
         return
