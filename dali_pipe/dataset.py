@@ -8,6 +8,7 @@ import functools
 import itertools
 import json
 import os
+import posixpath
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -15,10 +16,13 @@ from typing import NamedTuple
 from dali_pipe import index_file, storage
 from dali_pipe.errors import InputError
 from dali_pipe.hashing import digest
-from dali_pipe.index_file import ID_BITS, Entries, Entry, Summary
+from dali_pipe.index_file import ID_BITS, Entries, Entry, Findings, Summary
 from dali_pipe.indexing import Indexer, default_index_dir, index_path
+from dali_pipe.option_checks import check_encoding, chosen_options, report_options
+from dali_pipe.sources.caption_json import usual_folders
 from dali_pipe.sources.discover import Found, discover
-from dali_pipe.sources.record import SourceOptions
+from dali_pipe.sources.record import SourceOptions, suffix
+from dali_pipe.sources.rows import ROWS_SEEN, find_base
 from dali_pipe.tokens import TokenCodec, Tokenizer
 
 Sources = str | os.PathLike | Sequence[str | os.PathLike]
@@ -40,6 +44,7 @@ def split_sources(sources: Sources) -> list[str]:
 
 def make_indexer(tokenizer: Tokenizer, options: SourceOptions | None, index_dir: str | os.PathLike | None) -> Indexer:
     options = options or SourceOptions()
+    check_encoding(options)
     if options.media_root:
         options = dataclasses.replace(options, media_root=storage.absolute(options.media_root))
     return Indexer(Path(index_dir or default_index_dir()).absolute(), options, TokenCodec(tokenizer))
@@ -54,10 +59,27 @@ def report_problems(problems: list[str]) -> None:
         raise InputError("\n  ".join([f"{len(problems)} files cannot be used:", *problems[:_PROBLEMS_SHOWN], *more]))
 
 
+def _with_findings(indexer: Indexer, parts: list[Part]) -> list[Part]:
+    """The first release's indexes hold none. Survey a source's first such part, and more while a column is missing."""
+    if not chosen_options(indexer.options):
+        return parts
+    settled, result = set(), []
+    for part in parts:
+        findings = part.summary.findings
+        if findings is None and part.source not in settled:
+            findings = indexer.survey(part.found)
+            part = part._replace(summary=part.summary._replace(findings=findings))
+        if findings and set(findings.lacking) <= set(findings.used):
+            settled.add(part.source)
+        result.append(part)
+    return result
+
+
 class Dataset:
     """Finds, indexes and tokenizes `sources`, or opens what the cache already has for them.
 
     A process that was told the `fingerprint` by another, which has just checked the files, skips that check.
+    With `borrowed_options`, as for validation data, a column that the samples lack is no error.
     """
 
     def __init__(
@@ -69,6 +91,7 @@ class Dataset:
         *,
         workers: int | None = None,
         fingerprint: str | None = None,
+        borrowed_options: bool = False,
     ) -> None:
         self.sources = split_sources(sources)
         if not 0 < len(self.sources) <= _MAX_SOURCES:
@@ -78,11 +101,15 @@ class Dataset:
         self.tokenizer_fingerprint = indexer.codec.fingerprint
         self._folder, self._recipe = indexer.folder, indexer.recipe
         # The catalogue lists all parts' summaries in one file, which spares opening every index.
-        self._catalogue = self._folder / f"{digest(self._recipe, self.sources)}.catalogue"
+        self._catalogue = self._folder / f"{digest(self._recipe, self.sources, Summary._fields)}.catalogue"
         self._adopt(self._read_catalogue())
-        if fingerprint != self.fingerprint:
+        self.is_checked = fingerprint != self.fingerprint  # whether this process has looked at the files itself
+        if self.is_checked:
             with self._building():
                 self._refresh(indexer, workers)
+        if not indexer.options.media_root:
+            self._adopt([self._located(part) for part in self.parts])
+        report_options(indexer.options, self._findings(), borrowed_options)
 
     def __len__(self) -> int:
         return self._firsts[-1]
@@ -102,7 +129,7 @@ class Dataset:
         return sorted({label for summary in summaries if summary for label in summary[1]})
 
     def index_of(self, part: Part) -> Path:
-        return index_path(self._folder, self._recipe, part.found)
+        return index_path(self._folder, self._recipe, part.found, part.summary.revision)
 
     def entries(self, start: int, stop: int) -> Iterator[tuple[Part, Entries]]:
         """The index entries of a range of samples, part by part."""
@@ -124,6 +151,39 @@ class Dataset:
         media = named | entry.media_id ^ folder if entry.media_id else scope | number
         return media, named | entry.pair_id if entry.pair_id else media
 
+    def media_stamp(self) -> str:
+        """Changes when any of the media may have, unlike `fingerprint`. Looks at every loose file."""
+        stamps = []
+        for number, part in enumerate(self.parts):
+            stamps.append(digest(part.found))
+            for start in range(self._firsts[number], self._firsts[number + 1] if part.summary.base else 0, ROWS_SEEN):
+                names = self._own_files(part, start - self._firsts[number])
+                paths = [storage.join(part.summary.base, name) for name in dict.fromkeys(names)]
+                stamps.append(digest(paths, storage.stat_all(paths)))
+        return digest(stamps)
+
+    def _own_files(self, part: Part, start: int) -> list[str]:
+        """The paths in a stretch of a part's rows."""
+        stop = min(start + ROWS_SEEN, part.summary.samples)
+        entries = Entries(str(self.index_of(part)), part.summary.records_at, start, stop)
+        return [entry.texts().path or "" for entry in entries if entry.place == index_file.OWN_FILE]
+
+    def _located(self, part: Part) -> Part:
+        """Unless a table's files lie beside it, where they are depends on the working directory, so look again."""
+        table = part.found.path
+        if part.summary.base in ("", table, posixpath.dirname(table)):
+            return part
+        more_folders = usual_folders(table) if suffix(table.removesuffix(".gz")) == "json" else []
+        base, _ = find_base(table, self._own_files(part, 0), None, more_folders)
+        return part._replace(summary=part.summary._replace(base=base))
+
+    def _findings(self) -> dict[str, dict[str, Findings]]:
+        found: dict[str, dict[str, Findings]] = {}
+        for part in self.parts:
+            if part.summary.findings:
+                found.setdefault(self.sources[part.source], {})[part.found.path] = part.summary.findings
+        return found
+
     def _adopt(self, parts: list[Part]) -> None:
         self.parts = parts
         self._firsts = list(itertools.accumulate((part.summary.samples for part in parts), initial=0))
@@ -136,7 +196,7 @@ class Dataset:
                 if json.loads(file.readline()) != {"version": index_file.VERSION}:
                     return []
                 rows = map(json.loads, file)
-                return [Part(row[0], Found(*row[1]), Summary._make([*row[2][:-1], tuple(row[2][-1])])) for row in rows]
+                return [Part(row[0], Found(*row[1]), Summary.from_json(row[2])) for row in rows]
         except (OSError, ValueError):
             return []
 
@@ -159,7 +219,10 @@ class Dataset:
 
         def is_intact(part: Part) -> bool:
             path = self.index_of(part)
-            return path.name in present if present is not None else index_file.read_summary(path) is not None
+            if present is not None:
+                return path.name in present
+            stored = index_file.read_summary(path)
+            return stored is not None and stored[0].digest == part.summary.digest
 
         known: dict[Found, Summary | str] = {part.found: part.summary for part in self.parts if is_intact(part)}
         known |= indexer.build_missing([found for _, found in listed if found not in known], workers)
@@ -167,6 +230,7 @@ class Dataset:
         parts = [
             Part(number, found, summary) for number, found in listed if isinstance(summary := known[found], Summary)
         ]
+        parts = _with_findings(indexer, parts)
         if parts != self.parts:
             self._adopt(parts)
             with contextlib.suppress(OSError), storage.atomic_write(self._catalogue) as file:

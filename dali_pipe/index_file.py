@@ -1,9 +1,11 @@
 """The index of one part, on disk.
 
-    magic, version | one entry per sample | one record per sample | summary (JSON) | the summary's length
+    magic, version | one entry per sample | one record per sample | appendix | summary (JSON) | the summary's length
 
 Records have a fixed size, so any run of samples takes two reads: its records, then its entries. An entry holds the
 token count of each caption (uint16), their ids (uint16 or uint32), and then a JSON list of the sample's texts.
+
+The appendix is: checksums | JSON | its length | magic. The first release's indexes have none.
 """
 
 import hashlib
@@ -13,7 +15,7 @@ import struct
 from array import array
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from dali_pipe.sources.record import Sample, Scan, Span
 
@@ -22,9 +24,25 @@ _PREFIX = b"DCLIPIDX" + struct.pack("<I", VERSION)
 # entry offset, entry size, media offset, media size, media id, pair id, caption count, bytes per token id, place
 _RECORD = struct.Struct("<QIQIQQHBB")
 _MEDIA = struct.Struct("<12xQI19xB")
+_APPENDIX_END = struct.Struct("<Q8s")
+_APPENDIX_MAGIC = b"DCLIPAPP"
 IN_PART, UNPACKED, OWN_FILE, NOWHERE = range(4)
 ID_BITS = 52
 MAX_CAPTIONS = 0xFFFF
+
+
+class Findings(NamedTuple):
+    """How a part met the user's options: see `Scan`."""
+
+    used: list[str]
+    lacking: dict[str, int]
+    fields: list[str]
+    assumed_encoding: str
+
+    @classmethod
+    def of(cls, scan: Scan) -> "Findings":
+        used = sorted(name for name in scan.used if getattr(scan.options, name))
+        return cls(used, dict(scan.lacking), sorted(scan.fields), scan.assumed_encoding)
 
 
 class Summary(NamedTuple):
@@ -36,6 +54,20 @@ class Summary(NamedTuple):
     digest: str  # of the content alone, so that a copy elsewhere has the same one
     base: str
     pixel_shape: tuple[int, ...]
+    # From the appendix
+    changed: int = 0  # the part's ctime when it was indexed
+    checksums_at: int = 0
+    findings: Findings | None = None
+    # From the index's name
+    revision: int = 0
+
+    @classmethod
+    def from_json(cls, values: list[Any]) -> "Summary":
+        *plain, shape, changed, checksums_at, findings, revision = values
+        return cls._make([*plain, tuple(shape), changed, checksums_at, findings and Findings(*findings), revision])
+
+
+_FOOTER_FIELDS = Summary._fields[: Summary._fields.index("changed")]
 
 
 class Texts(NamedTuple):
@@ -105,8 +137,9 @@ class IndexWriter:
         else:
             place = OWN_FILE if path else UNPACKED if span.unpacked else IN_PART
         names = _name_to_id(sample.media_name), _name_to_id(sample.pair_name)
+        size = min(span.size, 0xFFFFFFFF)  # the reader refuses far less
         self.records += _RECORD.pack(
-            self.position, len(content), span.offset, span.size, *names, len(tokens), packed.itemsize, place
+            self.position, len(content), span.offset, size, *names, len(tokens), packed.itemsize, place
         )
         self.position += self.file.write(content)
         self.hash.update(content)
@@ -114,12 +147,16 @@ class IndexWriter:
         self.captioned += bool(tokens) and place != NOWHERE
         self.captions += len(tokens)
 
-    def finish(self, scan: Scan) -> Summary:
+    def finish(self, scan: Scan, changed: int, checksums: bytes) -> Summary:
         self.hash.update(self.records)
+        origin = changed, self.position + len(self.records) if checksums else 0, Findings.of(scan)
+        appendix = json.dumps(origin).encode()
         counts = len(self.records) // _RECORD.size, self.captioned, self.captions, self.cut_captions
-        summary = Summary(*counts, self.position, self.hash.hexdigest(), scan.base, scan.pixel_shape)
-        footer = json.dumps(summary._asdict() | {"labels": sorted(self.labels)}).encode()
+        summary = Summary(*counts, self.position, self.hash.hexdigest(), scan.base, scan.pixel_shape, *origin)
+        fields = dict(zip(_FOOTER_FIELDS, summary, strict=False))
+        footer = json.dumps(fields | {"labels": sorted(self.labels)}).encode()
         self.file.write(self.records)
+        self.file.write(checksums + appendix + _APPENDIX_END.pack(len(appendix), _APPENDIX_MAGIC))
         self.file.write(footer + struct.pack("<Q", len(footer)))
         return summary
 
@@ -133,11 +170,18 @@ def read_summary(path: Path) -> tuple[Summary, list[str]] | None:
             end = file.seek(-8, os.SEEK_END)
             start = file.seek(end - struct.unpack("<Q", file.read(8))[0])
             fields = json.loads(file.read(end - start))
-        labels = fields.pop("labels")
-        summary = Summary(**fields | {"pixel_shape": tuple(fields["pixel_shape"])})
-    except (OSError, ValueError, OverflowError):
+            origin = [0, 0, None]
+            if start != (records_end := fields["records_at"] + fields["samples"] * _RECORD.size):
+                end = file.seek(start - _APPENDIX_END.size)
+                length, magic = _APPENDIX_END.unpack(file.read(_APPENDIX_END.size))
+                if magic != _APPENDIX_MAGIC or file.seek(end - length) < records_end:
+                    return None
+                origin = json.loads(file.read(length))
+        labels = fields["labels"]
+        summary = Summary.from_json([*(fields[name] for name in _FOOTER_FIELDS), *origin, 0])
+    except (OSError, ValueError, OverflowError, KeyError, TypeError, struct.error):
         return None
-    return (summary, labels) if summary.records_at + summary.samples * _RECORD.size == start else None
+    return summary, labels
 
 
 class Entries(Sequence[Entry]):
@@ -168,6 +212,10 @@ class Entries(Sequence[Entry]):
         return tuple.__new__(
             Entry, (offset, size, media, pair, count, width, place, self._contents[start : start + length])
         )
+
+    @property
+    def nbytes(self) -> int:
+        return len(self._records) + len(self._contents)
 
     def media(self) -> list[tuple[int, int, int]]:
         """The offset, size and place of each sample's bytes."""

@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import tempfile
 from collections.abc import Iterator
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, as_completed
 from dataclasses import dataclass
@@ -16,12 +17,12 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from dali_pipe import index_file, storage
+from dali_pipe import checksums, index_file, storage
 from dali_pipe.errors import InputError
 from dali_pipe.hashing import digest
-from dali_pipe.index_file import IndexWriter, Summary
+from dali_pipe.index_file import MAX_CAPTIONS, Findings, IndexWriter, Summary
 from dali_pipe.processes import die_with_parent, usable_cores
-from dali_pipe.sources import scan_samples
+from dali_pipe.sources import has_sidecars, scan_samples
 from dali_pipe.sources.discover import Found
 from dali_pipe.sources.record import Sample, Scan, SourceOptions
 from dali_pipe.tokens import TokenCodec
@@ -36,9 +37,12 @@ def default_index_dir() -> Path:
 
 
 @functools.lru_cache(4096)  # the feed asks on every read
-def index_path(folder: Path, recipe: str, part: Found) -> Path:
-    """A changed file gets a new name, so that a job which still reads the old index is not disturbed."""
-    name = digest(recipe, part.path, part.stamp, part.split)
+def index_path(folder: Path, recipe: str, part: Found, revision: int = 0) -> Path:
+    """A changed file gets a new name, so that a job which still reads the old index is not disturbed.
+
+    `revision` counts the rewrites that kept the file's size and time.
+    """
+    name = digest(recipe, part.path, part.stamp, part.split, *([revision] if revision else []))
     return folder / name[:2] / f"{name}.index"
 
 
@@ -53,14 +57,41 @@ class Indexer:
         chosen = {name: value for name, value in dataclasses.asdict(self.options).items() if value not in (None, False)}
         return digest(index_file.VERSION, chosen, self.codec.fingerprint)
 
+    def _look_up(self, part: Found, recipe: str) -> tuple[int, Summary | None]:
+        """The revision that indexes the part as it is now, or else the first that is free."""
+        revision, present = 0, functools.cache(lambda: checksums.of_file(part.path))
+        while existing := index_file.read_summary(path := index_path(self.folder, recipe, part, revision)):
+            summary = existing[0]
+            if summary.findings is None:  # by the first release, which kept no ctime and misread these two choices
+                misread = self.options.caption_column == "none" or self.options.label_column == "cls"
+                is_current = part.changed <= path.stat().st_ctime_ns and not (misread and has_sidecars(part.path))
+            elif summary.changed != part.changed and summary.checksums_at:
+                is_current = checksums.stored(path, summary.checksums_at, 0, part.size) == present()
+            else:
+                is_current = summary.changed == part.changed
+            if is_current:
+                return revision, summary._replace(revision=revision)
+            revision += 1
+        return revision, None
+
+    def survey(self, part: Found) -> Findings:
+        """The findings that an index by the first release lacks. A table shows them in its first rows."""
+        with tempfile.TemporaryFile() as unpacked:
+            scan = Scan(part.path, self.options, unpacked, part.split)
+            collections.deque(itertools.islice(scan_samples(scan), None if has_sidecars(part.path) else _CHUNK), 0)
+        return Findings.of(scan)
+
     def build_missing(self, parts: list[Found], workers: int | None = None) -> dict[Found, Summary | str]:
         """The summary of each part, or what is wrong with it."""
         results: dict[Found, Summary | str] = {}
         recipe = self.recipe
-        for part in parts:
-            if existing := index_file.read_summary(index_path(self.folder, recipe, part)):
-                results[part] = existing[0]
-        missing = [part for part in dict.fromkeys(parts) if part not in results]
+        missing: dict[Found, int] = {}
+        for part in dict.fromkeys(parts):
+            revision, summary = self._look_up(part, recipe)
+            if summary:
+                results[part] = summary
+            else:
+                missing[part] = revision
         workers = workers or usable_cores()
         with contextlib.ExitStack() as stack:
             pool = None
@@ -70,18 +101,20 @@ class Indexer:
                 pool = ProcessPoolExecutor(workers, fork, _start_worker, (self, os.getpid()))
                 stack.callback(pool.shutdown, cancel_futures=True)
             if pool and len(missing) >= min(workers, 4):
-                futures = {pool.submit(_build_in_worker, part): part for part in missing}
+                futures = {pool.submit(_build_in_worker, part, missing[part]): part for part in missing}
                 for future in tqdm(
                     as_completed(futures), "indexing", len(futures), unit=" files", disable=None, delay=1
                 ):
                     results[futures[future]] = future.result()
             else:
                 with tqdm(desc="indexing", unit=" samples", disable=None, delay=1) as progress:
-                    results |= {part: self.build(part, pool, progress) for part in missing}
+                    results |= {part: self.build(part, missing[part], pool, progress) for part in missing}
         return results
 
-    def build(self, part: Found, pool: Executor | None = None, progress: tqdm | None = None) -> Summary | str:
-        path = index_path(self.folder, self.recipe, part)
+    def build(
+        self, part: Found, revision: int = 0, pool: Executor | None = None, progress: tqdm | None = None
+    ) -> Summary | str:
+        path = index_path(self.folder, self.recipe, part, revision)
         try:
             with storage.atomic_write(path) as file, storage.atomic_write(path.with_suffix(".unpacked")) as unpacked:
                 scan = Scan(part.path, self.options, unpacked, part.split)
@@ -92,7 +125,7 @@ class Indexer:
                     writer.cut_captions += cut
                     if progress is not None:
                         progress.update(len(chunk))
-                summary = writer.finish(scan)
+                summary = writer.finish(scan, part.changed, _checksums_as_scanned(part))
                 if not summary.samples:
                     raise InputError(f"{part.path}: holds no samples")
                 nothing_unpacked = not unpacked.seek(0, os.SEEK_END)
@@ -102,7 +135,7 @@ class Indexer:
             return f"{part.path}: could not be indexed into {self.folder} (see --index-dir): {error}"
         if nothing_unpacked:
             path.with_suffix(".unpacked").unlink(missing_ok=True)
-        return summary
+        return summary._replace(revision=revision)
 
     def _tokenized_chunks(self, scan: Scan, pool: Executor | None) -> Iterator[tuple[list[Sample], int]]:
         samples = scan_samples(scan)
@@ -120,6 +153,9 @@ class Indexer:
     def tokenize(self, path: str, chunk: list[Sample]) -> tuple[list[Sample], int]:
         """Give every sample its tokens and captions, and count the captions that were cut."""
         codec = self.codec
+        for sample in chunk:
+            if not sample.tokens:
+                del sample.captions[MAX_CAPTIONS:]
         plain = [
             sample for sample in chunk if not sample.tokens or sample.tokenized_by not in (None, codec.fingerprint)
         ]
@@ -135,6 +171,18 @@ class Indexer:
         return chunk, codec.count_cut([caption for caption, ids in pairs if len(ids) == codec.context_length])
 
 
+def _checksums_as_scanned(part: Found) -> bytes:
+    """None for a folder, whose media are read afresh, or for a remote file, whose version follows its content."""
+    found = storage.stat(part.path)
+    if found and found.is_folder:
+        return b""
+    sums = b"" if storage.is_remote(part.path) else checksums.of_file(part.path)
+    found = storage.stat(part.path) if sums else found
+    if not found or (found.stamp, found.changed) != (part.stamp, part.changed):
+        raise InputError(f"{part.path}: changed while it was being indexed. Try again when nothing is writing to it.")
+    return sums
+
+
 _worker_indexer: Indexer
 
 
@@ -148,8 +196,8 @@ def _start_worker(indexer: Indexer, parent: int) -> None:
         torch.set_num_threads(1)  # the parent's OpenMP pool did not survive the fork
 
 
-def _build_in_worker(part: Found) -> Summary | str:
-    return _worker_indexer.build(part)
+def _build_in_worker(part: Found, revision: int) -> Summary | str:
+    return _worker_indexer.build(part, revision)
 
 
 def _tokenize_in_worker(path: str, chunk: list[Sample]) -> tuple[list[Sample], int]:

@@ -1,10 +1,12 @@
 """Writing any source as validated, pre-tokenized WebDataset shards."""
 
 import io
+import itertools
 import json
 import multiprocessing
 import os
 import tarfile
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,14 +16,16 @@ from PIL import Image
 from tqdm import tqdm
 
 from dali_pipe.dataset import Dataset
-from dali_pipe.errors import InputError
+from dali_pipe.errors import InputError, Unusable
 from dali_pipe.feed import BadSample, describe_sample
+from dali_pipe.hashing import digest
 from dali_pipe.image_transform import ImageTransform
 from dali_pipe.processes import die_with_parent, usable_cores
 from dali_pipe.reader import Reader, Stored
 from dali_pipe.screening import plain_size
 from dali_pipe.sources.sidecars import PACK_FIELD, PACK_VERSION
-from dali_pipe.storage import atomic_write
+from dali_pipe.sources.text import MAX_TEXT, parse_json
+from dali_pipe.storage import atomic_write, read_whole
 from dali_pipe.verify import Verified, verify
 
 _CHUNK = 64
@@ -42,25 +46,32 @@ class Packer:
 
     def run(self, workers: int | None = None) -> tuple[int, int]:
         """Write the shards that are missing. Returns how many samples were packed, and how many left out."""
-        self._claim_folder()
         shards = range(-(-len(self.dataset) // self.shard_size))
+        self._claim_folder(shards, workers)
         missing = [number for number in shards if not self._report_path(number).exists()]
+        self._for_each(Packer.write_shard, missing, "packing", workers)
+        bad = sum(len(self._report_path(number).read_bytes().splitlines()) for number in shards)
+        return len(self.dataset) - bad, bad
+
+    def _for_each(
+        self, work: Callable[["Packer", int], None], shards: list[int], title: str, workers: int | None
+    ) -> None:
         fork = multiprocessing.get_context("fork")
         with ProcessPoolExecutor(workers or usable_cores(), fork, _start_worker, (self, os.getpid())) as pool:
             try:
-                for _ in tqdm(
-                    pool.map(_write_in_worker, missing), "packing", len(missing), unit=" shards", disable=None
-                ):
+                done = pool.map(_run_in_worker, itertools.repeat(work), shards)
+                for _ in tqdm(done, title, len(shards), unit=" shards", disable=None):
                     pass
             finally:
                 pool.shutdown(cancel_futures=True)
-        bad = sum(len(self._report_path(number).read_bytes().splitlines()) for number in shards)
-        return len(self.dataset) - bad, bad
+
+    def _shard_path(self, number: int) -> Path:
+        return self.folder / f"{number:06d}.tar"
 
     def _report_path(self, number: int) -> Path:
         return self.folder / "left-out" / f"{number:06d}.jsonl"
 
-    def _claim_folder(self) -> None:
+    def _claim_folder(self, shards: range, workers: int | None) -> None:
         settings = {"shard_size": self.shard_size, "shorter_side": self.shorter_side, "quality": self.quality}
         plan = {
             "version": PACK_VERSION,
@@ -69,40 +80,62 @@ class Packer:
             **settings,
         }
         path = self.folder / "pack.json"
-        if path.exists() and json.loads(path.read_text()) != plan:
-            raise InputError(
-                f"{self.folder}: was packed from other data or with other settings. Choose another --output."
-            )
-        if not path.exists() and any(self.folder.glob("[!.]*")):
+        earlier = _read_plan(path)
+        media = digest(self.dataset.media_stamp(), self.transform.mean, self.transform.std)
+        same_media = earlier is not None and earlier.pop("media", None) == media
+        if earlier is not None and earlier != plan:
+            raise self._refusal()
+        if earlier is None and any(self.folder.glob("[!.]*")):
             raise InputError(f"{self.folder}: is not empty. Choose another --output.")
+        if earlier is not None and not same_media:  # copied, touched or rewritten: only the content can tell
+            done = [number for number in shards if self._shard_path(number).exists()]
+            self._for_each(Packer.check_shard, done, "comparing", workers)
         with atomic_write(path) as file:
-            file.write(json.dumps(plan).encode())
+            file.write(json.dumps(plan | {"media": media}).encode())
         for leftover in self.folder.glob(".*.tmp"):
             leftover.unlink()
         for report in (self.folder / "left-out").glob("*.jsonl"):  # a shard that was deleted is packed again
             if not (self.folder / f"{report.stem}.tar").exists():
                 report.unlink()
 
+    def _refusal(self) -> InputError:
+        return InputError(f"{self.folder}: was packed from other data or with other settings. Choose another --output.")
+
+    def check_shard(self, number: int) -> None:
+        path = self._shard_path(number)
+        try:
+            with tarfile.open(path) as archive:
+                packed = ((member.name, file.read()) for member in archive if (file := archive.extractfile(member)))
+                if any(old != new for old, new in itertools.zip_longest(packed, self._shard_members(number, []))):
+                    raise self._refusal()
+        except tarfile.TarError as error:
+            raise InputError(f"{path}: damaged or cut short: {error}. Delete it, and it is packed again.") from error
+
     def write_shard(self, number: int) -> None:
-        samples = range(len(self.dataset))[number * self.shard_size : (number + 1) * self.shard_size]
-        reader, needs_captions = Reader(self.dataset), self.dataset.total("captioned") > 0
         bad: list[BadSample] = []
-        path = self.folder / f"{number:06d}.tar"
+        path = self._shard_path(number)
         with atomic_write(path) as file, tarfile.open(fileobj=file, mode="w", format=tarfile.USTAR_FORMAT) as archive:
-            for start in samples[::_CHUNK]:
-                for sample, stored in enumerate(reader.read_range(start, min(start + _CHUNK, samples.stop)), start):
-                    result = verify(stored, self.transform.max_pixels, needs_captions)
-                    if isinstance(result, BadSample):
-                        bad.append(result)
-                        continue
-                    for suffix, data in self._members(sample, stored, result).items():
-                        member = tarfile.TarInfo(f"{sample:012d}.{suffix}")
-                        member.size = len(data)
-                        archive.addfile(member, io.BytesIO(data))
-        if len(bad) == len(samples):
+            for name, data in self._shard_members(number, bad):
+                member = tarfile.TarInfo(name)
+                member.size = len(data)
+                archive.addfile(member, io.BytesIO(data))
+            is_empty = not archive.offset
+        if is_empty:
             path.unlink()
         with atomic_write(self._report_path(number)) as file:  # last, because it marks the shard as done
             file.writelines(json.dumps(item._asdict()).encode() + b"\n" for item in bad)
+
+    def _shard_members(self, number: int, bad: list[BadSample]) -> Iterator[tuple[str, bytes]]:
+        samples = range(len(self.dataset))[number * self.shard_size : (number + 1) * self.shard_size]
+        reader, needs_captions = Reader(self.dataset), self.dataset.total("captioned") > 0
+        for start in samples[::_CHUNK]:
+            for sample, stored in enumerate(reader.read_range(start, min(start + _CHUNK, samples.stop)), start):
+                result = verify(stored, self.transform.max_pixels, needs_captions)
+                if isinstance(result, BadSample):
+                    bad.append(result)
+                    continue
+                for suffix, data in self._members(sample, stored, result).items():
+                    yield f"{sample:012d}.{suffix}", data
 
     def _members(self, sample: int, stored: Stored, verified: Verified) -> dict[str, bytes]:
         part, entry, data = stored
@@ -137,6 +170,15 @@ class Packer:
         return {"png": encoded.getvalue()}
 
 
+def _read_plan(path: Path) -> dict[str, object] | None:
+    """None if there is none, or if the file is not ours."""
+    try:
+        plan = parse_json(read_whole(str(path), MAX_TEXT).decode())
+    except (FileNotFoundError, ValueError, Unusable):
+        return None
+    return plan if isinstance(plan, dict) else None
+
+
 _worker_packer: Packer
 
 
@@ -146,5 +188,5 @@ def _start_worker(packer: Packer, parent: int) -> None:
     die_with_parent(parent)
 
 
-def _write_in_worker(number: int) -> None:
-    _worker_packer.write_shard(number)
+def _run_in_worker(work: Callable[[Packer, int], None], number: int) -> None:
+    work(_worker_packer, number)

@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -9,8 +10,10 @@ from typing import TypeVar
 
 from dali_pipe import storage
 from dali_pipe.dataset import Dataset, Part
+from dali_pipe.errors import Unusable
 from dali_pipe.index_file import IN_PART, NOWHERE, UNPACKED, Entries, Entry
 from dali_pipe.order import Draws
+from dali_pipe.part_reader import PartReader
 from dali_pipe.screening import Bytes
 
 T = TypeVar("T")
@@ -19,8 +22,11 @@ R = TypeVar("R")
 Stored = tuple[Part, Entry, Bytes | str]
 # What neighbours share: their part, its entries and the first one's number, and one read with its offset.
 _Fetched = tuple[Part, Entries, int, memoryview | None, int]
+# One read: its first byte, its end, and the offset, size and row of each sample in it.
+_Stretch = tuple[int, int, list[tuple[int, int, int]]]
 DEFAULT_BUFFER = 2 << 30
 _MAX_GAP = 256 << 10  # a longer stretch of unwanted bytes is worth a second read
+_MAX_STRETCH = 256 << 20
 _CONCURRENT_READS = 64
 _SLOW_CALL = 2e-4  # seconds off the processor
 _PROBE_EVERY = 8
@@ -52,49 +58,78 @@ class Reader:
     def __init__(self, dataset: Dataset, buffer_bytes: int = DEFAULT_BUFFER) -> None:
         self.dataset = dataset
         self._free_bytes = buffer_bytes
+        self._last_refused = 0  # the size of the last run that did not fit
+        self._budget = threading.Lock()
         self._runs: dict[tuple[int, int], tuple[list[_Fetched], int]] = {}
+        self._parts = PartReader(dataset)
         self._run_reads = Spreader(_CONCURRENT_READS)
         self._file_reads = Spreader(_CONCURRENT_READS)
 
     def read(self, draws: Draws) -> list[Stored]:
         samples, starts, stops, ends_run = (column.tolist() for column in draws)
         runs = list(zip(starts, stops, strict=True))
-        if self._free_bytes <= 0:  # slower, but memory stays bounded and the samples are the same
-            wanted = [run if run in self._runs else (n, n + 1) for n, run in zip(samples, runs, strict=True)]
-        else:
-            wanted = runs
-        missing = [run for run in dict.fromkeys(wanted) if run not in self._runs]
-        for run, fetched in zip(missing, self._run_reads.map(self._fetch_run, missing), strict=True):
-            self._runs[run] = fetched
-            self._free_bytes -= fetched[1]
+        missing = [run for run in dict.fromkeys(runs) if run not in self._runs and run[1] - run[0] > 1]
+        for run, (fetched, size) in zip(missing, self._run_reads.map(self._fetch_if_room, missing), strict=True):
+            if fetched:
+                self._runs[run] = fetched, size
+        # Without room, samples are read singly: slower, but memory stays bounded and the samples are the same.
+        lone = [sample for sample, run in zip(samples, runs, strict=True) if run not in self._runs]
+        singles = iter(self._run_reads.map(lambda sample: self._fetch(sample, sample + 1)[0][0], lone))
         stored = [
-            _take(self._runs[run][0][sample - run[0]], sample) for sample, run in zip(samples, wanted, strict=True)
+            _take(self._runs[run][0][sample - run[0]] if run in self._runs else next(singles), sample)
+            for sample, run in zip(samples, runs, strict=True)
         ]
-        for run, ends in zip(wanted, ends_run, strict=True):
-            if (ends or run[1] - run[0] == 1) and run in self._runs:
+        for run, ends in zip(runs, ends_run, strict=True):
+            if ends and run in self._runs:
                 self._free_bytes += self._runs.pop(run)[1]
+        self._last_refused //= 2  # one huge run must not shut out the others for long
         return self._with_own_files(stored)
 
     def read_range(self, start: int, stop: int) -> list[Stored]:
-        return self._with_own_files(list(map(_take, self._fetch_run((start, stop))[0], range(start, stop))))
+        return self._with_own_files(list(map(_take, self._fetch(start, stop)[0], range(start, stop))))
 
-    def _fetch_run(self, run: tuple[int, int]) -> tuple[list[_Fetched], int]:
+    def _fetch_if_room(self, run: tuple[int, int]) -> tuple[list[_Fetched], int]:
+        if self._free_bytes < self._last_refused:  # spares reading the index only to find that out again
+            return [], 0
+        return self._fetch(*run, self._reserve)
+
+    def _reserve(self, size: int) -> bool:
+        with self._budget:
+            if size > self._free_bytes:
+                self._last_refused = size
+                return False
+            self._free_bytes -= size
+            return True
+
+    def _fetch(self, start: int, stop: int, reserve: Callable[[int], bool] | None = None) -> tuple[list[_Fetched], int]:
+        """What each sample needs, and the bytes that this holds. Nothing, if `reserve` refuses that many."""
         fetched: list[_Fetched] = []
+        reads: list[tuple[int, _Stretch]] = []
         size = 0
-        for part, entries in self.dataset.entries(*run):
+        for part, entries in self.dataset.entries(start, stop):
             done, media = len(fetched), entries.media()
-            fetched += [(part, entries, run[0] + done, None, 0)] * len(media)
+            fetched += [(part, entries, start + done, None, 0)] * len(media)
+            size += entries.nbytes
             for place in {span[2] for span in media} & {IN_PART, UNPACKED}:
-                path = (
-                    part.found.path if place == IN_PART else str(self.dataset.index_of(part).with_suffix(".unpacked"))
-                )
-                spans = sorted([(span[0], span[1], at) for at, span in enumerate(media, done) if span[2] == place])
-                for first, end, members in _stretches(spans):
-                    data = memoryview(storage.read_range(path, first, end - first))
-                    shared = part, entries, run[0] + done, data, first
-                    size += len(data)
-                    for _, _, at in members:
-                        fetched[at] = shared
+                spans = [
+                    (offset, length, at)
+                    for at, (offset, length, where) in enumerate(media, done)
+                    if where == place and length <= storage.MAX_READ
+                ]
+                reads += [(place, stretch) for stretch in _stretches(sorted(spans))]
+        size += sum(end - first for _, (first, end, _) in reads)
+        if reserve and not reserve(size):
+            return [], 0
+        for place, (first, end, members) in reads:
+            part, entries, number, _, _ = fetched[members[0][2]]
+            if place == IN_PART:
+                data = self._parts.read(part, first, end)
+            else:
+                unpacked = str(self.dataset.index_of(part).with_suffix(".unpacked"))
+                data = memoryview(storage.read_range(unpacked, first, end - first))
+            shared = part, entries, number, data, first
+            for _, _, at in members:
+                fetched[at] = shared
         return fetched, size
 
     def _with_own_files(self, stored: list[Stored]) -> list[Stored]:
@@ -113,12 +148,14 @@ def _take(fetched: _Fetched, sample: int) -> Stored:
     return part, entry, "" if data is None else data[start : start + entry.size]
 
 
-def _stretches(spans: list[tuple[int, int, int]]) -> list[tuple[int, int, list[tuple[int, int, int]]]]:
+def _stretches(spans: list[tuple[int, int, int]]) -> list[_Stretch]:
     """Group sorted (offset, size, ...) into ranges with no large gaps."""
+    if not spans:
+        return []
     stretches = []
     begun, end = 0, spans[0][0]
     for at, (offset, size, _) in enumerate(spans):
-        if offset - end > _MAX_GAP:
+        if offset - end > _MAX_GAP or (offset + size - spans[begun][0] > _MAX_STRETCH and offset >= end and at > begun):
             stretches.append((spans[begun][0], end, spans[begun:at]))
             begun = at
         if offset + size > end:
@@ -129,13 +166,17 @@ def _stretches(spans: list[tuple[int, int, int]]) -> list[tuple[int, int, list[t
 def _read_own_file(stored: Stored) -> bytes | str:
     part, entry, _ = stored
     texts = entry.texts()
+    if entry.size > storage.MAX_READ:
+        return f"larger than {storage.MAX_READ / 2**20:,.0f} MiB"
     if entry.place == NOWHERE or texts.path is None:
         return texts.problem or "no image"
     path = storage.join(part.summary.base, texts.path)
 
     def attempt() -> bytes | str:
         try:
-            return storage.read(path)
+            return storage.read_whole(path)
+        except Unusable as reason:
+            return str(reason)
         except (OSError, ValueError) as error:
             if not isinstance(error, _NO_SUCH_FILE) and getattr(error, "errno", None) != errno.ENAMETOOLONG:
                 raise

@@ -1,26 +1,39 @@
 """Files on local disks and, through fsspec, anywhere else. No file stays open between reads."""
 
 import contextlib
+import errno
 import glob
+import io
+import logging
 import os
 import posixpath
 import time
 import uuid
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from stat import S_ISDIR, S_ISREG
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
-from dali_pipe.errors import InputError, StorageError
+from dali_pipe import s3
+from dali_pipe.errors import InputError, StorageError, Unusable
 
+log = logging.getLogger("daliclip")
 T = TypeVar("T")
 RETRY_PAUSES = (0.1, 0.5, 2.0, 5.0, 10.0)
+MAX_READ = (2 << 30) - 4096  # the most that Linux returns from one call
+NOT_REGULAR = "a pipe, socket or device, not a file"
 _VERSION_FIELDS = ("ETag", "etag", "blob_id", "generation", "mtime", "LastModified", "last_modified")
+_LASTING = (PermissionError, FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError)
+_LASTING_NUMBERS = (errno.EINVAL, errno.ELOOP, errno.ENAMETOOLONG, errno.ENXIO, errno.EREMCHG)
 
 
 class Stat(NamedTuple):
     is_folder: bool
     size: int
-    stamp: str  # changes when the file does
+    stamp: str  # the size, and the modification time or the store's own version
+    changed: int = 0  # a local file's ctime: no rewrite can keep it, but chmod and ln move it too
+    is_special: bool = False
 
 
 def is_remote(path: str) -> bool:
@@ -40,7 +53,7 @@ def _filesystem(url: str) -> Any:
     import fsspec
 
     try:
-        return fsspec.core.url_to_fs(url)[0]
+        return fsspec.core.url_to_fs(url, **(s3.client_options() if s3.is_s3(url) else {}))[0]
     except ImportError as error:
         advice = "Run: pip install s3fs (daliclip's 's3' extra)" if url.startswith("s3") else str(error)
         raise InputError(f"{url}: the package for this kind of storage is missing. {advice}") from error
@@ -54,6 +67,10 @@ def _remote_stat(info: dict[str, Any]) -> Stat:
 
 
 def stat(path: str) -> Stat | None:
+    return patiently(path, lambda: _stat_once(path))
+
+
+def _stat_once(path: str) -> Stat | None:
     try:
         if is_remote(path):
             filesystem = _filesystem(path)
@@ -62,85 +79,190 @@ def stat(path: str) -> Stat | None:
         found = os.stat(path)
     except (FileNotFoundError, NotADirectoryError, ValueError):
         return None
-    except InputError:
-        raise
-    except Exception as error:  # each storage client has exceptions of its own
-        raise InputError(f"{path}: cannot be reached: {error}") from error
-    return Stat(found.st_mode & 0o170000 == 0o040000, found.st_size, f"{found.st_size}:{found.st_mtime_ns}")
+    is_folder, stamp = S_ISDIR(found.st_mode), f"{found.st_size}:{found.st_mtime_ns}"
+    return Stat(is_folder, found.st_size, stamp, found.st_ctime_ns, not (is_folder or S_ISREG(found.st_mode)))
+
+
+def stat_all(paths: list[str]) -> list[Stat | None]:
+    # Threads hide the latency of network storage; giving each a long stretch keeps them cheap on a local disk.
+    stretch = len(paths) // 32 + 1
+    with ThreadPoolExecutor(32) as pool:
+        starts = range(0, len(paths), stretch)
+        stretches = pool.map(lambda start: [stat(path) for path in paths[start : start + stretch]], starts)
+        return [found for stats in stretches for found in stats]
 
 
 def match(pattern: str) -> list[str]:
     if not is_remote(pattern):
         return sorted(glob.glob(pattern, recursive=True))
-    filesystem = _filesystem(pattern)
-    filesystem.invalidate_cache()
-    return sorted(filesystem.unstrip_protocol(name) for name in filesystem.glob(pattern))
+
+    def attempt() -> list[str]:
+        filesystem = _filesystem(pattern)
+        filesystem.invalidate_cache()
+        names = s3.match(filesystem, pattern) if s3.is_s3(pattern) else filesystem.glob(pattern)
+        return sorted(map(filesystem.unstrip_protocol, names))
+
+    return patiently(pattern, attempt)
 
 
 def walk(folder: str) -> list[str]:
     """The files below a folder, relative to it and sorted, without hidden ones."""
-    if is_remote(folder):
-        filesystem = _filesystem(folder)
-        filesystem.invalidate_cache()
-        root = filesystem._strip_protocol(folder)
-        names = [posixpath.relpath(name, root) for name in filesystem.find(folder)]
-        return sorted(name for name in names if not any(map(_is_hidden, name.split("/"))))
+    return sorted(patiently(folder, lambda: _walk_remote(folder) if is_remote(folder) else _walk_local(folder)))
+
+
+def _walk_remote(folder: str) -> list[str]:
+    filesystem = _filesystem(folder)
+    filesystem.invalidate_cache()
+    root = filesystem._strip_protocol(folder)
+    names = [posixpath.relpath(name, root) for name in filesystem.find(folder)]
+    return [name for name in names if not any(map(_is_hidden, name.split("/")))]
+
+
+def _walk_local(folder: str) -> list[str]:
+    def report(error: OSError) -> None:
+        if not isinstance(error, _LASTING):
+            raise error
+        log.warning(f"{error.filename}: cannot be listed, so its files are left out: {error.strerror}")
+
     names, seen = [], set()
-    for parent, children, files in os.walk(folder, followlinks=True):
+    for parent, children, files in os.walk(folder, onerror=report, followlinks=True):
         real = os.path.realpath(parent)
         children[:] = [] if real in seen else sorted(child for child in children if not _is_hidden(child))
         if real not in seen:
             prefix = parent[len(folder) + 1 :]
             names += [posixpath.join(prefix, name) for name in files if not _is_hidden(name)]
         seen.add(real)
-    return sorted(names)
+    return names
 
 
 def _is_hidden(name: str) -> bool:
     return name.startswith(".") or name == "__MACOSX"
 
 
+class _PatientFile(io.RawIOBase):
+    """A remote file whose reads are retried."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._file = patiently(path, lambda: _filesystem(path).open(path, "rb", block_size=8 << 20))
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        return self._file.seek(offset, whence)
+
+    def readinto(self, buffer: Any) -> int:
+        return patiently(self._path, lambda: self._file.readinto(buffer))
+
+
+def _open_without_waiting(path: str, flags: int = os.O_RDONLY) -> int:
+    """A plain open of a FIFO waits for a writer, perhaps for ever."""
+    return os.open(path, flags | os.O_NONBLOCK)
+
+
 def open_file(path: str) -> BinaryIO:
-    return _filesystem(path).open(path, "rb", block_size=8 << 20) if is_remote(path) else open(path, "rb")
+    if is_remote(path):
+        return io.BufferedReader(_PatientFile(path))
+    file = patiently(path, lambda: open(path, "rb", opener=_open_without_waiting))  # noqa: SIM115
+    if not S_ISREG(os.fstat(file.fileno()).st_mode):
+        file.close()
+        raise InputError(f"{path}: is {NOT_REGULAR}")
+    return file
+
+
+def check_size(size: int, limit: int = MAX_READ) -> None:
+    if size > limit:
+        raise Unusable(f"larger than {limit / 2**20:,.0f} MiB")
+
+
+def read_whole(path: str, limit: int = MAX_READ) -> bytes:
+    """One attempt at a file. `Unusable` if it is over the limit, or no regular file."""
+    if s3.is_s3(path):
+        return s3.get(_filesystem(path), path, 0, None, lambda size: check_size(size, limit))[0]
+    if is_remote(path):
+        data = _filesystem(path).cat_file(path)
+        check_size(len(data), limit)
+        return data
+    found = os.stat(path)
+    if not (S_ISREG(found.st_mode) or S_ISDIR(found.st_mode)):
+        raise Unusable(NOT_REGULAR)
+    check_size(found.st_size, limit)
+    return read(path)
 
 
 def read(path: str, offset: int = 0, size: int | None = None) -> bytes:
     """One attempt at a byte range, or at the whole file."""
     if is_remote(path):
         if size is None:
-            return _filesystem(path).cat_file(path)
+            return read_whole(path)
         return _filesystem(path).cat_file(path, start=offset, end=offset + size) if size else b""
-    descriptor = os.open(path, os.O_RDONLY)
+    descriptor = _open_without_waiting(path)
     try:
         return os.pread(descriptor, os.fstat(descriptor).st_size if size is None else size, offset)
     finally:
         os.close(descriptor)
 
 
+def _exactly(data: bytes, size: int) -> bytes:
+    if len(data) != size:
+        raise OSError("it is shorter than when it was indexed")
+    return data
+
+
 def read_range(path: str, offset: int, size: int) -> bytes:
     """Exactly these bytes, or a `StorageError`."""
+    return with_retries(path, lambda: _exactly(read(path, offset, size), size))
 
-    def attempt() -> bytes:
-        data = read(path, offset, size)
-        if len(data) != size:
-            raise OSError("it is shorter than when it was indexed")
-        return data
+
+def read_range_and_stat(path: str, offset: int, size: int, file_size: int) -> tuple[bytes, Stat]:
+    """Like `read_range`, with the state of the file that the bytes came from. S3 does not repeat `file_size`."""
+
+    def attempt() -> tuple[bytes, Stat]:
+        if size and s3.is_s3(path):
+            data, etag = s3.get(_filesystem(path), path, offset, size, check_size)
+            return _exactly(data, size), _remote_stat({"type": "file", "size": file_size, "ETag": etag})
+        data = _exactly(read(path, offset, size), size)
+        if found := _stat_once(path):  # afterwards, so that a write during the read shows too
+            return data, found
+        raise FileNotFoundError("it has gone")
 
     return with_retries(path, attempt)
 
 
 def with_retries(path: str, attempt: Callable[[], T]) -> T:
+    """For a file that was readable earlier, so that every failure is the storage's."""
     pauses = iter(RETRY_PAUSES)
     while True:
         try:
             return attempt()
-        except InputError:
+        except (InputError, StorageError, Unusable):
             raise
         except Exception as error:  # each storage client has exceptions of its own
             pause = next(pauses, None)
             if pause is None:
                 raise StorageError(f"{path}: reading failed {len(RETRY_PAUSES) + 1} times: {error}") from error
             time.sleep(pause)
+
+
+def patiently(path: str, attempt: Callable[[], T]) -> T:
+    """For a first look at a path: an outage is retried, but a wrong name, right or credential is wrong input."""
+
+    def judged() -> T:
+        try:
+            return attempt()
+        except (InputError, StorageError, Unusable):
+            raise
+        except Exception as error:
+            lasting = isinstance(error, _LASTING) or getattr(error, "errno", None) in _LASTING_NUMBERS
+            if lasting or (s3.is_s3(path) and s3.is_misconfigured(error)):
+                raise InputError(f"{path}: cannot be reached: {error}") from error
+            raise
+
+    return with_retries(path, judged)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """What the index needs to know about a tokenizer, learned by calling it."""
 
 import inspect
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,8 @@ from dali_pipe.hashing import digest
 Tokenizer = Callable[[list[str]], Any]
 
 _PROBES = ["", "a", "A photo of 2 Cafés, naïve &amp; <b>bold</b>!? 猫 🙂", "The quick brown zebra's  x_y. " * 200]
+# In characters for each token of the context. Ordinary text has four or five to a token.
+_LONGEST_WORD, _LONGEST_CAPTION = 16, 64
 
 
 class TokenCodec:
@@ -31,7 +34,7 @@ class TokenCodec:
     def encode(self, captions: list[str]) -> list[list[int]]:
         if not captions:
             return []
-        rows = np.asarray(self.tokenizer(captions))
+        rows = np.asarray(self.tokenizer(list(map(self._bounded, captions))))
         # Count from the right: CLIP's padding id is also a real token.
         real = rows != self.pad_id
         lengths = np.where(real.any(axis=1), self.context_length - real[:, ::-1].argmax(axis=1), 0)
@@ -39,12 +42,25 @@ class TokenCodec:
             lengths = np.minimum(lengths + 1, self.context_length)
         return [row[:length] for row, length in zip(rows.tolist(), lengths.tolist(), strict=True)]
 
+    def _bounded(self, caption: str) -> str:
+        """Drop what lies far beyond the context, since BPE's time grows faster than the length of a word."""
+        context = max(self.context_length, 64)
+        if len(caption) <= _LONGEST_WORD * context:
+            return caption
+        kept, room = [], _LONGEST_CAPTION * context
+        for run in re.finditer(r"\S+|\s+", caption):
+            kept.append(run[0][: min(room, _LONGEST_WORD * context)])
+            room -= len(kept[-1])
+            if not room:
+                break
+        return "".join(kept)
+
     def count_cut(self, full_captions: list[str]) -> int:
         """How many of these captions, which fill the context, lost tokens to it."""
         if not full_captions or "context_length" not in inspect.signature(self.tokenizer).parameters:
             return len(full_captions)
         wider: Any = self.tokenizer
-        rows = np.asarray(wider(full_captions, context_length=self.context_length + 1))
+        rows = np.asarray(wider(list(map(self._bounded, full_captions)), context_length=self.context_length + 1))
         return int((rows[:, -2] != self.end_id).sum())
 
     def adopt(self, stored: Sequence[int], where: str) -> list[int]:

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Callable, Iterator
 
 from dali_pipe import storage
-from dali_pipe.errors import InputError
+from dali_pipe.errors import InputError, Unusable
 from dali_pipe.sources import recordio
 from dali_pipe.sources.caption_json import scan_json
 from dali_pipe.sources.delimited import scan_delimited
@@ -15,7 +15,7 @@ from dali_pipe.sources.jsonl import scan_jsonl
 from dali_pipe.sources.npz import scan_npz
 from dali_pipe.sources.parquet import scan_parquet
 from dali_pipe.sources.record import Sample, Scan, open_plain
-from dali_pipe.sources.text import declared_encoding
+from dali_pipe.sources.text import wide_encoding
 from dali_pipe.sources.webdataset import scan_webdataset
 
 Scanner = Callable[[Scan], Iterator[Sample]]
@@ -46,10 +46,10 @@ def _recognise(path: str) -> Scanner:
         raise InputError(f"{path}: is empty")
     if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise InputError(f"{path}: is a workbook or a zip archive. Save the sheet as CSV, or unpack the archive.")
-    encoding = declared_encoding(head)
+    encoding = wide_encoding(head)
     if head.count(0) > 4 and not encoding:
         raise InputError(f"{path}: cut short, or not a format that daliclip reads (tar, RecordIO, Parquet, NPZ, text)")
-    text = head.decode(encoding or "utf-8", errors="ignore").lstrip()
+    text = head.decode(encoding or "utf-8-sig", errors="ignore").lstrip()
     if text.lower().startswith(("<!doctype", "<html", "<?xml")):
         raise InputError(f"{path}: is a web page, probably from a failed download")
     is_json = text.startswith("{") or (text.startswith("[") and text[1:].lstrip()[:1] in '{["]')
@@ -58,16 +58,23 @@ def _recognise(path: str) -> Scanner:
     return scan_json if is_json else scan_delimited
 
 
+def has_sidecars(path: str) -> bool:
+    return _recognise(path) in (scan_folder, scan_webdataset)
+
+
 def scan_samples(scan: Scan) -> Iterator[Sample]:
     template = scan.options.caption_template
     try:
         for sample in _recognise(scan.path)(scan):
             if template and not sample.captions and not sample.tokens:
                 sample.captions = [caption_from_label(template, label) for label in sample.labels]
+                scan.used.update(["caption_template"] if sample.labels else [])
             yield sample
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise InputError(f"{scan.path}: damaged or cut short: {error}") from error
     except UnicodeError as error:
         raise InputError(f"{scan.path}: {error}. Name its encoding with --encoding.") from error
+    except Unusable as error:
+        raise InputError(f"{scan.path}: holds {error}") from error
     except PermissionError as error:
         raise InputError(f"{scan.path}: permission denied") from error

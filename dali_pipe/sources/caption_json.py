@@ -13,7 +13,7 @@ from dali_pipe.sources.columns import texts
 from dali_pipe.sources.jsonl import samples_from_objects, scan_jsonl
 from dali_pipe.sources.record import Sample, Scan
 from dali_pipe.sources.rows import locate_files
-from dali_pipe.sources.text import open_text
+from dali_pipe.sources.text import open_text, parse_json
 
 
 def scan_json(scan: Scan) -> Iterator[Sample]:
@@ -24,20 +24,24 @@ def scan_json(scan: Scan) -> Iterator[Sample]:
             return scan_jsonl(scan)
         file.seek(0)
         try:
-            document = json.load(file, parse_float=str, strict=False)
+            document = parse_json(file.read())
         except json.JSONDecodeError as error:
             if error.msg == "Extra data":
                 return scan_jsonl(scan)
             raise InputError(f"{scan.path}: line {error.lineno} is not valid JSON: {error.msg}") from error
+        except UnicodeError:
+            raise
+        except ValueError as error:
+            raise InputError(f"{scan.path}: cannot be read as JSON: {error}") from error
     images = document.get("images") if isinstance(document, dict) else None
     if not (isinstance(images, list) and images and isinstance(images[0], dict)):
         rows = document if isinstance(document, list) else [document]
         return samples_from_objects(scan, ((f"item {number}", row) for number, row in enumerate(rows, 1)))
     try:
         samples = _coco(document) if "annotations" in document else _karpathy(scan, images)
-    except (KeyError, TypeError) as error:
+    except (KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{scan.path}: looks like COCO or Karpathy captions, but an entry lacks {error}") from error
-    return locate_files(scan, samples, _usual_folders(scan.path))
+    return locate_files(scan, samples, usual_folders(scan.path))
 
 
 def _coco(document: dict[str, Any]) -> list[Sample]:
@@ -63,7 +67,7 @@ def _karpathy(scan: Scan, images: list[dict[str, Any]]) -> list[Sample]:
     return samples
 
 
-def _usual_folders(path: str) -> list[str]:
+def usual_folders(path: str) -> list[str]:
     """COCO keeps annotations/captions_val2017.json beside val2017/ or images/val2017/."""
     here, name = posixpath.split(path)
     split = posixpath.splitext(name)[0].rpartition("_")[2]

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dali_pipe.errors import InputError
-from dali_pipe.sources.record import SourceOptions
+from dali_pipe.errors import InputError, Unusable
+from dali_pipe.sources.record import Scan, SourceOptions
 
 # Tiers of usual names, without case, spaces or punctuation. The first tier with a match decides.
 _FILES = "filepath filename file path"
@@ -24,6 +24,7 @@ _CAPTIONS = (
 )
 _LABELS = ("label labels", "class classname cls", "category tag tags")
 _PAIRS = ("pairid",)
+_MAX_DEPTH = 100
 
 
 def plain(name: str) -> str:
@@ -76,7 +77,10 @@ class Columns:
     pair: str | None
 
 
-def choose_columns(path: str, names: Sequence[str], options: SourceOptions) -> Columns:
+def choose_columns(scan: Scan, names: Sequence[str]) -> Columns:
+    path, options = scan.path, scan.options
+    scan.used |= {"media_column", "caption_column", "label_column"}
+
     def refuse(what: str, found: list[str], flag: str) -> InputError:
         problem = f"{' and '.join(map(repr, found))} could each be the {what}" if found else f"found no {what}"
         return InputError(f"{path}: {problem}. The columns are {', '.join(map(repr, names))}. Choose with {flag}.")
@@ -99,12 +103,14 @@ def choose_columns(path: str, names: Sequence[str], options: SourceOptions) -> C
     return Columns(media[0], captions, next(iter(labels), None), next(iter(pair_columns(names)), None))
 
 
-def texts(value: Any) -> list[str]:
+def texts(value: Any, depth: int = 0) -> list[str]:
     """The non-blank texts in a cell or JSON value."""
+    if depth > _MAX_DEPTH:
+        raise Unusable(f"a value nested more than {_MAX_DEPTH} deep")
     if isinstance(value, list | tuple):
-        return [text for item in value for text in texts(item)]
+        return [text for item in value for text in texts(item, depth + 1)]
     if isinstance(value, dict):
-        return texts(next((value[name] for name in ("raw", "caption", "text") if name in value), None))
+        return texts(next((value[name] for name in ("raw", "caption", "text") if name in value), None), depth + 1)
     if value is None or value != value:  # pandas writes a missing value as NaN
         return []
     text = (value.decode(errors="replace") if isinstance(value, bytes) else str(value)).replace("\0", "").strip()
@@ -118,6 +124,6 @@ def unquote_list(cell: str) -> Any:
         for parse in (json.loads, ast.literal_eval):
             try:
                 return parse(cell)
-            except (ValueError, SyntaxError):
+            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):  # the last two: too deep
                 continue
     return cell

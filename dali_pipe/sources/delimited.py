@@ -9,22 +9,26 @@ from dali_pipe.errors import InputError
 from dali_pipe.sources.columns import Columns, caption_columns, choose_columns, media_columns, unquote_list
 from dali_pipe.sources.record import MEDIA_SUFFIXES, Sample, Scan, suffix
 from dali_pipe.sources.rows import locate_files, sample_from_row
-from dali_pipe.sources.text import open_text
+from dali_pipe.sources.text import MAX_TEXT, lines, open_text
 
 _SEPARATORS = "\t,;|"
 _HEADER_WITHIN = 50
 
 
 def scan_delimited(scan: Scan) -> Iterator[Sample]:
-    csv.field_size_limit(1 << 24)
+    csv.field_size_limit(MAX_TEXT)
+    scan.used.add("separator")
     with open_text(scan) as file:
-        lines_before, separator, names = _find_header(scan, list(itertools.islice(file, _HEADER_WITHIN)))
-        columns = choose_columns(scan.path, names, scan.options)
-        file.seek(0)
+        head = list(itertools.islice(lines(scan.path, file), _HEADER_WITHIN))
+        lines_before, separator, names = _find_header(scan, head)
+        columns = choose_columns(scan, names)
+
+        def body() -> Iterator[str]:
+            return itertools.islice(lines(scan.path, file), lines_before, None)
+
         # Raw TSV dumps quote nothing, so a caption may open with a quotation mark that never closes the field.
-        quoted = separator not in "\t|" or _is_well_quoted(itertools.islice(file, lines_before, None), separator)
-        file.seek(0)
-        rows = _rows(scan.path, itertools.islice(file, lines_before, None), lines_before, separator, quoted)
+        quoted = separator not in "\t|" or _is_well_quoted(body(), separator)
+        rows = _rows(scan.path, body(), lines_before, separator, quoted)
         yield from locate_files(scan, _samples(scan, rows, names, columns, separator))
 
 

@@ -3,12 +3,12 @@
 import glob
 import posixpath
 import zlib
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from dali_pipe import storage
 from dali_pipe.errors import InputError
 from dali_pipe.sources import shard_scanner
+from dali_pipe.sources.braces import expand_braces
 from dali_pipe.sources.folder import folder_stamp
 from dali_pipe.sources.record import MEDIA_SUFFIXES, open_plain, suffix
 
@@ -23,13 +23,14 @@ class Found(NamedTuple):
     size: int
     stamp: str
     split: str | None
+    changed: int = 0  # see `storage.Stat`
 
 
 def discover(source: str) -> tuple[list[Found], list[str]]:
     """The parts of a source, and a line for each one that is missing or empty."""
     source, split = _cut_split(source)
     paths, problems = [], []
-    for pattern in _expand_braces(source):
+    for pattern in [source] if "{" not in source or storage.stat(source) else expand_braces(source):
         if not glob.has_magic(pattern) or storage.stat(pattern):
             paths.append(pattern)
         elif matches := storage.match(pattern):
@@ -37,7 +38,7 @@ def discover(source: str) -> tuple[list[Found], list[str]]:
         else:
             problems.append(f"{pattern}: nothing matches")
     parts = []
-    for path, found in zip(paths, _stat_all(paths), strict=True):
+    for path, found in zip(paths, storage.stat_all(paths), strict=True):
         if found is None:
             problems.append(f"{path}: no such file or folder")
         elif found.is_folder:
@@ -45,8 +46,11 @@ def discover(source: str) -> tuple[list[Found], list[str]]:
         elif suffix(path) in MEDIA_SUFFIXES:
             raise InputError(f"{path}: is one media file. Give its folder, or a table that lists the files.")
         else:
-            parts.append(Found(path, found.size, found.stamp, split))
-    problems += [f"{part.path}: is empty" for part in parts if not part.size]
+            parts.append(Found(path, found.size, found.stamp, split, found.changed))
+    for part in parts:
+        if not part.size:
+            found = storage.stat(part.path)
+            problems.append(f"{part.path}: is {storage.NOT_REGULAR if found and found.is_special else 'empty'}")
     return [part for part in parts if part.size], problems
 
 
@@ -55,24 +59,6 @@ def _cut_split(source: str) -> tuple[str, str | None]:
     if mark and suffix(path) == "json":
         return storage.absolute(path), split
     return storage.absolute(source), None
-
-
-def _expand_braces(source: str) -> list[str]:
-    from braceexpand import braceexpand
-
-    try:
-        return [source] if "{" not in source or storage.stat(source) else list(braceexpand(source, escape=False))
-    except ValueError:
-        raise InputError(f"{source}: its braces do not match") from None
-
-
-def _stat_all(paths: list[str]) -> list[storage.Stat | None]:
-    # Threads hide the latency of network storage; giving each a long stretch keeps them cheap on a local disk.
-    stretch = len(paths) // 32 + 1
-    with ThreadPoolExecutor(32) as pool:
-        starts = range(0, len(paths), stretch)
-        stretches = pool.map(lambda start: [storage.stat(path) for path in paths[start : start + stretch]], starts)
-        return [found for stats in stretches for found in stats]
 
 
 def _shards_among(names: list[str], folder: str = "") -> list[str]:
@@ -88,7 +74,7 @@ def _is_shard(path: str) -> bool:
     try:
         with open_plain(path) as file:
             return shard_scanner(file.read(512)) is not None
-    except (OSError, EOFError, zlib.error):
+    except (OSError, EOFError, zlib.error, InputError):
         return False
 
 
@@ -111,8 +97,9 @@ def _parts_of_folder(folder: str, split: str | None) -> list[Found]:
             raise InputError(f"{folder}: holds several tables ({', '.join(chosen[:10])}). Name the one you mean.")
     if chosen:
         paths = [storage.join(folder, name) for name in chosen]
-        stats = zip(paths, _stat_all(paths), strict=True)
-        return [Found(path, found.size if found else 0, found.stamp if found else "", split) for path, found in stats]
+        stats = zip(paths, (found or storage.Stat(False, 0, "") for found in storage.stat_all(paths)), strict=True)
+        return [Found(path, found.size, found.stamp, split, found.changed) for path, found in stats]
     if not media:
         raise InputError(f"{folder}: holds no shards, tables, images or audio")
-    return [Found(folder, 100 * len(names), folder_stamp(folder, names), split)]
+    stamp, changed = folder_stamp(folder, names)
+    return [Found(folder, 100 * len(names), stamp, split, changed)]

@@ -1,7 +1,6 @@
 """JSON Lines: one object a line, with a path and captions."""
 
 import itertools
-import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -9,22 +8,20 @@ from dali_pipe.errors import InputError
 from dali_pipe.sources.columns import choose_columns
 from dali_pipe.sources.record import Sample, Scan
 from dali_pipe.sources.rows import locate_files, sample_from_row
-from dali_pipe.sources.text import open_text
+from dali_pipe.sources.text import lines, open_text, parse_json
 
 
 def scan_jsonl(scan: Scan) -> Iterator[Sample]:
     with open_text(scan) as file:
-        rows = (
-            (f"line {number}", _parse(line)) for number, line in enumerate(file, 1) if line.strip("\ufeff\x1a \t\r\n")
-        )
+        numbered = enumerate(lines(scan.path, file), 1)
+        rows = ((f"line {number}", _parse(line)) for number, line in numbered if line.strip("\ufeff\x1a \t\r\n"))
         yield from samples_from_objects(scan, rows)
 
 
 def _parse(line: str) -> Any:
     try:
-        # Numbers stay as they were typed: 1.50 is a caption or a label here, never a quantity.
-        return json.loads(line.lstrip("\ufeff"), parse_float=str, strict=False)
-    except (ValueError, RecursionError):
+        return parse_json(line.lstrip("\ufeff"))
+    except ValueError:
         return None
 
 
@@ -34,7 +31,7 @@ def samples_from_objects(scan: Scan, rows: Iterable[tuple[str, Any]]) -> Iterato
     names = list(dict.fromkeys(name for _, row in first if isinstance(row, dict) for name in row))
     if not names:
         raise InputError(f"{scan.path}: holds no JSON objects")
-    columns = choose_columns(scan.path, names, scan.options)
+    columns = choose_columns(scan, names)
 
     def convert(place: str, row: Any) -> Sample:
         if not isinstance(row, dict):

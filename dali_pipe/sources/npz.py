@@ -10,7 +10,7 @@ import numpy as np
 
 from dali_pipe import storage
 from dali_pipe.errors import InputError
-from dali_pipe.sources.record import Sample, Scan, Span
+from dali_pipe.sources.record import Sample, Scan, Span, check_expansion
 
 
 class _Array(NamedTuple):
@@ -35,7 +35,9 @@ def _open_array(path: str, archive: zipfile.ZipFile, name: str, dimensions: int,
     if f"{name}.npy" not in archive.namelist():
         found = ", ".join(member.removesuffix(".npy") for member in archive.namelist()[:10])
         raise InputError(f"{path}: an NPZ needs images, tokens and pair_ids, and this has no {name}. It holds: {found}")
-    stream = archive.open(f"{name}.npy")
+    member = archive.getinfo(f"{name}.npy")
+    check_expansion(path, member.compress_size, member.file_size)
+    stream = archive.open(member)
     layout = np.lib.format
     read_header = layout.read_array_header_1_0 if layout.read_magic(stream) == (1, 0) else layout.read_array_header_2_0
     shape, column_major, dtype = read_header(stream)
@@ -44,7 +46,7 @@ def _open_array(path: str, archive: zipfile.ZipFile, name: str, dimensions: int,
             f"{path}: {name} must be {'floats' if kinds == 'f' else 'integers'} in {dimensions} dimension(s) and C "
             f"order, but is {dtype} of shape {list(shape)}{' in Fortran order' if column_major else ''}"
         )
-    if archive.getinfo(f"{name}.npy").file_size != stream.tell() + math.prod(shape) * dtype.itemsize:
+    if member.file_size != stream.tell() + math.prod(shape) * dtype.itemsize:
         raise ValueError(f"{name} is not as long as its shape says")
     return _Array(stream, shape, dtype)
 

@@ -1,6 +1,5 @@
 """Parquet with media bytes or paths. Pages have no byte range for one cell, so bytes are unpacked into the cache."""
 
-import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +8,7 @@ from dali_pipe.errors import InputError
 from dali_pipe.sources.columns import Columns, choose_columns
 from dali_pipe.sources.record import Sample, Scan
 from dali_pipe.sources.rows import locate_files, sample_from_row
+from dali_pipe.sources.text import parse_json
 
 
 def scan_parquet(scan: Scan) -> Iterator[Sample]:
@@ -18,9 +18,9 @@ def scan_parquet(scan: Scan) -> Iterator[Sample]:
     with storage.open_file(scan.path) as file:
         try:
             table = pyarrow.parquet.ParquetFile(file)
-            columns = choose_columns(scan.path, table.schema_arrow.names, scan.options)
+            columns = choose_columns(scan, table.schema_arrow.names)
             yield from locate_files(scan, _samples(scan, table, columns))
-        except pyarrow.ArrowException as error:
+        except (pyarrow.ArrowException, ValueError) as error:
             raise InputError(f"{scan.path}: damaged or cut short: {error}") from error
 
 
@@ -38,7 +38,7 @@ def _samples(scan: Scan, table: Any, columns: Columns) -> Iterator[Sample]:
 
 def _class_names(metadata: dict[bytes, bytes], column: str | None) -> dict[str, str]:
     """Hugging Face stores a class as a number, and the names in the schema."""
-    features = json.loads(metadata.get(b"huggingface", b"{}")).get("info", {}).get("features", {})
+    features = parse_json(metadata.get(b"huggingface", b"{}").decode()).get("info", {}).get("features", {})
     feature = features.get(column)
     names = feature.get("feature", feature).get("names", []) if isinstance(feature, dict) else []
     return {str(number): name for number, name in enumerate(names)}

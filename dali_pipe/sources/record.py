@@ -1,11 +1,17 @@
 """The sample record that every format yields, and what a format's scanner is given."""
 
 import gzip
+import io
+import itertools
+import os
 import posixpath
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO, NamedTuple
 
 from dali_pipe import storage
+from dali_pipe.errors import InputError
 
 IMAGE_SUFFIXES = frozenset(
     "jpg jpeg jpe jfif mpo png apng webp gif avif avifs bmp tif tiff ppm pgm pbm pnm jp2 j2k tga ico img image".split()
@@ -13,6 +19,7 @@ IMAGE_SUFFIXES = frozenset(
 AUDIO_SUFFIXES = frozenset(["wav", "flac", "ogg", "oga", "opus", "mp3", "m4a"])
 MEDIA_SUFFIXES = IMAGE_SUFFIXES | AUDIO_SUFFIXES
 GZIP_MAGIC = b"\x1f\x8b"
+_MAX_EXPANSION, _ALWAYS_UNPACKED = 200, 256 << 20
 
 
 def suffix(name: str) -> str:
@@ -64,6 +71,19 @@ class Scan:
     split: str | None = None  # what follows # in the source's name
     base: str = ""
     pixel_shape: tuple[int, ...] = ()  # set when the media are ready-made float32 arrays
+    used: set[str] = field(default_factory=set)  # the options that have a say in how this part is read
+    lacking: Counter[str] = field(default_factory=Counter)  # for each column option, the samples without that column
+    fields: set[str] = field(default_factory=set)  # what those samples have instead
+    assumed_encoding: str = ""  # set when some text was not Unicode
+
+    def note_column(self, option: str, found: bool, fields: Iterable[str]) -> None:
+        """For shards and folders, which have no header: each sample may or may not have the column."""
+        if found:
+            self.used.add(option)
+        else:
+            self.lacking[option] += 1
+            if len(self.fields) < 30:
+                self.fields.update(name[:40] for name in itertools.islice(fields, 30))
 
     def unpack(self, data: bytes) -> Span:
         """Keep bytes that have no byte range of their own in the file."""
@@ -72,19 +92,42 @@ class Scan:
         return Span(offset, len(data), unpacked=True)
 
 
-class _GzipOwningItsFile(gzip.GzipFile):
+def check_expansion(path: str, packed: int, unpacked: int) -> None:
+    if unpacked > max(_ALWAYS_UNPACKED, _MAX_EXPANSION * packed):
+        raise InputError(
+            f"{path}: unpacks to more than {_MAX_EXPANSION} times its size, and over {_ALWAYS_UNPACKED >> 20} MiB. "
+            "If that is meant, store it uncompressed."
+        )
+
+
+class _Gunzipped(io.RawIOBase):
+    def __init__(self, path: str, file: BinaryIO) -> None:
+        self._path, self._file, self._plain = path, file, gzip.GzipFile(fileobj=file, mode="rb")
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        return self._plain.seek(offset, whence)
+
+    def readinto(self, buffer: Any) -> int:
+        count = self._plain.readinto1(buffer)
+        check_expansion(self._path, self._file.tell(), self._plain.tell())
+        return count
+
     def close(self) -> None:
-        file: Any = self.fileobj
+        self._file.close()
         super().close()
-        if file is not None:
-            file.close()
 
 
 def is_gzip(path: str) -> bool:
-    return storage.read(path, 0, 2) == GZIP_MAGIC
+    return storage.patiently(path, lambda: storage.read(path, 0, 2)) == GZIP_MAGIC
 
 
 def open_plain(path: str) -> BinaryIO:
     """The file's content, gunzipped if need be, whatever its name."""
     file = storage.open_file(path)
-    return _GzipOwningItsFile(fileobj=file, mode="rb") if is_gzip(path) else file  # type: ignore[return-value]
+    return io.BufferedReader(_Gunzipped(path, file), 1 << 16) if is_gzip(path) else file

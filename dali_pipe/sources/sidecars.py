@@ -1,9 +1,8 @@
 """The small files beside an image, in a shard or a folder: .txt, .json and .cls."""
 
-import json
 from typing import Any
 
-from dali_pipe.errors import InputError
+from dali_pipe.errors import InputError, Unusable
 from dali_pipe.sources import text
 from dali_pipe.sources.columns import caption_columns, label_columns, pair_columns, texts
 from dali_pipe.sources.record import Sample, Scan
@@ -14,24 +13,57 @@ PACK_FIELD = "daliclip"
 PACK_VERSION = 1
 
 
-def describe(scan: Scan, sample: Sample, sidecars: dict[str, bytes], caption_per_line: bool = False) -> Sample:
-    """Fill in captions and labels. The .txt wins over the JSON, unless that has several or a field was asked for."""
+def describe(scan: Scan, sample: Sample, sidecars: dict[str, bytes | str], caption_per_line: bool = False) -> Sample:
+    """Fill in captions and labels. The .txt wins over the JSON, unless that has several or a field was asked for.
+
+    In place of a sidecar's bytes, a string says why there are none.
+    """
+    fields: dict[str, Any] = {}
     try:
-        content = {suffix: text.decode(data, scan.options.encoding) for suffix, data in sidecars.items()}
+        content = {suffix: _decode(scan, suffix, data) for suffix, data in sidecars.items()}
+        written = next((content[suffix] for suffix in CAPTION_SUFFIXES if suffix in content), "")
+        sample.captions = texts(written.splitlines() if caption_per_line else written)
+        sample.labels = texts(content.get("cls"))
+        if "json" in content and (fields := _parse_fields(sample, content["json"])):
+            _take_fields(scan, sample, fields)
+    except Unusable as reason:
+        sample.problem = str(reason)
+    if scan.options.caption_column == "none":
+        sample.captions = []
+    _note_columns(scan, [*fields], [*sidecars])
+    return sample
+
+
+def _decode(scan: Scan, suffix: str, data: bytes | str) -> str:
+    if isinstance(data, str):
+        raise Unusable(f"its .{suffix} is {data}")
+    scan.used.add("encoding")
+    try:
+        content, assumed = text.decode(data, scan.options.encoding)
     except UnicodeError:
-        sample.problem = "its text is not UTF-8; name the encoding with --encoding"
-        return sample
-    written = next((content[suffix] for suffix in CAPTION_SUFFIXES if suffix in content), "")
-    sample.captions = texts(written.splitlines() if caption_per_line else written)
-    sample.labels = texts(content.get("cls"))
+        raise Unusable("its text is not UTF-8; name the encoding with --encoding") from None
+    if assumed:
+        scan.assumed_encoding = text.WESTERN
+    return content
+
+
+def _parse_fields(sample: Sample, content: str) -> dict[str, Any]:
     try:
-        fields = json.loads(content.get("json", "{}"), parse_float=str, strict=False)
+        fields = text.parse_json(content)
     except ValueError:
         sample.problem = None if sample.captions else "its .json is not valid JSON"
-        return sample
-    if isinstance(fields, dict) and fields:
-        _take_fields(scan, sample, fields)
-    return sample
+        return {}
+    return fields if isinstance(fields, dict) else {}
+
+
+def _note_columns(scan: Scan, fields: list[str], suffixes: list[str]) -> None:
+    options, present = scan.options, [suffix for suffix in suffixes if suffix != "json"] + fields
+    if wanted := options.caption_column:
+        found = wanted == "none" or (wanted in CAPTION_SUFFIXES and wanted in suffixes)
+        scan.note_column("caption_column", found or bool(caption_columns(fields, options)[0]), present)
+    if wanted := options.label_column:
+        found = wanted == "cls" and wanted in suffixes
+        scan.note_column("label_column", found or bool(label_columns(fields, options)), present)
 
 
 def _take_fields(scan: Scan, sample: Sample, fields: dict[str, Any]) -> None:
@@ -41,8 +73,10 @@ def _take_fields(scan: Scan, sample: Sample, fields: dict[str, Any]) -> None:
     asked_for = scan.options.caption_column not in (None, *CAPTION_SUFFIXES)
     if asked_for or not sample.captions or (len(captions) > 1 and sample.captions[0] in captions):
         sample.captions = captions
-    if scan.options.label_column or not sample.labels:
-        sample.labels = texts([fields[name] for name in label_columns(names, scan.options)[:1]])
+    labelled = label_columns(names, scan.options)[:1]
+    wanted = scan.options.label_column
+    if not sample.labels or (wanted and (labelled or wanted != "cls")):
+        sample.labels = texts([fields[name] for name in labelled])
     sample.pair_name = next(iter(texts([fields[name] for name in pair_columns(names)])), None)
     if isinstance(packed := fields.get(PACK_FIELD), dict):
         if packed.get("version") != PACK_VERSION:

@@ -11,13 +11,14 @@ from dali_pipe import storage
 from dali_pipe.errors import InputError
 from dali_pipe.sources.record import AUDIO_SUFFIXES, MEDIA_SUFFIXES, Sample, Scan, Span, is_gzip, open_plain, suffix
 from dali_pipe.sources.sidecars import SIDECAR_SUFFIXES, describe
+from dali_pipe.sources.text import MAX_TEXT
 
 
 @dataclass
 class _Group:
     stem: str
     media: dict[str, Span] = field(default_factory=dict)
-    sidecars: dict[str, bytes] = field(default_factory=dict)
+    sidecars: dict[str, bytes | str] = field(default_factory=dict)
 
 
 def scan_webdataset(scan: Scan) -> Iterator[Sample]:
@@ -35,6 +36,8 @@ def scan_webdataset(scan: Scan) -> Iterator[Sample]:
             continue
         # Among several, take the wanted kind, and a photo before what is probably its mask.
         chosen = min(group.media, key=lambda kind: ((kind in AUDIO_SUFFIXES) != scan.options.prefer_audio, kind))
+        if wanted := scan.options.media_column:
+            scan.note_column("media_column", wanted in group.media, [*group.media, *group.sidecars])
         media = group.media.get(scan.options.media_column or chosen, group.media[chosen])
         yield describe(scan, Sample(group.stem, media), group.sidecars)
 
@@ -52,7 +55,7 @@ def _members(path: str, file: BinaryIO) -> Iterator[tarfile.TarInfo]:
                         raise InputError(f"{path}: cut short inside {member.name}")
                     yield member
                 start = archive.offset
-        except tarfile.TarError as error:
+        except (tarfile.TarError, RecursionError) as error:  # extended headers without end
             raise InputError(f"{path}: damaged or cut short: {error}") from error
         file.seek(start)
         if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
@@ -86,6 +89,8 @@ def _read_groups(path: str, file: BinaryIO, unpacked: bool) -> list[_Group]:
             groups.append(group)
         if kind in MEDIA_SUFFIXES:
             group.media[kind] = spans[name]
+        elif spans[name].size > MAX_TEXT:
+            group.sidecars[kind] = f"larger than {MAX_TEXT >> 20} MiB"
         else:
             file.seek(spans[name].offset)
             group.sidecars[kind] = file.read(spans[name].size)

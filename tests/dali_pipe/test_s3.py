@@ -2,14 +2,18 @@
 
 import itertools
 import os
+import threading
 import uuid
 
 import fsspec
 import pytest
 import torch
 
+from benchmarks.s3_reads import Proxy
 from dali_pipe import Dataset, ImageTransform, InputError, Loader, StorageError, storage
 from dali_pipe.feed import Feed
+from dali_pipe.reader import Reader
+from tests.dali_pipe.reading import read
 from tests.samples import encode, picture, write_shard
 
 
@@ -29,6 +33,22 @@ def bucket(monkeypatch):
     name = f"test-{uuid.uuid4().hex[:8]}"
     fsspec.filesystem("s3").mkdir(name)
     return f"s3://{name}"
+
+
+@pytest.fixture
+def proxy(bucket, monkeypatch):
+    """Stands between daliclip and the server. botocore's own retries are off, so that ours show."""
+    with Proxy(os.environ["DALICLIP_TEST_S3"]) as running:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", running.url)
+        monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+        monkeypatch.setattr(storage, "RETRY_PAUSES", (0, 0))
+        fsspec.get_filesystem_class("s3").clear_instance_cache()
+        yield running
+    fsspec.get_filesystem_class("s3").clear_instance_cache()
+
+
+def upload(bucket, files):
+    fsspec.filesystem("s3").pipe({f"{bucket}/{name}": data for name, data in files.items()})
 
 
 def pixels(source, tokenizer):
@@ -67,3 +87,73 @@ def test_a_read_is_retried_and_then_given_up(bucket, tmp_path, tokenizer, monkey
     monkeypatch.setattr(storage, "RETRY_PAUSES", (0,))
     with pytest.raises(StorageError, match="0.tar"):
         feed.batch(0)
+
+
+def test_loose_files_take_one_request_each_and_many_at_once(bucket, proxy, tokenizer):
+    upload(bucket, {f"cat/{number:02d}.jpg": b"%d" % number for number in range(24)})
+    reader = Reader(Dataset(bucket, tokenizer))
+    proxy.requests.clear()
+    assert [data for *_, data in reader.read_range(0, 24)] == [b"%d" % number for number in range(24)]
+    assert [request.split()[0] for request in proxy.requests] == ["GET"] * 24
+    together = threading.Barrier(24, timeout=10)
+    proxy.before = together.wait  # no request is answered until all are under way
+    assert len(set(reader._file_reads.pool.map(storage.read, [f"{bucket}/cat/{n:02d}.jpg" for n in range(24)]))) == 24
+
+
+@pytest.mark.parametrize("source", ["*/*.tar", "loose"])
+def test_every_request_may_fail_once(bucket, proxy, tmp_path, source):
+    shard = write_shard(tmp_path / "0.tar", [b"pixels"]).read_bytes()
+    upload(bucket, {"a/0.tar": shard, "b/0.tar": shard, "loose/0.jpg": b"pixels", "loose/0.txt": b"picture 0"})
+    proxy.fails = lambda request: failing == len(proxy.requests)
+    failing = 0
+    proxy.requests.clear()
+    expected = read(f"{bucket}/{source}")
+    assert [(texts.captions, data) for texts, data in expected] == [(["picture 0"], b"pixels")] * (1 + ("*" in source))
+    for failing in range(1, len(proxy.requests) + 1):
+        proxy.requests.clear()
+        assert read(f"{bucket}/{source}", index_dir=tmp_path / str(failing)) == expected
+
+
+@pytest.mark.parametrize("failing", ["HEAD", "list-type", "GET /{}/a/0.tar"])
+def test_a_lasting_outage_is_not_wrong_input(bucket, proxy, tmp_path, failing):
+    upload(bucket, {"a/0.tar": write_shard(tmp_path / "0.tar", [b"pixels"]).read_bytes()})
+    proxy.fails = lambda request: failing.format(bucket[5:]) in request
+    with pytest.raises(StorageError, match=bucket):
+        read(f"{bucket}/a")
+
+
+@pytest.mark.parametrize("secret", ["wrong", None])
+def test_bad_credentials_are_wrong_input_at_once(bucket, proxy, monkeypatch, secret):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", secret) if secret else monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    with pytest.raises(InputError, match="0.tar: cannot be reached"):
+        read(f"{bucket}/0.tar")
+    assert len(proxy.requests) <= 1
+
+
+def test_patterns_match_as_fsspecs_do(bucket):
+    upload(bucket, dict.fromkeys(["0.tar", "a/1.tar", "a/2.txt", "a/b/3.tar", "c/b/4.tar", "c/10.tar"], b"x"))
+    for pattern in [
+        "*.tar",
+        "*",
+        "*/?.tar",
+        "*/b/*.tar",
+        "**/*.tar",
+        "a/**/*",
+        "[ab]/*",
+        "*/b/3.tar",
+        "no/*",
+        "0.tar/*",
+    ]:
+        theirs = fsspec.filesystem("s3").glob(f"{bucket}/{pattern}")
+        assert storage.match(f"{bucket}/{pattern}") == [f"s3://{name}" for name in sorted(theirs)], pattern
+
+
+def test_a_replaced_object_is_noticed(bucket, tmp_path, tokenizer):
+    old, new = (write_shard(tmp_path / "0.tar", [image]).read_bytes() for image in (b"old", b"new"))
+    upload(bucket, {"0.tar": old})
+    reader = Reader(Dataset(f"{bucket}/0.tar", tokenizer))
+    upload(bucket, {"0.tar": old})
+    assert reader.read_range(0, 1)[0][2] == b"old"
+    upload(bucket, {"0.tar": new})
+    with pytest.raises(InputError, match="0.tar: has changed"):
+        reader.read_range(0, 1)

@@ -1,27 +1,50 @@
 """A probe's class list, and targets from samples' labels."""
 
-import json
+import logging
+import os
+from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
 from dali_pipe.errors import InputError
 from dali_pipe.sources import text
 
+log = logging.getLogger("daliclip")
+
 
 def read_classes(path: str) -> list[str]:
     """A JSON list, a JSON object whose keys count in their order, or one name a line."""
     try:
-        content = text.decode(Path(path).read_bytes()).strip()
+        content, assumed = text.decode(_read(path))
+        content = content.strip("\ufeff\x1a \t\r\n")
         is_json = str(path).lower().endswith(".json") or content.startswith(("[", "{"))
-        names = list(json.loads(content)) if is_json else content.splitlines()
+        items = list(text.parse_json(content)) if is_json else content.splitlines()
     except (OSError, ValueError, TypeError) as error:
         raise InputError(f"--classes {path}: cannot be read as JSON or text: {error}") from error
-    names = [name for item in names if (name := str(item).strip())]
-    if len(set(names)) < len(names):
-        raise InputError(f"--classes {path}: names {next(name for name in names if names.count(name) > 1)!r} twice")
+    if assumed:
+        log.warning(
+            f"--classes {path}: is not Unicode, and was read as Windows-1252. If that is wrong, save it as UTF-8; "
+            "--encoding applies to the data only."
+        )
+    if any(isinstance(item, list | dict) for item in items):
+        raise InputError(f"--classes {path}: holds nested lists or objects, where each class should be one name")
+    names = [name for item in items if (name := str(item).strip())]
+    if not names:
+        raise InputError(f"--classes {path}: names no class")
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise InputError(f"--classes {path}: names {repeated[0]!r} twice")
     return names
+
+
+def _read(path: str) -> bytes:
+    """A pipe that has a writer, as in --classes <(ls train), is read. One that has none is not waited for."""
+    with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
+        os.set_blocking(file.fileno(), True)
+        data = file.read(text.MAX_TEXT + 1)
+    if len(data) > text.MAX_TEXT:
+        raise ValueError(f"it is larger than {text.MAX_TEXT >> 20} MiB")
+    return data
 
 
 def multi_hot(labels: Sequence[Sequence[str]], columns: dict[str, int]) -> np.ndarray:

@@ -1,0 +1,51 @@
+"""Reading a shard's bytes only for as long as they are the ones that were indexed."""
+
+from dali_pipe import checksums, storage
+from dali_pipe.dataset import Dataset, Part
+from dali_pipe.errors import InputError
+
+
+class PartReader:
+    """Each read also yields the file's size, times or ETag. Where those have moved, the checksums decide."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        self._dataset = dataset
+        self._doubted: set[str] = set()
+        self._first_seen: dict[str, tuple[str, int]] = {}
+
+    def read(self, part: Part, start: int, stop: int) -> memoryview:
+        path = part.found.path
+        if path not in self._doubted:
+            data, now = storage.read_range_and_stat(path, start, stop - start, part.found.size)
+            if (now.stamp, now.changed) == self._expected(part, now):
+                return memoryview(data)
+            if not part.summary.checksums_at:
+                raise _replaced(path)
+            self._doubted.add(path)
+        return self._read_verified(part, start, stop)
+
+    def _expected(self, part: Part, now: storage.Stat) -> tuple[str, int]:
+        found = part.found
+        if self._dataset.is_checked or part.summary.checksums_at or not found.changed or now.size != found.size:
+            return found.stamp, found.changed
+        # The times are those that another rank saw, perhaps on its node's own copy, and there are no checksums.
+        return self._first_seen.setdefault(found.path, (now.stamp, now.changed))
+
+    def _read_verified(self, part: Part, start: int, stop: int) -> memoryview:
+        path, size = part.found.path, part.found.size
+        first, end = start - start % checksums.BLOCK, min(size, stop + -stop % checksums.BLOCK)
+        if (now := storage.stat(path)) and now.size != size:
+            raise _replaced(path)
+        step = 1 << 30  # a member at the limit, with its neighbours, is more than one read gives
+        data = b"".join([storage.read_range(path, at, min(step, end - at)) for at in range(first, end, step)])
+        expected = checksums.stored(self._dataset.index_of(part), part.summary.checksums_at, first, end)
+        if checksums.of_bytes(data) != expected:
+            raise _replaced(path)
+        return memoryview(data[start - first : stop - first])
+
+
+def _replaced(path: str) -> InputError:
+    return InputError(
+        f"{path}: has changed since it was indexed, so its media may no longer match their captions. "
+        "Put the old file back, or run again to index it as it is now."
+    )

@@ -1,0 +1,89 @@
+"""Where s3fs's defaults do not suit many small reads, or hide a failure."""
+
+import fnmatch
+import glob
+import posixpath
+import re
+from collections.abc import Callable
+from typing import Any
+
+_CONNECTIONS = 128  # a training and a validation reader's threads; botocore's default is 10
+
+
+def is_s3(path: str) -> bool:
+    return path.startswith(("s3://", "s3a://"))
+
+
+def client_options() -> dict[str, Any]:
+    """These give way to the user's own fsspec configuration."""
+    from fsspec.config import conf
+
+    own = (conf.get("s3", {}) | conf.get("s3a", {})).get("config_kwargs", {})
+    return {"config_kwargs": {"max_pool_connections": _CONNECTIONS} | own}
+
+
+def is_misconfigured(error: Exception) -> bool:
+    """botocore's complaints about credentials, profiles and names, as opposed to those about the network."""
+    from botocore import exceptions
+
+    passing = (
+        exceptions.ConnectionError,
+        exceptions.HTTPClientError,
+        exceptions.IncompleteReadError,
+        exceptions.CredentialRetrievalError,
+    )
+    return isinstance(error, exceptions.BotoCoreError) and not isinstance(error, passing)
+
+
+def get(filesystem: Any, path: str, offset: int, size: int | None, check: Callable[[int], None]) -> tuple[bytes, str]:
+    """One request for the bytes and their ETag. `cat_file` drops the ETag, and sends a HEAD before a whole file.
+
+    `check` sees the length before the body is fetched.
+    """
+    from fsspec.asyn import sync
+
+    bucket, key, version = filesystem.split_path(path)
+    wanted = {} if size is None else {"Range": f"bytes={offset}-{offset + size - 1}"}
+    wanted |= filesystem.req_kw | ({"VersionId": version} if version else {})
+
+    async def fetch() -> tuple[bytes, str]:
+        response = await filesystem._call_s3("get_object", Bucket=bucket, Key=key, **wanted)
+        try:
+            check(response.get("ContentLength", 0))
+            return await response["Body"].read(), response.get("ETag", "")
+        finally:
+            response["Body"].close()
+
+    return sync(filesystem.loop, fetch)
+
+
+def match(filesystem: Any, pattern: str) -> list[str]:
+    """Like `glob`, which takes a listing that failed for an empty one, and so can lose shards without a word."""
+    from fsspec.utils import glob_translate
+
+    pattern = filesystem._strip_protocol(pattern)
+    bucket, *steps = pattern.split("/")
+    names = [bucket]
+    for number, step in enumerate(steps, 1):
+        if "**" in step:
+            wanted = re.compile(glob_translate(pattern))
+            return [name for folder in names for name in filesystem.find(folder, withdirs=True) if wanted.match(name)]
+        if glob.has_magic(step) or number == len(steps):
+            names = [
+                item["name"]
+                for folder in names
+                for item in _children(filesystem, folder)
+                if fnmatch.fnmatchcase(posixpath.basename(item["name"]), step)
+                and (number == len(steps) or item["type"] == "directory")
+            ]
+        else:
+            names = [f"{folder}/{step}" for folder in names]
+    return names
+
+
+def _children(filesystem: Any, folder: str) -> list[dict[str, Any]]:
+    try:
+        listing = filesystem.ls(folder, detail=True)
+    except FileNotFoundError:
+        return []
+    return [item for item in listing if item["name"].rstrip("/") != folder]
