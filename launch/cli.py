@@ -25,6 +25,7 @@ class Command(NamedTuple):
     runner: str  # module:function, imported only when it runs
     positional: str | None = None
     on_ranks: bool = False
+    hang_timeout: float = TrainConfig.hang_timeout  # where its settings have none
 
 
 COMMANDS = {
@@ -39,7 +40,7 @@ COMMANDS = {
     "status": Command(settings.StatusSettings, "status:run_status", "run"),
     "submit": Command(settings.SubmitSettings, "submit:run_submit"),
     "bottleneck": Command(settings.BottleneckSettings, "model_commands:run_bottleneck", on_ranks=True),
-    "doctor": Command(settings.DoctorSettings, "doctor:run_doctor", on_ranks=True),
+    "doctor": Command(settings.DoctorSettings, "doctor:run_doctor", on_ranks=True, hang_timeout=120),
 }
 
 
@@ -78,7 +79,7 @@ def _watched(name: str, chosen: Any) -> Iterator[None]:
     from trainer.ranks import join_ranks
     from trainer.watchdog import Watchdog
 
-    timeout = getattr(chosen, "hang_timeout", TrainConfig.hang_timeout)
+    timeout = getattr(chosen, "hang_timeout", COMMANDS[name].hang_timeout)
     ranks = join_ranks(getattr(chosen, "device", "auto"), timeout)
     with Watchdog(None, ranks.rank, ranks.size, timeout, ranks.store, ranks.device, f"in `daliclip {name}`"):
         yield

@@ -96,7 +96,8 @@ class RunLock:
         while not os.fstat(self._file.fileno()).st_nlink:  # its holder has withdrawn, and removed the file
             self._file.close()
             self._take()
-        self.was_finished = read_status(run).get("state") == "finished"
+        before = read_status(run)
+        self.finished_at: int | None = before.get("step") if before.get("state") == "finished" else None
         self._made = [run / name for name in (STATUS, RESOLVED, LOG, STARTS) if not (run / name).exists()] + self._made
         self._contents = {path: path.read_bytes() for path in (run / STATUS, run / RESOLVED) if path.exists()}
         self._lengths = {path: path.stat().st_size for path in (run / LOG, run / STARTS) if path.exists()}

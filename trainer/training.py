@@ -16,7 +16,7 @@ from trainer.config import TrainConfig
 from trainer.garbage import making_lasting_objects
 from trainer.logs import logging_to, outliving_the_console
 from trainer.loop import run_loop
-from trainer.outcome import DONE, RUN_AGAIN, Outcome
+from trainer.outcome import DONE, RUN_AGAIN, WRONG_INPUT, Outcome
 from trainer.place import is_supervised, noting_the_start, read_place
 from trainer.provenance import record_provenance
 from trainer.ranks import Ranks, join_ranks
@@ -48,6 +48,11 @@ def _train_in_folder(config: TrainConfig, callbacks: Sequence[Callback], ranks: 
     ranks.on_first(lambda: held.append(run_folder.RunLock(folder)))
     ending: tuple[str, str] | None = "failed", ""
     first_step = None
+
+    def is_still_finished() -> bool:
+        finished_at = held[0].finished_at if held else None
+        return finished_at is not None and (first_step is None or finished_at == first_step == run.step)
+
     try:
         with logging_to(folder / run_folder.LOG, ranks.rank):
             with making_lasting_objects():
@@ -66,11 +71,12 @@ def _train_in_folder(config: TrainConfig, callbacks: Sequence[Callback], ranks: 
                 outcome = dataclasses.replace(outcome, message=message)
             log.info(outcome.message, extra={"file_only": outcome.status not in (DONE, RUN_AGAIN)})
             ending = {DONE: "finished", RUN_AGAIN: "stopped"}.get(outcome.status, "failed"), outcome.message
+            if outcome.status == WRONG_INPUT and is_still_finished():
+                ending = None
             return outcome
     except BaseException as error:
         is_refused = first_step is None and isinstance(error, InputError)
-        is_still_finished = held and held[0].was_finished and (first_step is None or run.step == first_step)
-        ending = None if is_refused or is_still_finished else ("failed", str(error))
+        ending = None if is_refused or is_still_finished() else ("failed", str(error))
         raise
     finally:
         gc.unfreeze()

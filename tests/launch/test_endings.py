@@ -4,6 +4,7 @@ import os
 import pty
 import signal
 import sys
+import threading
 import time
 
 import pytest
@@ -11,6 +12,7 @@ import pytest
 import trainer
 from launch import cli
 from launch.exits import exit_status
+from trainer.callbacks import interruptions
 from trainer.run_folder import METRICS, VALIDATION, checkpoint_folders, read_lines, read_status
 
 
@@ -66,6 +68,22 @@ def test_a_hangup_saves(config, dead_console, tmp_path):
     assert (outcome.status, outcome.deliberate, list(checkpoint_folders(tmp_path / "run"))) == (75, True, [1])
 
 
+def test_a_signal_during_an_endless_first_step_goes_to_start_ups_handler(config, monkeypatch):
+    handed_on = threading.Event()
+
+    class Endless(trainer.Callback):
+        def on_start(self, run):
+            signal.raise_signal(signal.SIGUSR1)
+            assert handed_on.wait(30)
+
+    monkeypatch.setattr(interruptions, "_FIRST_STEP_SECONDS", 0.01)
+    before = signal.signal(signal.SIGUSR1, lambda *_: handed_on.set())
+    try:
+        assert trainer.train(config(), [Endless()]).status == 75
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+
+
 def test_a_reader_that_leaves_ends_only_a_listing(tiny_model, pairs, dead_console, tmp_path):
     inspect = ["inspect", str(pairs), "--model", tiny_model, "--jsonl"]
     dead_console(os.pipe, "stdout")
@@ -88,7 +106,7 @@ def test_lost_output_is_not_success(monkeypatch, capsys):
     assert "standard output: No space left" in capsys.readouterr().err
 
 
-def test_a_refused_command_changes_nothing(train, tmp_path):
+def test_a_refused_command_changes_nothing(train, pairs, tmp_path):
     def contents():
         return {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
 
@@ -97,7 +115,9 @@ def test_a_refused_command_changes_nothing(train, tmp_path):
     train(steps=2)
     before = contents()
     train("--lr", 0.123, steps=2, expect=2)
-    assert contents() == before and read_status(tmp_path / "run")["state"] == "finished"
+    assert contents() == before
+    train("--best-metric", "no_such_score", "--val-data", pairs, steps=2, expect=2)
+    assert read_status(tmp_path / "run")["state"] == "finished"
 
 
 def test_a_restart_before_the_first_checkpoint_scores_step_0_again(config, pairs, tmp_path):
