@@ -10,8 +10,9 @@ import torch
 from nvidia.dali import Pipeline, fn, types
 
 from dali_pipe.batch import Batch, packing_to_device, to_device
+from dali_pipe.errors import StorageError
 from dali_pipe.feed import EncodedBatch, FeedPlan, describe_rescue
-from dali_pipe.pipelines import DecoderError, Inputs, Pipelines, Rejected
+from dali_pipe.pipelines import Inputs, Pipelines, Rejected
 from dali_pipe.screening import Bytes
 from dali_pipe.transform import Transform
 
@@ -49,7 +50,7 @@ def _joined(parts: list[tuple[Any, ...]], device: torch.device) -> list[torch.Te
 
 def _check_progress(culprits: set[int], distrusted: frozenset[int]) -> None:
     if culprits <= distrusted:
-        raise DecoderError("DALI fails even on a sample that was decoded for it and stored plainly")
+        raise StorageError("DALI fails even on a sample that was decoded for it and stored plainly")
 
 
 def decode_screened(transform: Transform, screened: Sequence[tuple[Bytes, int, int]], threads: int = 1) -> Any:

@@ -15,10 +15,6 @@ from dali_pipe.transform import Transform
 _HEADERS_AT_ONCE = 1024
 
 
-class DecoderError(StorageError):
-    """DALI fails, and no sample is to blame. As when storage fails, nothing is replaced and a run stops, saved."""
-
-
 class Rejected(Exception):
     """DALI cannot take these rows as they are."""
 
@@ -109,7 +105,10 @@ class Pipelines:
         self._decoding, self._headers = _Renewed(define), _Renewed(_define_headers)
 
     def run(self, inputs: Inputs) -> list[tuple[Any, ...]]:
-        """DALI's outputs for one part of the batch after another. Raises `Rejected`."""
+        """DALI's outputs for one part of the batch after another. Raises `Rejected`.
+
+        If no sample is to blame, that is a `StorageError`: nothing is replaced, and a run stops, saved.
+        """
         tensors = _tensors(inputs.encoded)
         if self._transform.has_image_headers and (misread := self._misread(tensors, inputs.extents)):
             raise Rejected(misread)
@@ -124,7 +123,7 @@ class Pipelines:
         self._try_a_good_file()
         culprits = [row for rows, _ in failed for row in _failing(lambda at: self._decode(inputs, tensors, at), rows)]
         if not culprits:
-            raise DecoderError(f"DALI failed on a batch, but on none of its samples: {failed[0][1]}")
+            raise StorageError(f"DALI failed on a batch, but on none of its samples: {failed[0][1]}")
         raise Rejected(culprits)
 
     def _decode(self, inputs: Inputs, tensors: list[TensorCPU], rows: np.ndarray) -> tuple[Any, ...]:
@@ -137,7 +136,7 @@ class Pipelines:
         try:
             self._decode(good, _tensors(good.encoded), np.arange(1))
         except _Failure as failure:
-            raise DecoderError(
+            raise StorageError(
                 f"DALI cannot decode even a file that is known to be good, so the data is not at fault: {failure} "
                 "Run `daliclip doctor` on this machine."
             ) from failure

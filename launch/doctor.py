@@ -15,6 +15,7 @@ from PIL import Image
 from dali_pipe import Dataset, ImageTransform, Loader
 from dali_pipe.indexing import default_index_dir
 from launch.settings import DoctorSettings
+from launch.training_graph import try_training_graph
 from trainer.export.check import probe_image
 from trainer.models.open_clip_files import clip_tokenizer
 from trainer.outcome import DONE, NEEDS_ATTENTION
@@ -70,6 +71,26 @@ def _gpu_decoding(ranks: Ranks) -> str:
     return _agreement(_decode(ranks.device)[0], _decode(torch.device("cpu"))[0], "the CPU")
 
 
+def compare_training_graph(device: torch.device, threads: int, count: int) -> str:
+    cpu, found = (try_training_graph(where, threads, count) for where in (torch.device("cpu"), device))
+    worst = np.abs(found.pixels - cpu.pixels).mean(axis=(1, 2, 3)).argmax()
+    figures = (
+        f"{_agreement(found.pixels[worst], cpu.pixels[worst], 'the CPU')}; one pipeline does "
+        f"{found.images_per_second:,.0f} images/s, against {cpu.images_per_second:,.0f} on {threads} CPU thread(s)"
+    )
+    if found.decoded_on_cpu:
+        raise RuntimeError(f"{found.decoded_on_cpu} of {count} JPEGs were decoded on the CPU; {figures}")
+    if cpu.decoded_on_cpu < count:
+        return f"{figures}; this DALI does not say who decodes, so a fall-back to the CPU would not show"
+    return f"none of {count} JPEGs fell back to the CPU; {figures}"
+
+
+def _gpu_training_graph(ranks: Ranks) -> str:
+    if ranks.device.type != "cuda":
+        raise _Absent("no GPU")
+    return compare_training_graph(ranks.device, ranks.cores, 256)
+
+
 def _cache(ranks: Ranks) -> str:
     folder = default_index_dir()
     folder.mkdir(parents=True, exist_ok=True)
@@ -95,6 +116,7 @@ _CHECKS: list[tuple[str, Callable[[Ranks], str], str]] = [
     ("driver", _driver, "Check CUDA_VISIBLE_DEVICES, then update the driver or install a torch for an older CUDA."),
     ("CPU decoding", _cpu_decoding, _DALI_BUILD),
     ("GPU decoding", _gpu_decoding, f"{_DALI_BUILD} If pixels differ, try --hardware-decoder-share 0."),
+    ("GPU crops", _gpu_training_graph, f"{_DALI_BUILD} DALI_NVIMGCODEC_LOG_LEVEL=4 shows why a decoder refuses."),
     ("index cache", _cache, "Point DALICLIP_INDEX_DIR at a folder that you can write to."),
     (
         "collectives",

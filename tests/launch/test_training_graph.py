@@ -1,0 +1,34 @@
+import pytest
+import torch
+from nvidia.dali import fn
+
+from dali_pipe import image_graph
+from launch import doctor
+from launch.training_graph import try_training_graph
+
+CPU = torch.device("cpu")
+
+
+def test_doctor_sees_a_fall_back_to_the_cpu():
+    with pytest.raises(RuntimeError, match=r"8 of 8 JPEGs were decoded on the CPU.*within 0.00 grey.*images/s"):
+        doctor.compare_training_graph(CPU, 1, 8)
+
+
+def test_doctor_sees_a_crop_that_is_one_pixel_off(monkeypatch):
+    def shifted(encoded, crop, decoder):
+        crop = crop | {"start": crop["start"] + 1, "out_of_bounds_policy": "pad"}
+        return fn.slice(fn.decoders.image(encoded, **decoder), **crop)
+
+    def second_goes_wrong(*arguments):
+        trial = try_training_graph(*arguments)
+        monkeypatch.setattr(image_graph, "crop_while_decoding", shifted)
+        return trial
+
+    monkeypatch.setattr(doctor, "try_training_graph", second_goes_wrong)
+    with pytest.raises(RuntimeError, match="pixels differ from the CPU"):
+        doctor.compare_training_graph(CPU, 1, 8)
+
+
+@pytest.mark.gpu
+def test_the_gpu_decodes_training_images_itself():
+    assert "none of 64 JPEGs" in doctor.compare_training_graph(torch.device("cuda", 0), 4, 64)
