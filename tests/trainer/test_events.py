@@ -2,6 +2,7 @@
 
 import shutil
 import signal
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,7 +13,8 @@ from dali_pipe import storage
 from dali_pipe.errors import InputError
 from tests.samples import encode, metrics, picture, write_shard
 from tests.trainer.hooked import hooks, run_in, stop_after
-from trainer.callbacks.speed import peak_tflops
+from trainer import speed
+from trainer.peak_flops import peak_tflops
 from trainer.run_folder import checkpoint_folders
 
 
@@ -159,6 +161,25 @@ def test_tensorboard_failing_at_the_very_end_is_reported(tmp_path, capsys):
     assert run_in(tmp_path, remove, tensorboard=True, profile=True, steps=1).status == 0
     err = capsys.readouterr().err
     assert err.count("TensorBoard logging has stopped") == 1 and "there is no trace" in err
+
+
+def test_metrics_that_cannot_be_written_stop_the_run(tmp_path):
+    def fill(run):
+        (run.folder / "metrics.jsonl").symlink_to("/dev/full")
+
+    outcome = run_in(tmp_path, hooks(on_start=fill))
+    assert outcome.status == 3 and "metrics.jsonl: could not be written: No space" in outcome.message
+    assert list(checkpoint_folders(tmp_path / "run")) == [1]
+
+
+def test_speed_leaves_out_validation_and_mfu_is_a_share_of_the_peak(tmp_path, held_out, monkeypatch):
+    seconds = []
+    monkeypatch.setattr(speed, "time", SimpleNamespace(perf_counter=lambda: sum(seconds)))
+    clock = hooks(on_step=lambda run: seconds.append(0.5), on_validation=lambda *_: seconds.append(100))
+    run_in(tmp_path, clock, val_data=held_out, val_every=2, log_every=3, peak_tflops=4)
+    lines = metrics(tmp_path / "run")
+    assert [(line["samples_per_s_total"], line["seconds_left"]) for line in lines] == [(8, 1.5), (8, 0.5), (8, 0)]
+    assert lines[1]["mfu"] == lines[1]["tflops"] / 4 > 0
 
 
 @pytest.mark.parametrize(
