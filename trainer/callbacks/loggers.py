@@ -16,7 +16,7 @@ from trainer.extras import import_extra
 from trainer.outcome import NEEDS_ATTENTION
 from trainer.resume import settings_of
 from trainer.run import Callback, Run
-from trainer.run_folder import METRICS, VALIDATION, json_line
+from trainer.run_folder import METRICS, VALIDATION, checkpoint_folders, json_line
 
 log = logging.getLogger("daliclip")
 
@@ -136,7 +136,7 @@ class TensorBoard(_Service):
 
         def start() -> None:
             # Hides what an interrupted attempt logged after its last checkpoint, or all of it if there is none.
-            first = run.step + 1 if run.step else 0
+            first = run.step + (run.step in checkpoint_folders(run.folder))
             self._writer = SummaryWriter(run.folder / "tensorboard", purge_step=first, flush_secs=20)
 
         self._attempt(start)
