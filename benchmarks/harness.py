@@ -4,12 +4,14 @@ import statistics
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from benchmarks.photos import write_shards
 from benchmarks.sides import Side, clock, in_turns
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -74,9 +76,9 @@ class Result:
         return self.peer / self.ours if self.lower_is_better else self.ours / self.peer
 
 
-def alternate(sides: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
+def alternate(sides: Mapping[str, Callable[[], T]], rounds: int) -> dict[str, list[T]]:
     """Take turns, in opposite order every other round, so that a noisy machine is equally noisy for all."""
-    values: dict[str, list[float]] = {name: [] for name in sides}
+    values: dict[str, list[T]] = {name: [] for name in sides}
     for number in range(rounds):
         for name in list(sides)[:: -1 if number % 2 else 1]:
             values[name].append(sides[name]())

@@ -1,23 +1,28 @@
 """The memory and time of the loss, of ranking, and of saving."""
 
+import contextlib
+import io
+import json
 import os
 import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
+import trainer
 from benchmarks.harness import Bench, Result, alternate, resident_mb, seconds
 from benchmarks.sides import in_fresh_process
 from trainer import losses
 from trainer.assembly import assemble
-from trainer.callbacks.checkpoints import describe_state
 from trainer.checkpoint import remove_checkpoint
 from trainer.checkpoint_writer import CheckpointWriter
+from trainer.checkpointing import describe_state
 from trainer.config import TrainConfig
 from trainer.evaluation.retrieval import Items, rank_of_first_match
 from trainer.precision import Precision
@@ -54,7 +59,7 @@ def _loss(bench: Bench, side: str) -> tuple[float, float]:
     def ours() -> None:
         with torch.no_grad():
             pairs = losses.Pairs(images, texts.repeat(copies, 1), 0, None, scale, scale * 0)
-            losses.rank_loss("clip", pairs, Ranks(), losses.Gradients(pairs))
+            losses.rank_loss("clip", pairs, Ranks(), losses.Gradients.zeros(pairs))
 
     def peer() -> None:
         open_clip.loss.gather_features = lambda image, text, **_: (image.repeat(copies, 1), text.repeat(copies, 1))
@@ -71,6 +76,25 @@ def measure_loss(bench: Bench) -> Iterator[Result]:
         yield Result(
             f"loss {what}, {ROWS:,} rows against {COLUMNS:,} columns", unit, ours[at], peer[at], lower_is_better=True
         )
+
+
+def _peak_while_accumulating(bench: Bench, source: Path, samples: int) -> float:
+    """Of the training process, with a model so small that its activations do not count."""
+    folder, tower = Path(tempfile.mkdtemp(dir=bench.scratch)), {"width": 64, "layers": 1}
+    model = {"embed_dim": 64, "vision_cfg": tower | {"patch_size": 32}, "text_cfg": tower}
+    (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": model}))
+    sizes: dict[str, Any] = {"batch_size": 64, "global_batch_size": samples, "steps": 4, "compile": False}
+    places = {"model": f"local-dir:{folder}", "output": str(folder / "run"), "index_dir": str(bench.scratch)}
+    with contextlib.redirect_stderr(io.StringIO()):
+        trainer.train(TrainConfig(train_data=(str(source),), device="cpu", **sizes, **places))  # type: ignore[arg-type]
+    return resident_mb()
+
+
+def measure_accumulation(bench: Bench) -> Iterator[Result]:
+    counts = 512, 2560
+    few, many = (in_fresh_process(_peak_while_accumulating, bench, bench.shards(256, 4096), count) for count in counts)
+    each = (many - few) / (counts[1] - counts[0])
+    yield Result("memory for each accumulated sample, 224 px, on a CPU", "MB", each, details={"peaks_mb": [few, many]})
 
 
 def _rank(count: int) -> tuple[float, float]:
@@ -108,9 +132,7 @@ def measure_saving(bench: Bench) -> Iterator[Result]:
     def blocking() -> float:
         def save() -> None:
             with open(folder / "blocking.pt", "wb") as file:
-                torch.save(
-                    {"model": run.stepper.task.state_dict(), "optimizer": run.stepper.optimizer.state_dict()}, file
-                )
+                torch.save({"model": run.stepper.task.state_dict(), "optimizer": run.stepper.optimizer.state}, file)
                 file.flush()
                 os.fsync(file.fileno())
 

@@ -10,15 +10,15 @@ from benchmarks.harness import Bench, Result, against_best_peer, seconds
 from benchmarks.photos import captions as made_up_captions
 from benchmarks.sides import all_at_once, started
 from dali_pipe import Batch, Dataset
-from dali_pipe.batch import to_device
+from dali_pipe.batch import packing_to_device, to_device
 from dali_pipe.hashing import below
 from dali_pipe.tokens import TokenCodec
 from trainer.assembly import assemble
-from trainer.callbacks.speed import peak_tflops
 from trainer.config import TrainConfig
 from trainer.models.open_clip_files import clip_tokenizer
+from trainer.peak_flops import peak_tflops
 from trainer.ranks import join_ranks
-from trainer.synthetic import synthetic_media
+from trainer.synthetic import synthetic_loader_media
 
 BATCH = {
     "cpu": {"ViT-B-32": 32, "ViT-B-16": 16, "ViT-L-14": 4},
@@ -40,7 +40,10 @@ def ours(bench: Bench, model: str, compiled: bool) -> Steps:
     )
     run = assemble(config, join_ranks(bench.device))
     device, codec = run.ranks.device, TokenCodec(run.data.tokenizer)
-    images = synthetic_media(run.data.spec, size, device)
+    images = synthetic_loader_media(run.data.spec, size, device)
+
+    packer = run.stepper.task.encoder.row_packer(device, training=True)
+    assert packer
 
     def steps(captions: list[list[str]]) -> tuple[float, float]:
         numbers = np.arange(size)
@@ -54,6 +57,9 @@ def ours(bench: Bench, model: str, compiled: bool) -> Steps:
             )
             for texts in captions
         ]
+
+        for batch in batches:  # the feed's work, like the tokens
+            batch.packing = packing_to_device(packer(batch.lengths), device)
 
         def work() -> None:
             for batch in batches:

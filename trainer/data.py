@@ -112,6 +112,7 @@ class TrainData:
             threads=config.decode_threads or ranks.cores,
             prefetch=max(config.prefetch, config.global_batch_size // (ranks.size * config.batch_size)),
             hardware_share=config.hardware_decoder_share,
+            normalize=False,
             buffer_bytes=int(config.read_buffer_gb * 2**30),
             **options,
         )
@@ -122,5 +123,12 @@ class TrainData:
         config = self.config
         assert isinstance(config.batch_size, int) and config.global_batch_size
         return synthetic_batches(
-            self.spec, self.tokenizer, self.ranks, config.batch_size, config.global_batch_size, config.seed, start
+            self.spec,
+            self.tokenizer,
+            self.ranks,
+            config.batch_size,
+            config.global_batch_size,
+            config.seed,
+            start,
+            options.get("packer"),
         )

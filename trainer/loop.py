@@ -76,7 +76,7 @@ def run_loop(run: Run) -> Outcome:
 def _fetch(run: Run, batches: Iterator[Batch]) -> None:
     config = run.config
     assert config.global_batch_size and isinstance(config.batch_size, int)
-    started = time.perf_counter()
+    run.batches, started = [], time.perf_counter()  # the last step's go first, or both would be held at once
     try:
         run.batches = list(itertools.islice(batches, config.global_batch_size // (run.ranks.size * config.batch_size)))
     except StorageError as error:

@@ -1,51 +1,116 @@
-"""Building the optimizer, with its state allocated, and sorting parameters into its groups."""
+"""The optimizers: torch's fused kernels, which clip and skip on the device, without `torch.optim` around them.
 
-from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
+That wrapper sorts and checks every tensor on every step, which costs the host as much as a tower's forward pass.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from trainer.adam8bit import AdamW8bit
-from trainer.config import TrainConfig
-from trainer.tasks.task import Task
+
+@dataclass
+class Group:
+    lr: float  # at its peak
+    weight_decay: float
+    parameters: dict[str, Tensor] = field(default_factory=dict)
+
+    def with_gradients(self) -> tuple[list[str], list[Tensor], list[Tensor]]:
+        """Names, parameters and gradients. What was frozen on the way, or is an empty shard, has none."""
+        found = [(name, tensor, grad) for name, tensor in self.parameters.items() if (grad := tensor.grad) is not None]
+        return tuple(map(list, zip(*found, strict=True))) if found else ([], [], [])  # type: ignore[return-value]
 
 
-def build_optimizer(config: TrainConfig, task: Task, tensors: Mapping[str, Tensor]) -> torch.optim.Optimizer:
-    """`tensors` are the trainable parameters, or this rank's shards of them."""
-    shapes = {name: tensor.shape for name, tensor in task.weights().items()}
-    groups: dict[tuple[float, float], dict[str, Any]] = {}
-    for name, tensor in tensors.items():
-        roles = task.roles(name)
-        lr, decay = (_most_specific(config, roles, setting) for setting in ("lr", "weight_decay"))
-        is_vector = sum(size > 1 for size in shapes[name]) < 2 and len(shapes[name]) != 2
-        if not config.decay_all and (is_vector or task.is_undecayed(name)):
-            decay = 0.0
-        groups.setdefault((lr, decay), {"params": [], "peak_lr": lr, "weight_decay": decay})["params"].append(tensor)
-
-    betas = (config.betas[0], config.betas[1])
-    if config.optimizer == "adamw8bit":
-        return AdamW8bit(list(groups.values()), betas, config.eps)
-    # Allocated now, so that a checkpoint can be copied in, and a skipped first step leaves zeros and not garbage.
-    moments = ("momentum_buffer",) if config.optimizer == "sgd" else ("exp_avg", "exp_avg_sq")
-    state = {tensor: {name: torch.empty_like(tensor) for name in moments} for tensor in tensors.values()}
-    optimizer: torch.optim.Optimizer
-    # The first optimizer takes seconds to import torch's compiler, and filling fresh memory needs no interpreter.
-    with ThreadPoolExecutor(1) as background:
-        zeroed = background.submit(torch._foreach_zero_, [moment for own in state.values() for moment in own.values()])
-        if config.optimizer == "sgd":
-            optimizer = torch.optim.SGD(list(groups.values()), momentum=config.momentum, fused=True)
-        else:
-            kind = torch.optim.AdamW if config.optimizer == "adamw" else torch.optim.Adam
-            optimizer = kind(list(groups.values()), betas=betas, eps=config.eps, fused=True)
-            for tensor, own in state.items():
-                own["step"] = torch.zeros((), device=tensor.device)
-    zeroed.result()
-    optimizer.state.update(state)
-    return optimizer
+@dataclass(frozen=True)
+class Update:
+    lr_factor: float
+    momentum: float | None  # in place of beta 1 or SGD's own, where the schedule moves it
+    divisor: Tensor | None  # of the gradients, which is how they are clipped
+    skip: Tensor  # 1.0 leaves everything as it is
 
 
-def _most_specific(config: TrainConfig, roles: list[str], setting: str) -> float:
-    values = (getattr(config, f"{role}_{setting}") for role in roles)
-    return next((value for value in values if value is not None), getattr(config, setting))
+class Optimizer:
+    """All state is allocated at once, so that a checkpoint can be copied in."""
+
+    def __init__(self, groups: list[Group]) -> None:
+        self.groups = groups
+        self.parameters = {name: tensor for group in groups for name, tensor in group.parameters.items()}
+        self.state: dict[str, dict[str, Tensor]] = {}  # by kind, and then by parameter
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        """For `GradScaler`."""
+        return [{"params": self.parameters.values()}]
+
+    def step(self, update: Update) -> None:
+        raise NotImplementedError
+
+    def compile(self, compile: Callable[[Callable], Callable]) -> None:
+        """For arithmetic outside the fused kernels."""
+
+    def zero_grad(self) -> None:
+        for tensor in self.parameters.values():
+            tensor.grad = None
+
+    def tensors(self) -> Iterator[tuple[str, str, Tensor]]:
+        """Each tensor of the state, after its parameter's name and its kind."""
+        for kind, tensors in self.state.items():
+            yield from ((name, kind, tensor) for name, tensor in tensors.items())
+
+    def _zeros(self) -> dict[str, Tensor]:
+        return {name: torch.zeros_like(tensor) for name, tensor in self.parameters.items()}
+
+
+class Sgd(Optimizer):
+    def __init__(self, groups: list[Group], momentum: float) -> None:
+        super().__init__(groups)
+        self.momentum = momentum
+        self.state = {"momentum_buffer": self._zeros()}
+
+    def step(self, update: Update) -> None:
+        momentum = self.momentum if update.momentum is None else update.momentum
+        for group in self.groups:
+            names, parameters, gradients = group.with_gradients()
+            if names:
+                torch._fused_sgd_(
+                    parameters, gradients, [self.state["momentum_buffer"][name] for name in names if momentum],
+                    lr=group.lr * update.lr_factor, weight_decay=group.weight_decay, momentum=momentum,
+                    dampening=0, nesterov=False, maximize=False, is_first_step=False,
+                    grad_scale=update.divisor, found_inf=update.skip,
+                )  # fmt: skip
+
+
+class Adam(Optimizer):
+    MOMENTS = ("exp_avg", "exp_avg_sq")
+
+    def __init__(self, groups: list[Group], betas: tuple[float, ...], eps: float, decoupled: bool) -> None:
+        super().__init__(groups)
+        self.betas, self.eps = betas, eps
+        self._kernel = torch._fused_adamw_ if decoupled else torch._fused_adam_
+        self._steps = torch.zeros(len(self.parameters), device=next(iter(self.parameters.values())).device)
+        self.state = {"step": dict(zip(self.parameters, self._steps, strict=True))}
+        self._allocate()
+
+    def _allocate(self) -> None:
+        self.state |= {kind: self._zeros() for kind in self.MOMENTS}
+
+    def step(self, update: Update) -> None:
+        self._steps += 1 - update.skip
+        self._move(update)
+
+    def _move(self, update: Update) -> None:
+        for group in self.groups:
+            self._move_group(group, update, *(self.state[kind] for kind in self.MOMENTS))
+
+    def _move_group(self, group: Group, update: Update, first: dict[str, Tensor], second: dict[str, Tensor]) -> None:
+        names, parameters, gradients = group.with_gradients()
+        if names:
+            firsts, seconds, steps = ([own[name] for name in names] for own in (first, second, self.state["step"]))
+            self._kernel(
+                parameters, gradients, firsts, seconds, [], steps,
+                lr=group.lr * update.lr_factor, weight_decay=group.weight_decay, eps=self.eps,
+                beta1=self.betas[0] if update.momentum is None else update.momentum, beta2=self.betas[1],
+                amsgrad=False, maximize=False, grad_scale=update.divisor, found_inf=update.skip,
+            )  # fmt: skip

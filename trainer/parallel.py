@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from trainer.compiling import chunk_bytes
 from trainer.garbage import collect_everything
 from trainer.ranks import Ranks
 from trainer.tasks.task import Task
@@ -35,6 +36,10 @@ class Replicated:
         is_new = "forward_sync_buffers" in inspect.signature(DistributedDataParallel.__init__).parameters
         options: dict[str, Any] = {"forward_sync_buffers" if is_new else "broadcast_buffers": False}
         self.module = DistributedDataParallel(self.task, gradient_as_bucket_view=True, **options)
+        # DDP times every hundredth step for its own statistics, and waits for the device to do so.
+        self.module._set_ddp_runtime_logging_sample_rate(2**31 - 1)
+        # Only the compiler reads this from here on, so the exchange keeps its small buckets.
+        self.module.bucket_bytes_cap = chunk_bytes(self.task)
         if self.bf16_gradients:
             self.module.register_comm_hook(self.ranks, _exchange_in_bf16)
         elif self.ranks.device.type == "cpu" and self.ranks.size > 2:
@@ -50,7 +55,7 @@ class Replicated:
 
     def gradient_norm(self, parameters: list[tuple[Tensor, Tensor]]) -> Tensor:
         """The global norm. Each pair is a parameter and this rank's part of it."""
-        return _norm([own.grad for _, own in parameters if own.grad is not None], self.ranks.device)
+        return _norm([grad for _, own in parameters if (grad := own.grad) is not None], self.ranks.device)
 
     def finish_backward(self, parameters: list[tuple[Tensor, Tensor]]) -> None:
         """Leave the averaged gradients on this rank's parts."""
@@ -80,11 +85,15 @@ def _exchange_in_rank_order(ranks: Ranks, bucket: dist.GradBucket) -> torch.futu
 
 
 def _norm(gradients: list[Tensor], device: torch.device) -> Tensor:
-    if device.type == "cpu" and gradients:  # a dot product is faster, and rounds less, than torch's norm kernel here
+    if not gradients:
+        return torch.zeros((), device=device)
+    if device.type == "cpu":  # a dot product is faster, and rounds less, than torch's norm kernel here
         # Its last bit depends on the memory's alignment, which differs in DDP's first step, and so after a resume.
         aligned = (gradient.clone() if gradient.data_ptr() % 64 else gradient for gradient in gradients)
         return torch.stack([torch.dot(flat := gradient.reshape(-1), flat) for gradient in aligned]).sum().sqrt()
-    return nn.utils.get_total_norm(gradients).to(device)
+    # Each norm costs the host a tensor, and most parameters are short vectors.
+    vectors, others = ([gradient for gradient in gradients if (gradient.ndim == 1) == kind] for kind in (True, False))
+    return torch.stack(torch._foreach_norm([*others, torch.cat(vectors)] if vectors else others)).norm()
 
 
 def _is_sharded(parameter: Tensor) -> bool:
@@ -94,18 +103,28 @@ def _is_sharded(parameter: Tensor) -> bool:
 class Sharded(Replicated):
     """FSDP2. The optimizer works on plain local shards, so it is the same code as under DDP."""
 
+    def __init__(self, task: Task, ranks: Ranks, bf16_gradients: bool, bf16_products: bool) -> None:
+        self._gathers_bf16 = bf16_products and task.always_autocasts
+        super().__init__(task, ranks, bf16_gradients)
+
     def wrap(self) -> None:
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
         for tensor in self.task.state_dict().values():
             dist.broadcast(tensor, 0)
         mesh = dist.device_mesh.init_device_mesh(self.ranks.device.type, (self.ranks.size,))
-        policy = MixedPrecisionPolicy(
-            reduce_dtype=torch.bfloat16 if self.bf16_gradients else None, cast_forward_inputs=False
-        )
-        scalars = {parameter for parameter in self.task.parameters() if parameter.ndim == 0}  # FSDP cannot cut them
+        whole = {parameter for parameter in self.task.parameters() if parameter.ndim == 0}  # FSDP cannot cut them
+        if self._gathers_bf16:
+            # Autocast rounds a block's matrices anyway. Its norms and biases would lose by it, and are small.
+            named = (pair for block in self.task.blocks() for pair in block.named_parameters())
+            whole |= {parameter for name, parameter in named if parameter.ndim < 2 or not name.endswith("weight")}
         for module in (*self.task.blocks(), self.task):
-            fully_shard(module, mesh=mesh, mp_policy=policy, ignored_params=scalars, reshard_after_forward=True)
+            policy = MixedPrecisionPolicy(
+                param_dtype=torch.bfloat16 if self._gathers_bf16 and module is not self.task else None,
+                reduce_dtype=torch.bfloat16 if self.bf16_gradients else torch.float32,
+                cast_forward_inputs=False,
+            )
+            fully_shard(module, mesh=mesh, mp_policy=policy, ignored_params=whole, reshard_after_forward=True)
 
     @contextlib.contextmanager
     def exchanging(self, enabled: bool) -> Iterator[None]:
@@ -115,13 +134,18 @@ class Sharded(Replicated):
         return parameter.detach().to_local() if _is_sharded(parameter) else parameter
 
     def finish_backward(self, parameters: list[tuple[Any, Tensor]]) -> None:
+        whole = []
         for parameter, own in parameters:
             if parameter.grad is None:
                 continue
             if _is_sharded(parameter):
                 own.grad, parameter.grad = parameter.grad.to_local() if own.numel() else None, None
             else:
-                dist.all_reduce(parameter.grad.div_(self.ranks.size))
+                whole.append(parameter.grad)
+        if whole:
+            dist.all_reduce(joined := nn.utils.parameters_to_vector(whole).div_(self.ranks.size))
+            parts = joined.split([gradient.numel() for gradient in whole])
+            torch._foreach_copy_(whole, [part.view_as(gradient) for part, gradient in zip(parts, whole, strict=True)])
 
     def gradient_norm(self, parameters: list[tuple[Tensor, Tensor]]) -> Tensor:
         counted = [pair for pair in parameters if self.ranks.is_first or _is_sharded(pair[0])]

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -11,9 +12,11 @@ from torch import Tensor
 from dali_pipe.batch import Batch
 from dali_pipe.errors import InputError
 from dali_pipe.hashing import mix
+from trainer.compiling import compile_task, compiler, compiles
 from trainer.config import TrainConfig
-from trainer.optimizers import build_optimizer
+from trainer.optimizers import Update
 from trainer.parallel import Replicated, Sharded
+from trainer.parameter_groups import build_optimizer
 from trainer.precision import Precision
 from trainer.ranks import Ranks
 from trainer.schedules import Schedule
@@ -34,12 +37,19 @@ class Stepper:
         if sharded and self.precision.name == "fp16":
             raise InputError("--fsdp does not work with fp16. Use --precision bf16.")
         self._spare = copy.deepcopy(task).cpu() if config.val_data and (sharded or config.ema_decay) else None
-        if config.compile or (config.compile is None and ranks.device.type == "cuda"):
-            task.compile_blocks(config.cuda_graphs)
-        self.parallel = (Sharded if sharded else Replicated)(task, ranks, config.bf16_gradients)
+        if compiles(config, ranks.device):
+            compile_task(task, config.cuda_graphs, sharded)
+        self.parallel = (
+            Sharded(task, ranks, config.bf16_gradients, precision.name == "bf16")
+            if sharded
+            else Replicated(task, ranks, config.bf16_gradients)
+        )
         self.weights = task.weights()
         self.trained = {name: self.parallel.own_part(w) for name, w in self.weights.items() if w.requires_grad}
         self.optimizer = build_optimizer(config, task, self.trained)
+        if compiles(config, ranks.device):
+            self.optimizer.compile(compiler())
+        self._pairs = [(self.weights[name], own) for name, own in self.trained.items()]
         self.scaler = torch.amp.GradScaler(
             ranks.device.type,
             init_scale=config.loss_scale,
@@ -57,8 +67,8 @@ class Stepper:
             self.parallel.wrap()
         statistics = [buffer.clone() for buffer in self._statistics]
         loss = self.backward(batches, step)
-        self.scaler.unscale_(self.optimizer)
-        norm = self.parallel.gradient_norm(self._pairs())
+        self.scaler.unscale_(self.optimizer)  # type: ignore[arg-type]
+        norm = self.parallel.gradient_norm(self._pairs)
         # The norm is the same on all ranks, so they all skip together.
         skipped = ~norm.isfinite()
         lr = self._update(step, norm, skipped)
@@ -71,20 +81,22 @@ class Stepper:
         if self.config.cuda_graphs:
             torch.compiler.cudagraph_mark_step_begin()
         accumulate = self._replay if self.task.couples_samples and len(batches) > 1 else self._add_up
-        loss = accumulate(batches, step)
-        self.parallel.finish_backward(self._pairs())
+        # A rank has one device, so handing the backward pass to another thread would only cost.
+        with torch.autograd.set_multithreading_enabled(False):
+            loss = accumulate(batches, step)
+        self.parallel.finish_backward(self._pairs)
         return loss
-
-    def _pairs(self) -> list[tuple[Tensor, Tensor]]:
-        return [(self.weights[name], own) for name, own in self.trained.items()]
 
     def _forward(self, batches: list[Batch], index: int, step: int) -> Outputs:
         seed = int(mix(self.config.seed, step, self.ranks.rank * len(batches) + index)[0] >> 1)
         torch.default_generator.manual_seed(seed)
         if self.ranks.device.type == "cuda":
             torch.cuda.manual_seed(seed)
+        batch = batches[index]
+        if not self.task.normalises_pixels:
+            batch = dataclasses.replace(batch, media=self.task.encoder.normalise(batch.media))
         with self.precision.autocast(), self.first_forward.running() if index == 0 else contextlib.nullcontext():
-            return self.parallel.module(batches[index])
+            return self.parallel.module(batch)
 
     def _add_up(self, batches: list[Batch], step: int) -> Tensor:
         total = torch.zeros((), device=self.ranks.device)
@@ -122,17 +134,15 @@ class Stepper:
 
     @torch.no_grad()
     def _update(self, step: int, norm: Tensor, skipped: Tensor) -> float:
-        config, factor, momentum = self.config, self.schedule.factor(step), self.schedule.momentum(step)
-        for group in self.optimizer.param_groups:
-            group["lr"] = group["peak_lr"] * factor
-            if momentum is not None:
-                group |= {"betas": (momentum, config.betas[1])} if "betas" in group else {"momentum": momentum}
-        # The fused kernel divides by grad_scale as it goes, so clipping needs no pass of its own.
+        config, factor = self.config, self.schedule.factor(step)
+        # The fused kernel divides as it goes, so clipping needs no pass of its own.
         divisor = ((norm + 1e-6) / config.grad_clip).clamp_min(1).float() if config.grad_clip else None
-        vars(self.optimizer).update(grad_scale=divisor, found_inf=skipped.float())
-        self.optimizer.step()
+        self.optimizer.step(Update(factor, self.schedule.momentum(step), divisor, skipped.float()))
         self.optimizer.zero_grad()
-        self.scaler.update()
+        if self.scaler.is_enabled():
+            self.scaler.update()
+            # Bad batches halve it too. Far below 1 every gradient rounds to zero, and the steps only look healthy.
+            self.scaler._scale.clamp_(min=min(1.0, config.loss_scale))  # type: ignore[union-attr]
         self.task.end_step()
         if self.average:
             # A young average follows closely, or the initial weights would haunt a short run.
@@ -145,9 +155,8 @@ class Stepper:
         for name, weight in self.weights.items():
             if self.task.is_saved(name):
                 yield "model", name, self.parallel.own_part(weight).detach(), weight
-        for name, own in self.trained.items():
-            for moment, tensor in self.optimizer.state[own].items():
-                yield "optimizer", f"{name}/{moment}", tensor, self.weights[name]
+        for name, kind, tensor in self.optimizer.tensors():
+            yield "optimizer", f"{name}/{kind}", tensor, self.weights[name]
         for name, tensor in self.average.items():
             yield "ema", name, tensor, self.weights[name]
 
@@ -163,7 +172,8 @@ class Stepper:
             if stored is not None:
                 own.copy_(self.parallel.divide(stored, weight))
         if scaler and self.scaler.is_enabled():
-            self.scaler.load_state_dict(scaler | {"growth_interval": self.config.loss_scale_interval})
+            scale = max(scaler["scale"], min(1.0, self.config.loss_scale))
+            self.scaler.load_state_dict(scaler | {"scale": scale, "growth_interval": self.config.loss_scale_interval})
 
     @contextlib.contextmanager
     def evaluated_task(self) -> Iterator[Task]:

@@ -9,13 +9,16 @@ import torch
 
 from dali_pipe.audio_features import finish_clips
 from dali_pipe.audio_transform import AudioTransform
-from dali_pipe.batch import Batch, to_device
+from dali_pipe.batch import Batch, packing_to_device, to_device
 from dali_pipe.hashing import below, uniform
 from dali_pipe.image_transform import ImageTransform
+from dali_pipe.packing import RowPacker
 from dali_pipe.tokens import TokenCodec, Tokenizer
 from trainer.models.encoder import Encoder
 from trainer.models.spec import ModelSpec
 from trainer.ranks import Ranks
+
+_DISTINCT_STEPS = 32
 
 
 def caption_lengths(positions: np.ndarray, context: int, seed: int = 0) -> np.ndarray:
@@ -32,6 +35,16 @@ def synthetic_media(spec: ModelSpec, count: int, device: torch.device) -> Any:
         return finish_clips(transform, sound, np.full(count, transform.clip_samples), np.zeros((count, 3)))
     shape = ImageTransform(**spec.preprocess).shape
     return torch.randn(count, *shape, 3, device=device, generator=generator).permute(0, 3, 1, 2)
+
+
+def synthetic_loader_media(spec: ModelSpec, count: int, device: torch.device) -> Any:
+    """As the training loader hands it over: images are in 8 bits."""
+    if spec.modality == "audio":
+        return synthetic_media(spec, count, device)
+    shape, generator = ImageTransform(**spec.preprocess).shape, torch.Generator(device).manual_seed(0)
+    return torch.randint(256, (count, *shape, 3), generator=generator, dtype=torch.uint8, device=device).permute(
+        0, 3, 1, 2
+    )
 
 
 @torch.no_grad()
@@ -53,13 +66,26 @@ def synthetic_batch(
 
 
 def synthetic_batches(
-    spec: ModelSpec, tokenizer: Tokenizer, ranks: Ranks, batch_size: int, global_batch_size: int, seed: int, start: int
+    spec: ModelSpec,
+    tokenizer: Tokenizer,
+    ranks: Ranks,
+    batch_size: int,
+    global_batch_size: int,
+    seed: int,
+    start: int,
+    packer: RowPacker | None = None,
 ) -> Generator[Batch, None, None]:
-    codec, share = TokenCodec(tokenizer), global_batch_size // ranks.size
-    media = synthetic_media(spec, batch_size, ranks.device)
+    """The same few steps' batches over and over, made beforehand, as a feed would make them in its own process."""
+    codec, share, device = TokenCodec(tokenizer), global_batch_size // ranks.size, ranks.device
+    media = synthetic_loader_media(spec, batch_size, device)
+
+    def make(first: int) -> Batch:
+        positions = first + np.arange(batch_size)
+        batch = synthetic_batch(media, codec, positions, caption_lengths(positions, codec.context_length, seed), device)
+        batch.packing = packing_to_device(packer(batch.lengths), device) if packer else None
+        return batch
+
+    offsets = range(ranks.rank * share, (ranks.rank + 1) * share, batch_size)
+    steps = [[make(step * global_batch_size + offset) for offset in offsets] for step in range(_DISTINCT_STEPS)]
     for step in itertools.count(start):
-        for offset in range(ranks.rank * share, (ranks.rank + 1) * share, batch_size):
-            positions = step * global_batch_size + offset + np.arange(batch_size)
-            yield synthetic_batch(
-                media, codec, positions, caption_lengths(positions, codec.context_length, seed), ranks.device
-            )
+        yield from steps[step % _DISTINCT_STEPS]

@@ -4,25 +4,49 @@ import itertools
 import sys
 
 import torch
+from torch._dynamo.utils import counters
 
 from launch.exits import leave
 from tests.trainer.reference import gradients, make_stepper, micro_batches
-from trainer import losses
+from trainer import losses, parallel
 from trainer.ranks import join_ranks
 
 model, device, output = sys.argv[1:]
 ranks = join_ranks(device)
 losses.TILE_ELEMENTS[device] = 24  # several ragged tiles
 results = {}
-for loss, count, fsdp in itertools.product(["clip", "siglip", "multi-positive"], [1, 2], {False, ranks.size > 1}):
-    stepper = make_stepper(model, ranks, loss, fsdp=fsdp)
+
+
+def measure(stepper, loss, count, layout):
     value = stepper.backward(micro_batches(ranks, count), 1).item()
-    norm = stepper.parallel.gradient_norm(stepper._pairs()).item()
-    results[loss, count, fsdp] = ranks.sum([value])[0] / ranks.size, norm, gradients(stepper)
+    norm = stepper.parallel.gradient_norm(stepper._pairs).item()
+    results[loss, count, layout] = ranks.sum([value])[0] / ranks.size, norm, gradients(stepper)
+
+
+for loss, count, fsdp in itertools.product(["clip", "siglip", "multi-positive"], [1, 2], {False, ranks.size > 1}):
+    measure(make_stepper(model, ranks, loss, fsdp=fsdp), loss, count, fsdp)
+
+if ranks.size == 2:  # compiled, and cut into chunks as a large model is
+    torch.distributed._DEFAULT_FIRST_BUCKET_BYTES, parallel.chunk_bytes = 4000, lambda task: 60_000
+    stepper = make_stepper(model, ranks, compile=True, activation_checkpointing=True)
+    with torch.compiler.set_stance(force_backend="aot_eager" if device == "cpu" else None):
+        measure(stepper, "clip", 1, "compiled")
+    assert counters["aot_autograd"]["total"] >= counters["stats"]["unique_graphs"] + 2
 
 stepper = make_stepper(model, ranks, bf16_gradients=True)
 stepper.backward(micro_batches(ranks, 1), 1)
 rounded = gradients(stepper)
+
+in_bf16 = []
+for fsdp in sorted({False, ranks.size > 1}):
+    stepper = make_stepper(model, ranks, precision="bf16", fsdp=fsdp)
+    gathered = []
+    stepper.task.encoder.blocks("text")[0].mlp.c_fc.register_forward_hook(
+        lambda layer, *_, gathered=gathered: gathered.append((layer.weight.dtype, layer.bias.dtype))
+    )
+    stepper.backward(micro_batches(ranks, 1), 1)
+    assert gathered == [(torch.bfloat16 if fsdp else torch.float32, torch.float32)]
+    in_bf16.append(gradients(stepper))
 
 # One rank's bad batch must make every rank skip.
 stepper = make_stepper(model, ranks)
@@ -32,6 +56,6 @@ batches[0].media[0, 0, 0, 0] = torch.nan if ranks.rank == ranks.size - 1 else 0
 stepper.step(batches, 1)
 skipped = ranks.gather(all(tensor.equal(before[name]) for name, tensor in stepper.trained.items()))
 if ranks.is_first:
-    torch.save((results, skipped, rounded), output)
+    torch.save((results, skipped, rounded, in_bf16), output)
 ranks.sum([0])
 leave(0)

@@ -10,8 +10,10 @@ import torch.nn.functional as F
 from tests.processes import torchrun
 from tests.samples import TINY_MODEL, write_model
 from tests.trainer.reference import PAIR_IDS, assert_close, gradients, inputs, make_stepper, micro_batches, plain_loss
+from trainer import adam8bit
 from trainer.parallel import _norm
 from trainer.ranks import Ranks
+from trainer.step_check import TOLERANCE, compiled_gradient_error
 
 CPU = Ranks()
 GPU = pytest.param("cuda", marks=pytest.mark.gpu)
@@ -55,10 +57,11 @@ def test_every_layout_gives_the_gradient_of_the_one_global_loss(tiny_model, tmp_
         pytest.skip("needs more GPUs")
     command = [*torchrun(processes), "-m", "tests.trainer.gradient_worker", tiny_model, device, tmp_path / "out"]
     subprocess.run(command, check=True, timeout=300, env=os.environ | {"OMP_NUM_THREADS": "1"})
-    results, skipped, rounded = torch.load(tmp_path / "out")
+    results, skipped, rounded, in_bf16 = torch.load(tmp_path / "out")
     assert_close(rounded, in_float64(tiny_model, "clip")[1], 0.03)
     assert processes == 1 or all(gradient.equal(gradient.bfloat16().float()) for gradient in rounded.values())
-    assert len(results) == (6 if processes == 1 else 12) and skipped == [True] * processes
+    assert_close(in_bf16[-1], in_bf16[0], 1e-5)  # FSDP gathers matrices in bf16, which autocast would round anyway
+    assert len(results) == {1: 6, 2: 13, 4: 12}[processes] and skipped == [True] * processes
     for (loss, _, _), (value, norm, found) in results.items():
         expected_value, expected = in_float64(tiny_model, loss)
         assert value == pytest.approx(expected_value, rel=1e-5)
@@ -231,3 +234,35 @@ def test_the_gradient_norm_does_not_depend_on_where_a_bucket_puts_the_gradient()
         gradient = torch.randn(3001, generator=torch.Generator().manual_seed(seed))
         placed = [torch.empty(3020)[offset : offset + 3001].copy_(gradient) for offset in range(16)]
         assert len({_norm([view], CPU.device).item() for view in placed}) == 1
+
+
+def test_bad_batches_cannot_take_the_loss_scale_below_one(tiny_model):
+    stepper, spoiled = make_stepper(tiny_model, CPU, precision="fp16", loss_scale=8.0), micro_batches(CPU, 1)
+    spoiled[0].media[0, 0, 0, 0] = torch.nan
+    scales = [(stepper.step(spoiled, step), stepper.scaler.get_scale())[1] for step in range(1, 7)]
+    assert scales == [4, 2, 1, 1, 1, 1]
+
+
+def test_8_bit_adam_does_not_depend_on_how_tensors_are_sliced(tiny_model, monkeypatch):
+    states = []
+    for values in (1, 1 << 30):
+        monkeypatch.setitem(adam8bit._AT_ONCE, "cpu", values)
+        stepper = make_stepper(tiny_model, CPU, optimizer="adamw8bit")
+        for step in (1, 2, 3):
+            stepper.step(micro_batches(CPU, 1), step)
+        states.append({(file, name): tensor for file, name, tensor in stepper.whole_state()})
+    torch.testing.assert_close(*states, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("device", ["cpu", GPU])
+def test_the_doctors_gradient_check_notices_a_wrong_compiler(device, monkeypatch):
+    with torch.compiler.set_stance(force_backend="eager" if device == "cpu" else None):
+        assert compiled_gradient_error(torch.device(device))[0] < (1e-4 if device == "cpu" else TOLERANCE)
+
+    def doubling(function, **options):
+        return (
+            (lambda *inputs: [2 * part for part in function(*inputs)]) if "gradients" in function.__name__ else function
+        )
+
+    monkeypatch.setattr(torch, "compile", doubling)
+    assert compiled_gradient_error(torch.device(device))[0] > TOLERANCE

@@ -1,3 +1,5 @@
+import dataclasses
+
 import numpy as np
 import open_clip
 import pytest
@@ -7,6 +9,8 @@ from hypothesis import strategies as st
 from torch._dynamo.utils import counters
 from torch.utils.flop_counter import FlopCounterMode
 
+from dali_pipe import Dataset, ImageTransform, Loader
+from dali_pipe.batch import packing_to_device
 from dali_pipe.packing import RowPacker
 from dali_pipe.tokens import TokenCodec
 from tests.samples import TINY_MODEL, metrics, write_model
@@ -79,22 +83,51 @@ def test_counted_flops_are_those_really_done(tmp_path, tokenizer):
     assert stepper.task.flops(batch) == pytest.approx(counter.get_total_flops(), rel=0.05)
 
 
-def test_compiled_blocks_agree_and_do_not_recompile_for_other_caption_lengths(tiny_model, tokenizer, monkeypatch):
-    # Tracing is what decides recompiles, and generating C++ for it would add minutes.
-    compile_module = torch.nn.Module.compile
-    monkeypatch.setattr(
-        torch.nn.Module, "compile", lambda self, mode, **options: compile_module(self, backend="aot_eager", **options)
-    )
+def test_compiled_towers_agree_and_do_not_recompile_for_other_numbers_of_rows(tiny_model, tokenizer):
     torch.compiler.reset()
     counters.clear()
     compiled, eager = (make_stepper(tiny_model, Ranks(), compile=choice) for choice in (True, False))
+    growing = RowPacker(80, only_grows=True)  # as on a GPU, where many rows stay empty
     for longest in (5, 30, 77, 50):
         batch = made_up_batch(tokenizer, np.linspace(3, longest, 24).astype(int))
-        for stepper in (compiled, eager):
+        packed = dataclasses.replace(batch, packing=packing_to_device(growing(batch.lengths), torch.device("cpu")))
+        for stepper, own in ((compiled, packed), (eager, batch)):
             stepper.optimizer.zero_grad()
-            stepper.backward([batch], 1)
+            # Tracing is what decides recompiles, and generating C++ for it would add minutes.
+            with torch.compiler.set_stance(force_backend="aot_eager"):
+                stepper.backward([own], 1)
         assert_close(gradients(compiled), gradients(eager))
-    assert counters["stats"]["unique_graphs"] == 4  # each tower's inner block and pooling block
+    assert counters["stats"]["unique_graphs"] == 3 and not counters["graph_break"]  # the towers, and the loss's two
+
+
+def test_8_bit_pixels_are_normalised_as_the_loader_would(tmp_path, pairs, tokenizer):
+    odd = {"mean": [0.2, 0.5, 0.7], "std": [0.5, 0.1, 0.3]}
+    encoder = resolve_model(ModelSettings(model=write_model(tmp_path, TINY_MODEL, **odd))).build()
+    floats, bytes_ = (
+        next(
+            iter(Loader(Dataset(pairs, tokenizer), 4, ImageTransform(32, **odd), device="cpu", normalize=choice))
+        ).media
+        for choice in (True, False)
+    )
+    assert bytes_.dtype == torch.uint8
+    torch.testing.assert_close(encoder.normalise(bytes_), floats)
+
+
+@pytest.mark.parametrize("patch_freq", [40, 10])
+def test_a_short_clip_gets_open_clips_naflex_embedding(tmp_path, patch_freq):
+    from open_clip.audio.naflex_audio import AudioNaFlexCfg, AudioNaFlexPatchify
+
+    config = resolve_model(ModelSettings(model="CLAP-mini")).spec.config
+    model = write_model(tmp_path, config | {"audio_cfg": config["audio_cfg"] | {"patch_freq": patch_freq}})
+    ours, theirs = resolve_model(ModelSettings(model=model)).build().eval(), open_clip.create_model(model).eval()
+    for name, tensor in ours.weights().items():  # sharp attention, so that positions matter
+        tensor.data.mul_(8 if "qkv.weight" in name else 1)
+    theirs.load_state_dict(ours.weights())
+    sound = torch.randn(1, 3100, generator=torch.Generator().manual_seed(0)) * torch.linspace(0.3, 0, 3100) ** 2
+    patches = AudioNaFlexPatchify(AudioNaFlexCfg.from_clip_audio_cfg(theirs.audio.cfg))((sound, 8000))
+    media = {"waveform": torch.nn.functional.pad(sound, (0, 4900)), "filled": torch.tensor([3100])}
+    expected = theirs.encode_audio({name: value[None] for name, value in patches.items()}, normalize=False)
+    assert (ours.encode_media(media) - expected).norm() < 0.01 * expected.norm()
 
 
 OTHERS = {

@@ -8,11 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from dali_pipe.batch import Batch
 from dali_pipe.errors import InputError
+from dali_pipe.image_transform import ImageTransform
+from dali_pipe.packing import Packing, RowPacker
 from trainer.models.spec import ModelSpec
 from trainer.models.weights import fit_weights
 
 _BLOCK_LISTS = re.compile(r"(.*\.)?(resblocks|blocks|layers|layer\d*|block)")
+_NO_LENGTHS = np.empty(0)
 _MEDIA_PREFIXES = ("visual", "vision_model", "image_model", "audio")
 
 
@@ -24,10 +28,25 @@ def mix_with_mirror(rows: Tensor, shares: Tensor) -> Tensor:
 class Encoder(nn.Module):
     """Wraps `net`, whose weights carry the names of the library that the model comes from."""
 
+    compiles_whole = True  # else block by block
+    pixel_scale: Tensor
+    pixel_shift: Tensor
+
     def __init__(self, spec: ModelSpec, net: nn.Module) -> None:
         super().__init__()
         self.spec = spec
         self.net: Any = net
+        if spec.modality == "image":
+            transform = ImageTransform(**spec.preprocess)
+            mean, std = (torch.tensor(values).double().view(-1, 1, 1) for values in (transform.mean, transform.std))
+            self.register_buffer("pixel_scale", (1 / (255 * std)).float(), persistent=False)
+            self.register_buffer("pixel_shift", (-mean / std).float(), persistent=False)
+
+    def normalise(self, media: Any) -> Any:
+        """The loader's 8-bit pixels as the floats that the model takes. Other media stay as they are."""
+        if isinstance(media, Tensor) and media.dtype == torch.uint8:
+            return media.float().mul_(self.pixel_scale).add_(self.pixel_shift)
+        return media
 
     def encode_media(self, media: Any) -> Tensor:
         """Projected features, not yet of unit length."""
@@ -43,6 +62,18 @@ class Encoder(nn.Module):
     def encode_text(self, tokens: Tensor, lengths: np.ndarray) -> Tensor:
         raise NotImplementedError
 
+    def row_packer(self, device: torch.device, training: bool = False) -> RowPacker | None:
+        """For a text tower that takes its captions packed into rows."""
+        return None
+
+    def packing_for(self, batch: Batch) -> Packing | None:
+        """What `encode_packed` takes. This runs outside the compiled tower."""
+        return None
+
+    def encode_packed(self, tokens: Tensor, packing: Packing | None) -> Tensor:
+        """`encode_text`, with nothing left to do on the host."""
+        return self.encode_text(tokens, _NO_LENGTHS)
+
     def use_activation_checkpointing(self) -> None:
         raise NotImplementedError
 
@@ -50,7 +81,7 @@ class Encoder(nn.Module):
         raise InputError("--patch-dropout: this model's image tower has no patches to drop")
 
     def expect_compilation(self) -> None:
-        """Keep the shapes that reach the blocks few."""
+        """Settle what the compiler cannot trace, and keep the shapes that reach it few."""
 
     def prepare_for_lora(self) -> None:
         """Make attention's projections linear layers, which is what PEFT can adapt."""

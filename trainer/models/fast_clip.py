@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dali_pipe.batch import to_device
-from dali_pipe.packing import RowPacker
+from dali_pipe.batch import Batch, packing_to_device
+from dali_pipe.packing import Packing, RowPacker
 from trainer.models.encoder import Encoder
 from trainer.models.spec import ModelSpec
 from trainer.models.transformer import Transformer
@@ -109,12 +109,30 @@ class FastClip(Encoder):
     def encode_media(self, media: Tensor) -> Tensor:
         return self.net.visual(media)
 
+    def row_packer(self, device: torch.device, training: bool = False) -> RowPacker:
+        if device.type != "cuda" and not self.net.transformer.rows_vary:
+            return RowPacker()
+        # Fused attention wants aligned masks. Rows that only grow depend on earlier batches, as do the last bits of
+        # the result, so a CPU keeps its bit-identical resume by doing without.
+        width = -(-len(self.net.positional_embedding) // 16) * 16
+        return RowPacker(width, only_grows=training and device.type == "cuda")
+
+    def _pack(self, lengths: np.ndarray, device: torch.device) -> Packing:
+        return packing_to_device(self.row_packer(device)(lengths), device)
+
+    def packing_for(self, batch: Batch) -> Packing:
+        packing = batch.packing or self._pack(batch.lengths, batch.tokens.device)
+        if self.net.transformer.rows_vary:
+            torch._dynamo.maybe_mark_dynamic(packing.captions, 0)
+            torch._dynamo.maybe_mark_dynamic(packing.positions, 0)
+        return packing
+
     def encode_text(self, tokens: Tensor, lengths: np.ndarray) -> Tensor:
-        net = self.net
-        # The compiler, and cuDNN's attention, plan anew for each shape. Fused attention also wants aligned masks.
-        few_shapes = tokens.is_cuda or net.transformer.rows_vary
-        packing = RowPacker(-(-tokens.shape[1] // 16) * 16 if few_shapes else None)(lengths)
-        captions, positions, ends = (to_device(array, tokens.device) for array in packing)
+        return self.encode_packed(tokens, self._pack(lengths, tokens.device))
+
+    def encode_packed(self, tokens: Tensor, packing: Packing | None) -> Tensor:
+        assert packing is not None
+        net, (captions, positions, ends) = self.net, packing
         x = net.token_embedding(tokens[captions, positions]) + nn.functional.embedding(
             positions, net.positional_embedding
         )

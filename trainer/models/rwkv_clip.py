@@ -12,16 +12,17 @@ from torch.utils.checkpoint import checkpoint
 from trainer.models.encoder import Encoder
 from trainer.models.rwkv_block import BlockShape, RwkvBlock
 from trainer.models.spec import ModelSpec
-from trainer.models.wkv import choose_wkv
+from trainer.models.wkv import Wkv, choose_wkv
 
 
 class _Stack(nn.ModuleList):
     def __init__(self, shape: BlockShape, drop_path: float = 0.0) -> None:
         super().__init__(RwkvBlock(shape, layer) for layer in range(shape.layers))
         self.head_size, self.drop_path, self.checkpointing = shape.width // shape.heads, drop_path, False
+        self.wkv: Wkv | None = None  # chosen ahead for the compiler, which would trace the choice
 
     def forward(self, x: Tensor) -> Tensor:
-        wkv = choose_wkv(x.device, self.head_size)
+        wkv = self.wkv or choose_wkv(x.device, self.head_size)
         for layer, block in enumerate(self):
             paths = None
             if self.training and self.drop_path:
@@ -88,6 +89,10 @@ class RwkvClip(Encoder):
 
     def use_activation_checkpointing(self) -> None:
         self.net.image_model.layers.checkpointing = self.net.text_model.blocks.checkpointing = True
+
+    def expect_compilation(self) -> None:
+        for stack in (self.net.image_model.layers, self.net.text_model.blocks):
+            stack.wkv = choose_wkv(self.logit_scale.device, stack.head_size)
 
     def undecayed(self) -> set[str]:
         return {

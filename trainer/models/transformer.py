@@ -74,7 +74,7 @@ class Transformer(nn.Module):
 
     def forward(self, x: Tensor, mask: Tensor | None = None, pooled: Tensor | None = None) -> Tensor:
         for number, block in enumerate(self.resblocks, 1):
-            if self.rows_vary:
+            if self.rows_vary and not torch.compiler.is_compiling():  # the blocks are compiled one by one
                 torch._dynamo.maybe_mark_dynamic(x, 0)
                 torch._dynamo.maybe_mark_dynamic(mask, 0)
             is_last = number == len(self.resblocks)

@@ -1,6 +1,7 @@
 """Training two towers to agree: CLIP, SigLIP and multi-positive."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,11 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dali_pipe.batch import Batch
+from dali_pipe.packing import Packing
 from trainer.config import TrainConfig
 from trainer.data import TrainData
 from trainer.evaluation.pairs import evaluate_pairs
 from trainer.evaluation.report import Evaluation, Report
-from trainer.losses import contrastive_loss
+from trainer.losses import TileWork, contrastive_loss
 from trainer.models.encoder import Encoder
 from trainer.models.freezing import frozen_names
 from trainer.ranks import Ranks
@@ -21,12 +23,19 @@ from trainer.tasks.task import Defaults, Outputs, Task
 MAX_LOGIT_SCALE = math.log(100)
 
 
+def _joined(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
 class Contrastive(Task):
     couples_samples = True
     needs_captions = True
+    always_autocasts = True
+    normalises_pixels = True  # inside the compiled tower, where it costs no pass of its own
 
     def __init__(self, config: TrainConfig, encoder: Encoder, ranks: Ranks, facts: dict[str, Any]) -> None:
         super().__init__(config, encoder, ranks, facts)
+        self._tile_work = TileWork()
         self._to_freeze = frozen_names(encoder, config)
         self.begin_step(1)
         if config.loss != "siglip" and encoder.logit_bias is not None:
@@ -44,16 +53,25 @@ class Contrastive(Task):
         return {"epoch_size": data.size}
 
     def forward(self, batch: Batch) -> Outputs:
+        return self._embed(batch.media, batch.tokens, self.encoder.packing_for(batch))
+
+    def _embed(self, media: Any, tokens: Tensor, packing: Packing | None) -> Outputs:
         encoder = self.encoder
-        media = F.normalize(encoder.encode_media(batch.media).float(), dim=-1)
-        text = F.normalize(encoder.encode_text(batch.tokens, batch.lengths).float(), dim=-1)
-        return media, text, *encoder.logit_terms()
+        features = encoder.encode_media(encoder.normalise(media)), encoder.encode_packed(tokens, packing)
+        return *(F.normalize(side.float(), dim=-1) for side in features), *encoder.logit_terms()
+
+    def compile_towers(self, compile: Callable[[Callable], Callable]) -> None:
+        self._embed = compile(self._embed)  # type: ignore[method-assign]
+
+    def compile_loss(self, compile: Callable[[Callable], Callable]) -> None:
+        self._tile_work = TileWork(*map(compile, TileWork()))
 
     def loss(self, outputs: list[Outputs], batches: list[Batch]) -> Tensor:
-        media, text = (torch.cat([output[side] for output in outputs]) for side in (0, 1))
+        media, text = (_joined([output[side] for output in outputs]) for side in (0, 1))
         scale, bias = outputs[-1][2:]
-        pair_ids = torch.cat([batch.pair_ids for batch in batches])
-        return contrastive_loss(self.config.loss or "clip", media, text, scale, bias, pair_ids, self.ranks)
+        pair_ids = _joined([batch.pair_ids for batch in batches])
+        kind = self.config.loss or "clip"
+        return contrastive_loss(kind, media, text, scale, bias, pair_ids, self.ranks, self._tile_work)
 
     def evaluate(self, evaluation: Evaluation) -> Report:
         return evaluate_pairs(self.encoder, evaluation, self.config.loss)

@@ -1,10 +1,9 @@
 """What the loop needs from a job: a model, and a function from batches to a loss."""
 
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from dali_pipe.batch import Batch
@@ -31,6 +30,8 @@ class Task(nn.Module):
     # Whether a sample's loss depends on the rest of the global batch. If so, accumulation replays micro-batches.
     couples_samples = False
     needs_captions = False
+    always_autocasts = False  # whether every product in the blocks runs under the step's autocast
+    normalises_pixels = False  # whether `forward` takes the loader's 8-bit pixels, and not floats
 
     def __init__(self, config: TrainConfig, encoder: Encoder, ranks: Ranks, facts: dict[str, Any]) -> None:
         """`facts` are what `learn_facts` found when the run began; checkpoints keep them."""
@@ -65,7 +66,8 @@ class Task(nn.Module):
 
     def batches(self, data: TrainData, start: int) -> Generator[Batch, None, None]:
         """This rank's micro-batches, from global batch `start` on."""
-        return data.batches(start, needs_captions=self.needs_captions)
+        packer = self.encoder.row_packer(self.ranks.device, training=True) if self.needs_captions else None
+        return data.batches(start, needs_captions=self.needs_captions, packer=packer)
 
     def begin_step(self, step: int) -> bool:
         """Returns whether this changed which parameters train."""
@@ -107,14 +109,11 @@ class Task(nn.Module):
         return name in self.encoder.undecayed()
 
     def blocks(self) -> Iterable[nn.Module]:
-        """The repeated units, which are compiled and sharded one by one."""
+        """The repeated units, which FSDP shards one by one."""
         return self.encoder.blocks("media") + self.encoder.blocks("text")
 
-    def compile_blocks(self, cuda_graphs: bool) -> None:
-        # Blocks share their code, so each kind compiles once: per tower, pooled or not, with gradient or not.
-        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 32)
-        # Under DDP the compiler would cut each block at the buckets' edges. Exchanges already overlap between blocks.
-        torch._dynamo.config.optimize_ddp = False
-        self.encoder.expect_compilation()
-        for block in self.blocks():
-            block.compile(dynamic=False, mode="reduce-overhead" if cuda_graphs else None)
+    def compile_towers(self, compile: Callable[[Callable], Callable]) -> None:
+        self.encoder.encode_media = compile(self.encoder.encode_media)  # type: ignore[method-assign]
+
+    def compile_loss(self, compile: Callable[[Callable], Callable]) -> None:
+        """For a loss with enough arithmetic to gain from it."""
