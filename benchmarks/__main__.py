@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 
-from benchmarks import end_to_end, large_data, loading, memory, step, wkv
+from benchmarks import end_to_end, host, large_data, loading, memory, step, wkv
 from benchmarks.harness import Bench, Result
 from benchmarks.report import describe_machine, table_row, write_report
 from dali_pipe.processes import spare_page_faults
@@ -37,6 +37,8 @@ MEASURES = {
     "feed": Measure(loading.measure_feed),
     "start-up": Measure(end_to_end.measure_start_up, _DALI),
     "scaling": Measure(end_to_end.measure_scaling),
+    "host": Measure(host.measure_host, in_suite=False),
+    "accumulation": Measure(memory.measure_accumulation, _DALI, in_suite=False),
     "wkv": Measure(wkv.measure_wkv, in_suite=False),
     "saving": Measure(memory.measure_saving, in_suite=False),
     "ranking": Measure(memory.measure_ranking, in_suite=False),

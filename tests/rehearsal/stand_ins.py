@@ -1,0 +1,74 @@
+"""What a whole job needs on the counting CUDA runtime, where there is no NCCL, no GPU decoding and no true value."""
+
+import functools
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.testing._internal.distributed.fake_pg  # registers the backend
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
+from torch.nn.parallel import DistributedDataParallel
+
+from benchmarks.null_cuda import inside
+from dali_pipe import decoder
+from trainer import checkpoint_writer
+from trainer.models import wkv
+
+
+def _feed_the_device_from_dalis_cpu_graph():
+    define = decoder.define_pipeline
+
+    def on_the_cpu(transform, batch_size, train, device, *rest):
+        if device.type == "cuda":
+            inside.let_this_thread_wait()  # a decoder's thread waits for its own stream
+        return define(transform, batch_size, train, torch.device("cpu"), *rest)
+
+    decoder.define_pipeline = on_the_cpu
+
+
+def _exchange_nothing_between_devices():
+    """The hosts' votes still go over gloo, between real processes."""
+    join, wrap = dist.init_process_group, DistributedDataParallel.__init__
+
+    def without_nccl(backend, device_id=None, **options):
+        assert backend == "nccl"
+        join("fake", **options)
+
+    @functools.wraps(wrap)
+    def with_hook(self, *arguments, **options):
+        wrap(self, *arguments, **options)
+        self.register_comm_hook(None, noop_hook)
+
+    dist.init_process_group, DistributedDataParallel.__init__ = without_nccl, with_hook
+
+
+def _read_harmless_values():
+    """The reads still happen, and count as waits. Flags come back true, whole numbers 0, and other numbers 1."""
+
+    def harmless(read):
+        def replaced(tensor):
+            value = read(tensor)
+            if not tensor.is_cuda:
+                return value
+            is_whole = not (tensor.is_floating_point() or tensor.dtype == torch.bool)
+            return read(torch.full(tensor.shape, not is_whole, dtype=tensor.dtype, device="cpu"))
+
+        return replaced
+
+    torch.Tensor.item, torch.Tensor.tolist = harmless(torch.Tensor.item), harmless(torch.Tensor.tolist)
+    write = checkpoint_writer.CheckpointWriter._write
+
+    def write_finite(self, *arguments):
+        for tensor in (tensor for file in self._snapshot.values() for tensor in file.values()):
+            np.nan_to_num(tensor.numpy(), copy=False)
+        write(self, *arguments)
+
+    checkpoint_writer.CheckpointWriter._write = write_finite
+    wkv.checked = lambda load, device, head_size: load()
+
+
+def install():
+    inside.take_over()
+    _feed_the_device_from_dalis_cpu_graph()
+    _exchange_nothing_between_devices()
+    _read_harmless_values()
