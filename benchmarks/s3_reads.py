@@ -75,6 +75,7 @@ def main() -> None:
         s3.mkdir(bucket)
         s3.pipe({f"{bucket}/set/class/{number}.jpg": os.urandom(20_000) for number in range(256)})
         reader = Reader(Dataset(f"{bucket}/set", _tokenize, index_dir=cache))
+        s3.invalidate_cache()  # the feed's process has never listed the folder
         proxy.before = lambda: time.sleep(0.05)
         for _ in range(4):
             proxy.requests.clear()

@@ -5,7 +5,7 @@ import json
 import posixpath
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TextIO
 
 from dali_pipe import storage
 from dali_pipe.errors import InputError
@@ -19,7 +19,7 @@ from dali_pipe.sources.text import open_text, parse_json
 def scan_json(scan: Scan) -> Iterator[Sample]:
     with open_text(scan) as file:
         # Two objects that each begin a line are JSON Lines, which must not be loaded whole.
-        starts = [line[:1] for line in itertools.islice(filter(str.strip, file), 20)]
+        starts = list(itertools.islice(_first_characters(file), 20))
         if starts[:1] == ["{"] and starts.count("{") > 1 and not set(starts) & set(" \t]"):
             return scan_jsonl(scan)
         file.seek(0)
@@ -42,6 +42,15 @@ def scan_json(scan: Scan) -> Iterator[Sample]:
     except (KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{scan.path}: looks like COCO or Karpathy captions, but an entry lacks {error}") from error
     return locate_files(scan, samples, usual_folders(scan.path))
+
+
+def _first_characters(file: TextIO) -> Iterator[str]:
+    """Of each line that is not blank, without holding a long one."""
+    at_start = True
+    while piece := file.readline(1 << 20):
+        if at_start and piece.strip():
+            yield piece[0]
+        at_start = piece.endswith(("\n", "\r"))
 
 
 def _coco(document: dict[str, Any]) -> list[Sample]:

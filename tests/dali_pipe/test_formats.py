@@ -13,6 +13,7 @@ from PIL import Image
 
 from dali_pipe import Dataset, ImageTransform, InputError, Loader
 from dali_pipe.reader import Reader
+from dali_pipe.tokens import TokenCodec
 from tests.dali_pipe.reading import captions_of, read
 from tests.samples import RECORDIO_MAGIC, encode, picture, write_recordio, write_shard, write_tar
 
@@ -156,7 +157,7 @@ def test_npz_is_validated(tmp_path, tokenizer, change, message):
 
 
 def test_class_folders_and_templates(tmp_path):
-    for name in ("sea_lion/1.JPG", "cat/2.png", "cat/.hidden.jpg", "cat/._2.png"):
+    for name in ("sea_lion/1.JPG", "cat/2.png", "cat/.hidden.jpg", "cat/._2.png", "__MACOSX/2.png"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_bytes(JPEG)
     assert [(t.labels, t.captions) for t, _ in read(tmp_path)] == [
@@ -164,6 +165,11 @@ def test_class_folders_and_templates(tmp_path):
         (["sea_lion"], ["a photo of a sea lion."]),
     ]
     assert captions_of(tmp_path, caption_template="{} {x}") == [["cat {x}"], ["sea lion {x}"]]
+
+
+def test_an_end_token_that_also_pads_is_kept():
+    codec = TokenCodec(lambda texts: np.array([[1, *[5] * len(text[:2]), 9, 9, 9][:4] for text in texts]))
+    assert codec.encode(["", "a", "abcdef"]) == [[1, 9], [1, 5, 9], [1, 5, 5, 9]]
 
 
 def test_a_folder_with_several_tables_asks_which(shared):

@@ -9,8 +9,12 @@ import time
 import pytest
 
 from dali_pipe import Dataset, InputError, SourceOptions
+from dali_pipe.dataset import make_indexer
+from dali_pipe.hashing import digest
 from dali_pipe.indexing import Indexer
 from dali_pipe.reader import Reader
+from dali_pipe.sources import folder
+from dali_pipe.sources.discover import Found
 from tests.dali_pipe.reading import captions_of, read
 from tests.samples import encode, picture, write_shard, write_tar
 
@@ -133,6 +137,19 @@ def test_an_old_index_is_kept_but_hides_no_missing_column(tmp_path, tokenizer, f
     assert captions_of(shard, index_dir=cache, caption_column="alt") == [["y"]]
     with pytest.raises(InputError, match="lack the field"):
         read(shard, cache, caption_column="other")
+
+
+def test_an_old_index_of_sounds_captioned_as_photos_is_not_used(tmp_path, tokenizer, monkeypatch):
+    sounds, cache = tmp_path / "sounds", tmp_path / "cache"
+    (sounds / "rain").mkdir(parents=True)
+    (sounds / "rain/1.wav").write_bytes(b"x")
+    with monkeypatch.context() as patch:
+        patch.setattr(folder, "AUDIO_CLASS_TEMPLATE", folder.CLASS_TEMPLATE)
+        old = make_indexer(tokenizer, None, cache).build(Found(str(sounds), 100, digest(["rain/1.wav"], []), None))
+    as_first_release(cache)
+    assert captions_of(sounds, index_dir=cache) == [["This is a sound of rain."]]
+    as_photos = Dataset(sounds, tokenizer, SourceOptions(caption_template="a photo of a {}."), cache)
+    assert as_photos.parts[0].summary.digest == old.digest  # which is how such a run resumes
 
 
 @pytest.mark.parametrize("old_plan", [False, True])

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dali_pipe import Dataset, InputError
+from dali_pipe import Dataset, InputError, StorageError, storage
 from dali_pipe.reader import Reader
 from tests.dali_pipe.reading import captions_of, read
 
@@ -137,6 +137,27 @@ def test_a_broken_json_line_is_one_bad_sample(folder):
         ("line 2", [], "not a valid JSON object"),
         ("img/b.jpg", ["1.50"], b"b"),
     ]
+
+
+def test_equal_names_in_two_folders_are_two_images(tmp_path, tokenizer):
+    for place in ("one", "two"):
+        (tmp_path / place).mkdir()
+        (tmp_path / place / "a.jpg").write_text(place)
+        (tmp_path / place / "metadata.csv").write_text("image,caption\na.jpg,x\n")
+    dataset = Dataset(tmp_path, tokenizer)
+    stored = Reader(dataset).read_range(0, 2)
+    assert len({dataset.identities(n, part, entry)[0] for n, (part, entry, _) in enumerate(stored)}) == 2
+
+
+def test_a_missing_file_is_a_bad_sample_but_a_missing_folder_is_an_outage(tmp_path, tokenizer, monkeypatch):
+    monkeypatch.setattr(storage, "RETRY_PAUSES", ())
+    (mount := tmp_path / "mount").mkdir()
+    (mount / "a.jpg").write_text("a")
+    reader = Reader(Dataset(table(mount, "image,caption\na.jpg,x\nb.jpg,y\n"), tokenizer))
+    assert [data for *_, data in reader.read_range(0, 2)] == [b"a", "missing file"]
+    mount.rename(tmp_path / "gone")
+    with pytest.raises(StorageError, match="a.jpg"):
+        reader.read_range(0, 1)
 
 
 def test_rows_that_share_an_image_share_an_id_within_their_source_only(folder, tokenizer):
