@@ -60,11 +60,7 @@ def _follow_move(config: TrainConfig, spec: ModelSpec, checkpoint: Checkpoint, c
             "the run goes on with its checkpoint's. To train the other model, choose another --output."
         )
 
-    if (
-        spec.base
-        and _is_downloaded(config.model, config.pretrained)
-        and _is_downloaded(spec.base["model"], spec.base["pretrained"])
-    ):
+    if spec.base and _are_other_published_weights(config, spec.base):
         refuse("those are other published weights")
     if config.pretrained and not spec.base:
         refuse("this run began from random weights")
@@ -83,6 +79,8 @@ def _follow_move(config: TrainConfig, spec: ModelSpec, checkpoint: Checkpoint, c
         )
     if named and named.weights:
         _record_base(spec, named)
+    elif spec.lora and spec.base and config.pretrained:  # its file or folder is enough, even if --model is gone
+        spec.base["pretrained"] = absolute_model_name(config.pretrained)
 
 
 def _record_base(spec: ModelSpec, named: Blueprint) -> None:
@@ -104,6 +102,14 @@ def _is_downloaded(model: str, pretrained: str | None) -> bool:
     if pretrained:
         return not _is_weights_file(pretrained)
     return model.startswith(("hf-hub:", "transformers:")) and not _is_path(model)
+
+
+def _are_other_published_weights(config: TrainConfig, base: dict[str, Any]) -> bool:
+    """Two tags, or two repositories. A tag and a repository may hold the same weights."""
+    now, before = (config.model, config.pretrained), (base["model"], base["pretrained"])
+    if not (_is_downloaded(*now) and _is_downloaded(*before)) or bool(now[1]) != bool(before[1]):
+        return False
+    return (now[1] or now[0]) != (before[1] or before[0])
 
 
 def _resolve_if_present(config: TrainConfig, checkpoint: Checkpoint) -> Blueprint | None:

@@ -7,11 +7,13 @@ from pathlib import Path
 import pytest
 from safetensors.torch import save_file
 
+from dali_pipe import InputError
 from tests.samples import TINY_MODEL, metrics, same_weights, weights, write_jsonl, write_model
 from tests.trainer.test_settings import RESNET
-from trainer.checkpoint import _state_checksum, find_checkpoint
-from trainer.config import ModelSettings
+from trainer.checkpoint import Checkpoint, _state_checksum, find_checkpoint
+from trainer.config import ModelSettings, TrainConfig
 from trainer.models.registry import resolve_model
+from trainer.resume import check_same_kind, settings_of
 from trainer.run_folder import checkpoint_folders
 
 STOP = ["--time-limit", 1e-9]  # one step, and a checkpoint
@@ -116,13 +118,17 @@ def test_a_moved_lora_base_can_be_named(quick, tiny_model, tmp_path):
     lora, allow = ["--lora-rank", 2, "--freeze", "text", "--pretrained"], ["--allow-change", "pretrained"]
     quick(*lora, start, run="calm")
     quick(*lora, start, *STOP, expect=75)
+    gone = write_model(tmp_path / "gone", TINY_MODEL)
+    quick(*lora, start, *STOP, model=gone, run="orphan", expect=75)
+    shutil.rmtree(tmp_path / "gone")
     thawed = quick("--lora-rank", 2, "--pretrained", start, "--allow-change", "freeze", expect=2)
     assert "cannot be resumed with other settings of this kind: --freeze" in thawed.err
     moved = start.rename(tmp_path / "moved.safetensors")
     assert "--allow-change pretrained" in quick(*lora, moved, expect=2).err
     assert "not the weights that the LoRA adapters" in quick(*lora, other, *allow, expect=2).err
     quick(*lora, moved, *allow)
-    assert same_weights(tmp_path / "calm", tmp_path / "run")
+    quick(*lora, moved, *allow, model=gone, run="orphan")
+    assert same_weights(tmp_path / "calm", tmp_path / "run") and same_weights(tmp_path / "calm", tmp_path / "orphan")
     assert Path(find_checkpoint(tmp_path / "run").spec().base["pretrained"]) == moved
 
 
@@ -157,3 +163,9 @@ def test_batch_norm_makes_the_micro_batch_a_change(quick, tmp_path):
     starts.write_text(starts.read_text().replace('"ranks": 1', '"ranks": 2'))
     assert "spanned 2 rank(s) and now spans 1" in quick("--sync-batch-norm", model=model, expect=2).err
     assert "warning: a rank took 8" in quick(*smaller, "--allow-change", "batch_size", model=model).err
+
+
+def test_a_checkpoint_of_a_later_sample_order_is_refused(tmp_path):
+    config = TrainConfig(model="m", train_data="d", output=tmp_path)
+    with pytest.raises(InputError, match="uses sample order 99"):
+        check_same_kind(config, Checkpoint(tmp_path, {"order_version": 99, "config": settings_of(config)}))

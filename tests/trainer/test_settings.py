@@ -12,9 +12,11 @@ from dali_pipe import InputError
 from launch.arguments import parse
 from launch.cli import COMMANDS
 from tests.samples import TINY_MODEL, metrics, write_jsonl, write_model
-from trainer import TrainConfig, training
+from trainer import Callback, TrainConfig, training
+from trainer.checkpoint import find_checkpoint
 from trainer.conditions import Situation
 from trainer.conversion import alternatives, item_type
+from trainer.layout import total_steps
 from trainer.resume import settings_of
 from trainer.setting import flag, idle_settings
 
@@ -264,8 +266,6 @@ def test_an_image_smaller_than_a_patch(train, tmp_path, vision, size, message):
 
 
 def test_train_weights_decide_the_draws(tiny_model, pairs, tmp_path):
-    from trainer import Callback
-
     drawn = []
 
     class Count(Callback):
@@ -279,3 +279,13 @@ def test_train_weights_decide_the_draws(tiny_model, pairs, tmp_path):
     )
     training.train(config, [Count()])
     assert sum(sample >= 50 for sample in drawn) == 30  # by their sizes, it would be 4 of the 40
+
+
+def test_epochs_round_up_to_whole_steps():
+    config = TrainConfig(**NEEDED | {"steps": None, "epochs": 1})
+    assert [total_steps(config, samples, 8) for samples in (1, 48, 50)] == [1, 6, 7]
+
+
+def test_only_adamw_decays_by_default(train, tmp_path):
+    train("--optimizer", "adam", steps=1, data="synthetic")
+    assert find_checkpoint(tmp_path / "run").state["config"]["weight_decay"] == 0
