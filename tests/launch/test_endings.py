@@ -1,8 +1,10 @@
 """What a command leaves behind when it is refused, signalled or loses its console."""
 
+import json
 import os
 import pty
 import signal
+import socket
 import sys
 import threading
 import time
@@ -13,7 +15,7 @@ import trainer
 from launch import cli
 from launch.exits import exit_status
 from trainer.callbacks import interruptions
-from trainer.run_folder import METRICS, VALIDATION, checkpoint_folders, read_lines, read_status
+from trainer.run_folder import METRICS, STATUS, VALIDATION, checkpoint_folders, read_lines, read_status
 
 
 @pytest.fixture
@@ -79,9 +81,10 @@ def test_a_signal_during_an_endless_first_step_goes_to_start_ups_handler(config,
     monkeypatch.setattr(interruptions, "_FIRST_STEP_SECONDS", 0.01)
     before = signal.signal(signal.SIGUSR1, lambda *_: handed_on.set())
     try:
-        assert trainer.train(config(), [Endless()]).status == 75
+        outcome = trainer.train(config(), [Endless()])
     finally:
         signal.signal(signal.SIGUSR1, before)
+    assert (outcome.status, outcome.deliberate) == (75, False)  # SLURM's warning, after which the job is requeued
 
 
 def test_a_reader_that_leaves_ends_only_a_listing(tiny_model, pairs, dead_console, tmp_path):
@@ -125,13 +128,20 @@ def test_a_restart_before_the_first_checkpoint_scores_step_0_again(config, pairs
         def on_step(self, run):
             raise KeyError("crash")
 
-    scores = []
+    scores, unfinished_save = [], tmp_path / "run/checkpoints/partial-000000002"
+    unfinished_save.mkdir(parents=True)
     for seed in (0, 1):
         with pytest.raises(KeyError):
             trainer.train(config(seed=seed, val_data=(str(pairs),)), [Crash()])
         scores += [line["loss"] for line in read_lines(tmp_path / "run" / VALIDATION)]
     assert len(scores) == len(set(scores)) == 2 and read_status(tmp_path / "run")["state"] == "failed"
-    assert len(list(read_lines(tmp_path / "run" / METRICS))) <= 1
+    assert len(list(read_lines(tmp_path / "run" / METRICS))) <= 1 and not unfinished_save.exists()
+
+
+def test_a_killed_job_shows_as_dead(daliclip, tmp_path):
+    (tmp_path / "lock").touch()
+    (tmp_path / STATUS).write_text(json.dumps({"state": "running", "host": socket.gethostname(), "time": time.time()}))
+    assert daliclip("status", tmp_path).out.startswith("dead: the same command resumes it")
 
 
 def test_from_python_the_time_limit_counts_from_the_call(config, monkeypatch, capsys):
