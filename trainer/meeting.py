@@ -135,7 +135,7 @@ class Meeting:
             self._doing = "connecting gloo"
             dist.init_process_group("gloo", **group, timeout=_FOREVER)
         self._doing = "connecting the hosts over gloo"
-        hosts = dist.new_group(backend="gloo", timeout=_FOREVER)
+        hosts: Any = dist.new_group(backend="gloo", timeout=_FOREVER)
         dist.all_reduce(torch.zeros(1), group=hosts)  # nobody goes on unless all can
         return hosts
 

@@ -12,7 +12,7 @@ import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from dali_pipe.errors import InputError
 from dali_pipe.storage import atomic_write
@@ -86,6 +86,9 @@ def is_alive(run: Path) -> bool:
 
 class RunLock:
     """A kernel lock, which dies with its holder, and a heartbeat for file systems whose locks stop at the node."""
+
+    _file: IO[bytes]
+    _made: list[Path]  # what did not exist before, innermost first
 
     def __init__(self, run: Path) -> None:
         self._run = run

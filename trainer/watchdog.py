@@ -105,6 +105,7 @@ class Watchdog:
             silence = self._now - self._silent_since
             # The first rank to time out leaves its report, which prompts the others for theirs.
             if silence > self._timeout or (silence > self._timeout / 2 and self._stalls.reported()):
+                self._done.set()  # a question to the store after rank 0 has left would print a C++ trace
                 if verdict := self._stalls.report(self._frame(), *self._place, self._is_waiting()):
                     log.error(f"no progress for {self._timeout:g} s (--hang-timeout)\n{verdict}")
                 os._exit(CRASHED)
