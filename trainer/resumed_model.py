@@ -157,7 +157,7 @@ def _same_tensors(first: dict[str, Tensor], second: dict[str, Tensor]) -> bool:
 
 
 def _flattened(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in config.items():
         if name not in _NOT_ARCHITECTURE:
             own = list(value) if isinstance(value, tuple) else value
