@@ -139,12 +139,10 @@ def _is_hidden(name: str) -> bool:
     return name.startswith(".") or name == "__MACOSX"
 
 
-class _PatientFile(io.RawIOBase):
-    """A remote file whose reads are retried."""
+class FileWrapper(io.RawIOBase):
+    """Seeks as `_file` does. A subclass adds `readinto`."""
 
-    def __init__(self, path: str) -> None:
-        self._path = path
-        self._file = patiently(path, lambda: _filesystem(path).open(path, "rb", block_size=8 << 20))
+    _file: Any
 
     def readable(self) -> bool:
         return True
@@ -154,6 +152,14 @@ class _PatientFile(io.RawIOBase):
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         return self._file.seek(offset, whence)
+
+
+class _PatientFile(FileWrapper):
+    """A remote file whose reads are retried."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._file = patiently(path, lambda: _filesystem(path).open(path, "rb", block_size=8 << 20))
 
     def readinto(self, buffer: Any) -> int:
         return patiently(self._path, lambda: self._file.readinto(buffer))

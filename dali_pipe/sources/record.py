@@ -3,7 +3,6 @@
 import gzip
 import io
 import itertools
-import os
 import posixpath
 from collections import Counter
 from collections.abc import Iterable
@@ -100,26 +99,17 @@ def check_expansion(path: str, packed: int, unpacked: int) -> None:
         )
 
 
-class _Gunzipped(io.RawIOBase):
+class _Gunzipped(storage.FileWrapper):
     def __init__(self, path: str, file: BinaryIO) -> None:
-        self._path, self._file, self._plain = path, file, gzip.GzipFile(fileobj=file, mode="rb")
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        return self._plain.seek(offset, whence)
+        self._path, self._packed, self._file = path, file, gzip.GzipFile(fileobj=file, mode="rb")
 
     def readinto(self, buffer: Any) -> int:
-        count = self._plain.readinto1(buffer)
-        check_expansion(self._path, self._file.tell(), self._plain.tell())
+        count = self._file.readinto1(buffer)
+        check_expansion(self._path, self._packed.tell(), self._file.tell())
         return count
 
     def close(self) -> None:
-        self._file.close()
+        self._packed.close()
         super().close()
 
 
