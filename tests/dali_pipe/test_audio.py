@@ -71,6 +71,13 @@ def test_formats_rates_and_bad_clips(tmp_path, tokenizer):
     ]
 
 
+def test_channels_are_averaged_where_soundfile_decodes(tmp_path, tokenizer):
+    channels = np.stack([tone(440, 16_000, 0.5), tone(300, 16_000, 0.5)], axis=1)
+    dataset = open_clips(tmp_path, tokenizer, [encode_sound(channels, 16_000, "WAV", "FLOAT")])
+    (batch,) = Loader(dataset, 1, AudioTransform(**MEL), train=False, device="cpu")
+    assert np.allclose(batch.media["waveform"][0], channels.mean(axis=1), atol=1e-6)
+
+
 def test_long_clips_get_a_seeded_window(tmp_path, tokenizer):
     dataset = open_clips(tmp_path, tokenizer, [encode_sound(np.arange(30_000, dtype=np.int16), 16_000, "WAV")])
 

@@ -70,6 +70,11 @@ def test_bad_samples_are_replaced_in_training_and_dropped_in_evaluation(spoiled)
         assert all(len(batch.media) == len(batch.tokens) == len(batch) for batch in batches)
 
 
+def test_a_bad_replacement_is_not_counted(tmp_path, tokenizer):
+    dataset = Dataset(write_shard(tmp_path / "0.tar", [b"junk"] * 30 + GOOD[:10]), tokenizer)
+    assert len(Feed(Loader(dataset, 40, TRANSFORM).plan).batch(0).bad) == 30
+
+
 def test_each_draw_picks_one_of_the_captions(pairs, tokenizer):
     batches = take(Dataset(pairs, tokenizer), 4, 50, describe=True)
     rows = [(info, tokens) for batch in batches for info, tokens in zip(batch.info, batch.tokens, strict=True)]
