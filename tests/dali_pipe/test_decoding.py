@@ -30,12 +30,12 @@ from dali_pipe import (
     memory,
     read_ahead,
     screening,
-    storage,
 )
 from dali_pipe.errors import Unusable
 from dali_pipe.feed import Feed
 from dali_pipe.packing import RowPacker
 from dali_pipe.processes import STOP_SIGNALS
+from dali_pipe.reader import Reader
 from tests.samples import (
     encode,
     encode_sound,
@@ -259,7 +259,7 @@ def test_a_feed_that_keeps_dying_stops_the_run_saved(train, tmp_path, feeds, mon
 def test_closing_does_not_wait_for_a_stuck_read(tmp_path, tokenizer, monkeypatch, reads_that_work):
     """Stuck on the next batch, or on reading that one again after DALI failed on it."""
     dataset = Dataset(write_shard(tmp_path / "0.tar", [GOOD[0], undecodable_for_dali()]), tokenizer)
-    stuck, freed, reads, read = threading.Event(), threading.Event(), itertools.count(), storage.read_range
+    stuck, freed, reads, read = threading.Event(), threading.Event(), itertools.count(), Reader.read_range
 
     def sticking(*arguments):
         if next(reads) > reads_that_work:
@@ -268,7 +268,7 @@ def test_closing_does_not_wait_for_a_stuck_read(tmp_path, tokenizer, monkeypatch
             stuck.clear()
         return read(*arguments)
 
-    monkeypatch.setattr(storage, "read_range", sticking)
+    monkeypatch.setattr(Reader, "read_range", sticking)
     batches = iter(Loader(dataset, 1, WHOLE, train=False, device="cpu"))
     next(batches)
     assert stuck.wait(60)
