@@ -76,9 +76,12 @@ def test_a_frozen_probe_learns_and_leaves_its_encoder_alone(train, daliclip, pai
 def test_cached_features_train_as_the_loader_would(train, tmp_path, monkeypatch):
     data = write_jsonl(tmp_path / "data", 20)
     (data.parent / "images/3.jpg").write_bytes(b"")
-    train(*FROZEN, "--interpolation", "bilinear", data=data, run="cached")
+    # A frozen encoder must not drop patches in either.
+    config = TINY_MODEL | {"vision_cfg": TINY_MODEL["vision_cfg"] | {"patch_dropout": 0.5}}
+    options = [*FROZEN, "--interpolation", "bilinear", "--model", write_model(tmp_path / "model", config)]
+    train(*options, data=data, run="cached")
     monkeypatch.setattr(Probe, "prepare", lambda *_: None)
-    train(*FROZEN, "--interpolation", "bilinear", data=data)
+    train(*options, data=data)
     cached, plain = ([line["loss"] for line in metrics(tmp_path / run)] for run in ("cached", "run"))
     assert cached == pytest.approx(plain, rel=1e-5)
     cached, plain = (metrics(tmp_path / run, "bad_samples.jsonl") for run in ("cached", "run"))
@@ -98,7 +101,7 @@ def test_cached_features_obey_the_limit_on_bad_samples(train, tmp_path):
 @pytest.mark.parametrize("options", [FROZEN, [*PROBE, "--lr", 1e-2]], ids=["frozen", "fine-tuned"])
 def test_validation_scores_its_own_pictures_with_the_latest_encoder(train, daliclip, tmp_path, options):
     seen, unseen = (write_class_folders(tmp_path / f"set-{shift}", 12, shift=shift) for shift in (0, 1))
-    train(*options, "--val-data", unseen, f"seen={seen}", data=seen)
+    train(*options, "--ema-decay", 0.9, "--val-data", unseen, f"seen={seen}", data=seen)
     for line, data in zip(metrics(tmp_path / "run", "validation.jsonl")[-2:], (unseen, seen), strict=True):
         result = daliclip("eval", "--model", tmp_path / "run", "--data", data, "--json", "--template", "{}")
         assert result.json() == pytest.approx({name: line[name] for name in result.json()}, abs=1e-5)
