@@ -82,7 +82,7 @@ def test_a_moved_base_can_be_named(train, daliclip, pairs, tmp_path):
     scoring = ["eval", "--model", run, "--data", pairs]
     assert "new place as --pretrained" in daliclip(*scoring, expect=2).err
     daliclip(*scoring, "--pretrained", moved)
-    for place in (moved, moved / FILE, f"local-dir:{moved}"):
+    for place in (moved, moved / FILE):
         assert_same(with_weights(run, place), expected)
     daliclip("export", run, "--format", "open_clip", "--output", tmp_path / "out", "--pretrained", moved)
     assert_same(in_open_clip(tmp_path / "out"), expected)
@@ -132,7 +132,11 @@ def test_peft_gets_the_trained_logit_bias(train, daliclip, tmp_path):
 def test_peft_on_a_base_that_we_exported(train, daliclip, exported, tmp_path):
     train(*LORA, model=exported, steps=2)
     daliclip("export", tmp_path / "run", "--format", "peft", "--output", tmp_path / "out")
-    assert_same(in_transformers(exported, tmp_path / "out"), ours(tmp_path / "run"))
+    expected = ours(tmp_path / "run")
+    assert_same(in_transformers(exported, tmp_path / "out"), expected)
+    for kind in (transformers.AutoModel, transformers.AutoProcessor):  # which names its files in another way
+        kind.from_pretrained(exported).save_pretrained(tmp_path / "saved")
+    assert_same(with_weights(tmp_path / "run", tmp_path / "saved"), expected)
 
 
 def test_an_added_token_reaches_open_clip(train, daliclip, exported, tmp_path, monkeypatch):

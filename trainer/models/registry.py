@@ -64,6 +64,7 @@ def _with_scheme(name: str) -> str:
     for scheme, files in (
         ("local-dir", ["open_clip_config.json"]),
         ("transformers", ["config.json", "preprocessor_config.json"]),
+        ("transformers", ["config.json", "processor_config.json"]),
     ):
         if all(os.path.isfile(os.path.join(name, file)) for file in files):
             return f"{scheme}:{name}"
