@@ -17,7 +17,7 @@ from typing import IO
 
 from dali_pipe.errors import InputError, StorageError
 from dali_pipe.feed import EncodedBatch, Feed, FeedPlan
-from dali_pipe.processes import STOP_SIGNALS, spare_page_faults
+from dali_pipe.processes import spare_page_faults, stop_signals_blocked
 from dali_pipe.read_ahead import ReadAhead
 
 log = logging.getLogger("daliclip")
@@ -84,15 +84,11 @@ class FeedProcess:
 def _spawn() -> subprocess.Popen[bytes]:
     # A fresh interpreter, because forking is unsafe beside CUDA and spawning would run the user's script again.
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
-    # Schedulers signal every process of a job, and the trainer needs its feed until it has saved. The child
-    # inherits this mask, so it is deaf to them from its first instruction.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    try:
+    # Schedulers signal every process of a job, and the trainer needs its feed until it has saved.
+    with stop_signals_blocked():
         return subprocess.Popen(
             [sys.executable, "-P", "-m", __name__], stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment
         )
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _ending(status: int) -> str:

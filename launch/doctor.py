@@ -20,6 +20,7 @@ from trainer.export.check import probe_image
 from trainer.models.open_clip_files import clip_tokenizer
 from trainer.outcome import DONE, NEEDS_ATTENTION
 from trainer.ranks import Ranks, join_ranks
+from trainer.step_check import TOLERANCE, compiled_gradient_error
 
 _DALI_BUILD = "Install the DALI build for this driver: nvidia-dali-cuda120, or nvidia-dali-cuda130 in its place."
 
@@ -91,6 +92,15 @@ def _gpu_training_graph(ranks: Ranks) -> str:
     return compare_training_graph(ranks.device, ranks.cores, 256)
 
 
+def _compiled_step(ranks: Ranks) -> str:
+    if ranks.device.type != "cuda":
+        raise _Absent("no GPU")
+    error, weight = compiled_gradient_error(ranks.device)
+    if not error < TOLERANCE:
+        raise RuntimeError(f"the gradient of {weight} differs from the plain float32 step's by {error:.0%}")
+    return f"with CUDA graphs, every gradient is within {error:.1%} of the plain float32 step's"
+
+
 def _cache(ranks: Ranks) -> str:
     folder = default_index_dir()
     folder.mkdir(parents=True, exist_ok=True)
@@ -117,6 +127,7 @@ _CHECKS: list[tuple[str, Callable[[Ranks], str], str]] = [
     ("CPU decoding", _cpu_decoding, _DALI_BUILD),
     ("GPU decoding", _gpu_decoding, f"{_DALI_BUILD} If pixels differ, try --hardware-decoder-share 0."),
     ("GPU crops", _gpu_training_graph, f"{_DALI_BUILD} DALI_NVIMGCODEC_LOG_LEVEL=4 shows why a decoder refuses."),
+    ("compiled step", _compiled_step, "Train with --no-compile, and please report the card and torch's version."),
     ("index cache", _cache, "Point DALICLIP_INDEX_DIR at a folder that you can write to."),
     (
         "collectives",

@@ -15,7 +15,6 @@ from trainer.data import TrainData
 from trainer.forking import starting_point, with_origin
 from trainer.models.encoder import Encoder
 from trainer.models.float8 import use_float8
-from trainer.models.image_size import check_image_passes, check_patch_fits
 from trainer.models.registry import Blueprint, absolute_model_name, family_of, resolve_model
 from trainer.models.sync_norm import synchronise_batch_norm
 from trainer.precision import Precision
@@ -69,7 +68,7 @@ def assemble(config: TrainConfig, ranks: Ranks) -> Run:
     task = kind(config, encoder, ranks, facts).to(ranks.device).train()
     if not checkpoint:
         task.initialise()
-    fitting = largest_batch(task, tokenizer, precision, config.prefetch + 4) if config.batch_size == "auto" else None
+    fitting = largest_batch(task, data, precision) if config.batch_size == "auto" else None
     if fitting and saved and micro_batch_effects(task):
         fitting = min(fitting, saved["batch_size"])
     config = task.config = data.config = _settle_sizes(config, ranks, data.size, saved, fitting)
@@ -121,7 +120,6 @@ def _blueprint(config: TrainConfig, checkpoint: Checkpoint | None, ranks: Ranks)
     if checkpoint:
         return ranks.first_then_all(lambda: resumed_blueprint(config, checkpoint))
     blueprint = ranks.first_then_all(lambda: resolve_model(config))  # one rank downloads
-    check_patch_fits(blueprint.spec)
     if blueprint.spec.modality == "audio":
         image_only = [field for field in dataclasses.fields(AugmentationSettings) if field.name != "augment"]
         if given := [field.name for field in image_only if getattr(config, field.name) != field.default]:
@@ -138,7 +136,6 @@ def _blueprint(config: TrainConfig, checkpoint: Checkpoint | None, ranks: Ranks)
 
 def _encoder(config: TrainConfig, blueprint: Blueprint, device: torch.device, is_new: bool) -> Encoder:
     encoder = blueprint.build()
-    check_image_passes(encoder)
     if config.lora_rank and (is_new or encoder.spec.lora):
         from trainer.models.lora import attach_adapters, choose_adapters
 

@@ -61,7 +61,7 @@ def situation_of(run: Run) -> Situation:
         },
         has_groups=lambda: data.dataset is not None and _may_have_groups(data.dataset),
         has_validation_labels=lambda: any(
-            open_dataset(source, data.tokenizer, data.spec, config, alone).labels()
+            open_dataset(source, data.tokenizer, data.spec, config, alone, borrowed=True).labels()
             for source in named_sources(config.val_data).values()
         ),
     )

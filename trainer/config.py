@@ -110,7 +110,7 @@ class ModelSettings:
     model: str = setting(
         REQUIRED, "an open_clip name, local-dir:PATH, hf-hub:ID, RWKV-CLIP-B-32, transformers:ID or a run folder"
     )
-    pretrained: str | None = setting(None, "an open_clip tag, or a file of weights")
+    pretrained: str | None = setting(None, "an open_clip tag, a file of weights, or the new place of a LoRA run's base")
     image_size: int | None = setting(None, "another input size; a pretrained position table is resized", POSITIVE)
     context_length: int | None = setting(
         None, "another caption length; a pretrained position table is resized", POSITIVE
@@ -319,10 +319,10 @@ class TaskSettings:
 class SpeedSettings:
     """Speed and memory"""
 
-    compile: bool | None = setting(None, "compile each block (default: on a GPU)", free=True)
+    compile: bool | None = setting(None, "compile the towers and the loss (default: on a GPU)", free=True)
     cuda_graphs: bool = setting(
         False,
-        "replay compiled blocks as CUDA graphs",
+        "replay the compiled towers as CUDA graphs",
         free=True,
         needs=Needs("--compile on a GPU", lambda c: c.compile is not False and c.device != "cpu"),
         idle=when.ON_CPU,
@@ -339,7 +339,7 @@ class SpeedSettings:
         "round the blocks' matrix products to float8 (Ada, Hopper or later; a CPU imitates it)",
         needs=Needs("--task contrastive and no LoRA", lambda c: CONTRASTIVE.holds(c) and not c.lora_rank),
     )
-    prefetch: int = setting(3, "decoded batches kept ready", POSITIVE, free=True, needs=REAL_DATA)
+    prefetch: int = setting(3, "decoded batches kept ready, up to 512 MiB", POSITIVE, free=True, needs=REAL_DATA)
     hardware_decoder_share: float | None = setting(
         None,
         "the share of JPEGs for the GPU's fixed decoder (default: by the threads)",
@@ -395,7 +395,10 @@ class RecoverySettings:
         1, "checkpoints to keep for their validation score", NOT_NEGATIVE, free=True, needs=VALIDATION
     )
     best_metric: str | None = setting(
-        None, "that score, as METRIC or SET/METRIC (default: the first set's loss)", free=True, needs=VALIDATION
+        None,
+        "that score, as METRIC or SET/METRIC (default: the first set's loss, or top1 for class folders)",
+        free=True,
+        needs=VALIDATION,
     )
     resume_from: str | None = setting(
         None, "start a new --output from another run's checkpoint, with all its state", free=True

@@ -41,14 +41,26 @@ def make_transform(
 
 
 def open_dataset(
-    sources: Sources, tokenizer: Tokenizer, spec: ModelSpec, settings: SourceSettings, ranks: Ranks
+    sources: Sources,
+    tokenizer: Tokenizer,
+    spec: ModelSpec,
+    settings: SourceSettings,
+    ranks: Ranks,
+    borrowed: bool = False,
 ) -> Dataset:
     """Rank 0 checks the files and indexes. The others trust its fingerprint, and index only if their cache lacks it."""
     opened: list[Dataset] = []
 
     def open_here(fingerprint: str | None = None) -> str:
         opened.append(
-            Dataset(sources, tokenizer, source_options(settings, spec), settings.index_dir, fingerprint=fingerprint)
+            Dataset(
+                sources,
+                tokenizer,
+                source_options(settings, spec),
+                settings.index_dir,
+                fingerprint=fingerprint,
+                borrowed_options=borrowed,
+            )
         )
         return opened[0].fingerprint
 
@@ -94,13 +106,16 @@ class TrainData:
     def fingerprint(self) -> str:
         return self.dataset.fingerprint if self.dataset else "synthetic"
 
+    def transform(self) -> Transform:
+        return make_transform(self.spec, self.config, self.config)
+
     def loader(self, start: int, **options: Any) -> Loader:
         config, ranks = self.config, self.ranks
         assert self.dataset and isinstance(config.batch_size, int) and config.global_batch_size
         return Loader(
             self.dataset,
             config.batch_size,
-            make_transform(self.spec, config, config),
+            self.transform(),
             device=ranks.device,
             seed=config.seed,
             start_step=start,

@@ -11,7 +11,9 @@ from torch import Tensor
 
 from dali_pipe.batch import Batch
 from dali_pipe.errors import InputError
+from dali_pipe.memory import device_bytes
 from dali_pipe.tokens import TokenCodec, Tokenizer
+from trainer.data import TrainData
 from trainer.precision import Precision
 from trainer.synthetic import synthetic_batch, synthetic_media
 from trainer.tasks.task import Task
@@ -72,20 +74,31 @@ def _activation_bytes(task: Task, tokenizer: Tokenizer, precision: Precision, si
     return sum(kept.values())
 
 
-def largest_batch(task: Task, tokenizer: Tokenizer, precision: Precision, loader_batches: int) -> int:
-    """The greatest power of two whose activations fit, with captions at full length, on every rank."""
+def _data_bytes(data: TrainData, size: int) -> int:
+    """What the loader holds on the device at this batch size, and the step's own batches."""
+    config, transform = data.config, data.transform()
+    held = max(size, (config.global_batch_size or 0) // data.ranks.size)
+    prefetch, threads = max(config.prefetch, held // size), config.decode_threads or data.ranks.cores
+    return held * transform.sample_bytes(False) + device_bytes(transform, size, prefetch, False, threads)
+
+
+def largest_batch(task: Task, data: TrainData, precision: Precision) -> int:
+    """The greatest power of two that fits beside the loader, with captions at full length, on every rank."""
     device = task.ranks.device
-    small, large = (_activation_bytes(task, tokenizer, precision, size) for size in (2, 4))
-    media = synthetic_media(task.encoder.spec, 1, device)
-    media_bytes = sum(tensor.nbytes for tensor in (media.values() if isinstance(media, dict) else [media]))
-    per_sample = (large - small) / 2 + loader_batches * media_bytes
+    small, large = (_activation_bytes(task, data.tokenizer, precision, size) for size in (2, 4))
+    per_sample = (large - small) / 2
     if task.config.activation_checkpointing:  # the one block that is being recomputed holds about 20 of its inputs
         per_sample *= 1 + 20 / max(1, len(task.encoder.blocks("media")))
-    if device.type == "cuda":
-        free = torch.cuda.mem_get_info(device)[0]
-    else:
-        free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     # Gradients, two moments and perhaps an average are still to come.
     state = (3 + bool(task.config.ema_decay)) * sum(p.nbytes for p in task.parameters() if p.requires_grad)
-    fitting = int((_USABLE_MEMORY * free - small - state / (task.ranks.size if task.config.fsdp else 1)) / per_sample)
-    return min(*task.ranks.gather(1 << max(1, fitting).bit_length() - 1), _LARGEST_BATCH[device.type])
+    room = _USABLE_MEMORY * _free_bytes(device) - small - state / (task.ranks.size if task.config.fsdp else 1)
+    size = _LARGEST_BATCH[device.type]
+    while size > 1 and size * per_sample + _data_bytes(data, size) > room:
+        size //= 2
+    return min(task.ranks.gather(size))
+
+
+def _free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // int(os.environ.get("LOCAL_WORLD_SIZE", 1))

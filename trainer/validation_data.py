@@ -27,7 +27,7 @@ def open_validation_sets(config: TrainConfig, data: TrainData, ranks: Ranks) -> 
     sources = list(named_sources(config.val_data).values())
     if not sources:
         return []
-    datasets = [open_dataset(source, data.tokenizer, data.spec, config, ranks) for source in sources]
+    datasets = [open_dataset(source, data.tokenizer, data.spec, config, ranks, borrowed=True) for source in sources]
     keys = ranks.on_first(lambda: [_content_key(dataset) for dataset in datasets])
     source_keys = [source_key(source, vars(config)) for source in sources]
     earlier = ranks.on_first(lambda: read_record(config.output, dict(zip(source_keys, keys, strict=True))).names)

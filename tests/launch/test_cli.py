@@ -1,6 +1,7 @@
 import gzip
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -185,3 +186,13 @@ def test_bottleneck_blames_the_slow_stage(daliclip, tiny_model, tmp_path):
 def test_doctor():
     result = subprocess.run([sys.executable, "-m", "launch", "doctor"], capture_output=True, text=True, timeout=200)
     assert result.returncode == 0 and "CPU decoding  ok" in result.stdout and "FAILED" not in result.stdout
+
+
+def test_an_automatic_batch_leaves_room_for_the_loader(train, monkeypatch):
+    """The tiny model needs little, so the decoders decide: they may hold 1.6 GB."""
+    chosen = []
+    for megabytes in (2300, 8000):
+        monkeypatch.setattr("trainer.rehearsal._free_bytes", lambda device, free=megabytes << 20: free)
+        err = train("--batch-size", "auto", "--decode-threads", 1, run=f"{megabytes}", steps=1).err
+        chosen.append(int(re.search(r"\((\d+) at a time", err)[1]))
+    assert chosen[0] < chosen[1] == 256

@@ -61,7 +61,7 @@ def test_commands_parse_and_links_lead_somewhere(page):
     for program, name, *words in commands(page):
         if program == "daliclip":
             parse(name, COMMANDS[name].settings, words, COMMANDS[name].positional)
-    links = re.findall(r"\]\(([^)#]+)", page.read_text())
+    links = re.findall(r"\]\((?!https:)([^)#]+)", page.read_text())
     assert [link for link in links if not (page.parent / link).exists()] == []
 
 

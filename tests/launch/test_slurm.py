@@ -37,7 +37,7 @@ def test_a_job_is_signalled_requeued_and_finishes(tmp_path):
 def test_arguments_reach_the_job_as_text(daliclip, tmp_path):
     awkward = ["$(touch x) `touch y`", 'it\'s; "a" {0..1}*\nb', "{}"]
     script = daliclip(
-        "submit", "--dry-run", "--", "--model", "m", "--output", tmp_path / "run", "--train-data", *awkward
+        *"submit --dry-run --sbatch hold -- --model m --output".split(), tmp_path / "run", "--train-data", *awkward
     ).out
     (tmp_path / "srun").write_text(f"#!{sys.executable}\nimport json, sys\nprint(json.dumps(sys.argv))\n")
     (tmp_path / "srun").chmod(0o755)

@@ -166,8 +166,7 @@ def test_lora_on_two_compiled_ranks_follows_one_eager_rank(base, train, pairs, t
     train(*options, model=base[0], steps=4)
     # The aot_eager backend traces and partitions as Inductor does, without minutes of C++ compilation.
     (tmp_path / "script.py").write_text(
-        "import torch\nfrom launch.cli import main\nreal = torch.nn.Module.compile\n"
-        "torch.nn.Module.compile = lambda self, mode, **options: real(self, backend='aot_eager', **options)\nmain()\n"
+        "import torch\nfrom launch.cli import main\ntorch.compiler.set_stance(force_backend='aot_eager')\nmain()\n"
     )
     job = [
         "--model",

@@ -1,9 +1,6 @@
 """The name under which programs know the measuring of speed."""
 
-from trainer.peak_flops import peak_tflops
 from trainer.run import Callback
-
-__all__ = ["SpeedCallBack", "peak_tflops"]
 
 
 class SpeedCallBack(Callback):

@@ -13,3 +13,4 @@ class PassSettings(ModelSettings, SourceSettings, DeviceSettings):
     data: tuple[str, ...] = setting(REQUIRED, "files, folders, globs, brace patterns or URLs")
     batch_size: int = setting(64, "samples on one device at a time", POSITIVE)
     ema: bool = setting(True, "use a run's averaged weights, if it has them")
+    hang_timeout: float = setting(900.0, "seconds without progress after which the job ends", POSITIVE)

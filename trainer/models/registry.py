@@ -13,6 +13,7 @@ from dali_pipe.tokens import Tokenizer
 from trainer.checkpoint import Checkpoint, find_checkpoint
 from trainer.config import ModelSettings
 from trainer.models.encoder import Encoder
+from trainer.models.image_size import check_image_passes, check_patch_fits
 from trainer.models.origin import adopt_origin
 from trainer.models.spec import ModelSpec
 from trainer.models.weights import describe_positions
@@ -42,6 +43,7 @@ class Blueprint:
 
     def build(self) -> Encoder:
         """The model with its weights. A checkpoint's adapters come merged."""
+        check_patch_fits(self.spec)
         family = family_of(self.spec.family)
         encoder = family.build(self.spec, from_scratch=self.weights is None)
         if isinstance(self.weights, str):
@@ -50,6 +52,7 @@ class Blueprint:
             self.spec.stored_positions = describe_positions(stored)
         elif self.weights is not None:
             _load_checkpoint(encoder, self.weights, self.averaged)
+        check_image_passes(encoder)
         return encoder
 
 
