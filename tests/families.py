@@ -1,0 +1,46 @@
+"""A tiny model of each family, and sound for the one that listens."""
+
+import json
+
+import torch
+from safetensors.torch import save_file
+
+from tests.samples import TINY_MODEL, encode_sound, tone, write_model
+from trainer.config import ModelSettings
+from trainer.models.registry import resolve_model
+
+
+def write_inputs(folder):
+    import transformers
+
+    from trainer.export import clip_layouts
+
+    def model(name, **vision):
+        return write_model(folder / f"{name}-model", TINY_MODEL | {"vision_cfg": {"image_size": 32} | vision})
+
+    torch.manual_seed(0)
+    # Little for Inductor to do, and enough weights for DDP to cut the text tower.
+    shallow = {name: TINY_MODEL[name] | {"layers": 1} for name in ("vision_cfg", "text_cfg")}
+    shallow["text_cfg"]["width"] = 192
+    places = {
+        "clip": write_model(folder / "clip-model", TINY_MODEL),
+        "wide": write_model(folder / "wide-model", TINY_MODEL | shallow),
+        "resnet": model("resnet", layers=[1, 1, 1, 1], width=4, head_width=32),
+        "timm": model("timm", timm_model_name="test_convnext", timm_pool=""),
+    }
+    places |= {name: folder / f"{name}-files" for name in ("weights", "rwkv", "clips", "transformers")}
+    weights = resolve_model(ModelSettings(model=places["clip"])).build().weights()
+    save_file({name: tensor.detach() for name, tensor in weights.items()}, places["weights"])
+    sizes = {"width": 32, "image_size": 32, "patch_size": 8, "image_heads": 2, "text_heads": 2}
+    places["rwkv"].write_text(json.dumps(sizes | {"image_layers": 2, "text_layers": 2}))
+    for number in range(12):
+        (places["clips"] / f"{number % 2}").mkdir(parents=True, exist_ok=True)
+        sound = encode_sound(tone(400, 8000, 0.2 * (1 + number)), 8000, "WAV")
+        (places["clips"] / f"{number % 2}/{number}.wav").write_bytes(sound)
+    for part in (
+        transformers.CLIPModel(transformers.CLIPConfig(**clip_layouts.config_to_transformers(TINY_MODEL))),
+        transformers.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size=32),
+        transformers.CLIPTokenizer(vocab={"<|startoftext|>": 0, "<|endoftext|>": 1}, merges=[]),
+    ):
+        part.save_pretrained(places["transformers"])
+    return places
