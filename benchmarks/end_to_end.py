@@ -16,7 +16,7 @@ from benchmarks.sides import all_at_once, clock, in_fresh_process, started
 from benchmarks.step import BATCH
 from dali_pipe import Dataset
 from dali_pipe.processes import usable_cores
-from trainer.models.open_clip_files import clip_tokenizer
+from trainer.models.open_clip.files import clip_tokenizer
 
 MODEL = "ViT-B-32"
 _OUR_LINE, _PEER_LINE = r"^step \d+/", "Train Epoch"

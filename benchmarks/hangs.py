@@ -15,7 +15,7 @@ from typing import Any
 import psutil
 
 from benchmarks.jobs import Job, kill_tree, rank_process, run_drills, wait_until
-from trainer.run_folder import CHECKPOINTS, STATUS, checkpoint_folders
+from trainer.store.run_folder import CHECKPOINTS, STATUS, checkpoint_folders
 
 _PATIENCE = 90
 _SHORT = ("--hang-timeout", "10")

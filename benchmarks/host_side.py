@@ -17,9 +17,9 @@ import torch
 
 import trainer
 from benchmarks.null_cuda import inside
-from trainer.assembly import assemble
-from trainer.optimizers import Update
-from trainer.ranks import join_ranks
+from trainer.jobs.assembly import assemble
+from trainer.optim.optimizers import Update
+from trainer.runtime.ranks import join_ranks
 
 MODEL, BATCH = "ViT-B-32", 512
 

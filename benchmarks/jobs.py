@@ -14,8 +14,8 @@ from typing import Any
 import psutil
 
 from benchmarks.photos import write_shards
-from trainer.checkpoint import find_checkpoint
-from trainer.run_folder import METRICS, read_lines
+from trainer.store.checkpoint import find_checkpoint
+from trainer.store.run_folder import METRICS, read_lines
 
 MODEL = {
     "embed_dim": 16,

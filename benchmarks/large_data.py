@@ -20,7 +20,7 @@ from dali_pipe.dataset import make_indexer
 from dali_pipe.feed import Feed
 from dali_pipe.indexing import index_path
 from dali_pipe.sources.discover import discover
-from trainer.models.open_clip_files import clip_tokenizer
+from trainer.models.open_clip.files import clip_tokenizer
 
 
 def _linked_shards(bench: Bench, shards: int, samples: int, side: int) -> Path:

@@ -17,7 +17,7 @@ from dali_pipe.feed import Feed
 from dali_pipe.feed_process import tune_process
 from dali_pipe.loader import hardware_decoder_share
 from dali_pipe.processes import usable_cores
-from trainer.models.open_clip_files import clip_tokenizer
+from trainer.models.open_clip.files import clip_tokenizer
 
 Timer = Callable[[int], float]  # samples a second, over so many batches
 

@@ -18,15 +18,15 @@ import torch.nn.functional as F
 import trainer
 from benchmarks.harness import Bench, Result, alternate, resident_mb, seconds
 from benchmarks.sides import in_fresh_process
-from trainer import losses
-from trainer.assembly import assemble
-from trainer.checkpoint import remove_checkpoint
-from trainer.checkpoint_writer import CheckpointWriter
-from trainer.checkpointing import describe_state
-from trainer.config import TrainConfig
+from trainer.engine.checkpointing import describe_state
 from trainer.evaluation.retrieval import Items, rank_of_first_match
-from trainer.precision import Precision
-from trainer.ranks import Ranks, join_ranks
+from trainer.jobs.assembly import assemble
+from trainer.losses import tiles as losses
+from trainer.runtime.precision import Precision
+from trainer.runtime.ranks import Ranks, join_ranks
+from trainer.settings.config import TrainConfig
+from trainer.store.checkpoint import remove_checkpoint
+from trainer.store.checkpoint_writer import CheckpointWriter
 
 ROWS, COLUMNS, WIDTH = 4096, 65_536, 512
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from trainer.synthetic import caption_lengths
+from trainer.data.synthetic import caption_lengths
 
 # Each is one token in CLIP's vocabulary.
 _WORDS = "a the photo of with and on in red blue small old dog house river city field woman man tree car light".split()

@@ -20,7 +20,7 @@ import soundfile
 
 from benchmarks.jobs import Job, kill_tree, run_drills, wait_until
 from benchmarks.photos import photo
-from trainer.run_folder import CHECKPOINTS
+from trainer.store.run_folder import CHECKPOINTS
 
 _STATEFUL = ("--patch-dropout", "0.25", "--ema-decay", "0.9", "--batch-size", "8")
 

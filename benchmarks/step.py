@@ -13,12 +13,12 @@ from dali_pipe import Batch, Dataset
 from dali_pipe.batch import packing_to_device, to_device
 from dali_pipe.hashing import below
 from dali_pipe.tokens import TokenCodec
-from trainer.assembly import assemble
-from trainer.config import TrainConfig
-from trainer.models.open_clip_files import clip_tokenizer
-from trainer.peak_flops import peak_tflops
-from trainer.ranks import join_ranks
-from trainer.synthetic import synthetic_loader_media
+from trainer.data.synthetic import synthetic_loader_media
+from trainer.jobs.assembly import assemble
+from trainer.models.open_clip.files import clip_tokenizer
+from trainer.runtime.peak_flops import peak_tflops
+from trainer.runtime.ranks import join_ranks
+from trainer.settings.config import TrainConfig
 
 BATCH = {
     "cpu": {"ViT-B-32": 32, "ViT-B-16": 16, "ViT-L-14": 4},

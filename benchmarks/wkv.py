@@ -9,10 +9,10 @@ from torch import Tensor
 from benchmarks.harness import Bench, Result, alternate
 from benchmarks.memory import time_and_peak
 from benchmarks.sides import in_fresh_process
-from trainer.assembly import assemble
-from trainer.config import TrainConfig
-from trainer.models.wkv import Wkv, choose_wkv, chunked_wkv
-from trainer.ranks import join_ranks
+from trainer.jobs.assembly import assemble
+from trainer.models.rwkv.wkv import Wkv, choose_wkv, chunked_wkv
+from trainer.runtime.ranks import join_ranks
+from trainer.settings.config import TrainConfig
 
 
 def scan(r: Tensor, k: Tensor, v: Tensor, w: Tensor, u: Tensor) -> Tensor:

@@ -11,8 +11,8 @@ import yaml
 
 from dali_pipe.errors import InputError
 from launch.recipe_files import find_yaml
-from trainer.conversion import alternatives, convert, describe_type, item_type
-from trainer.setting import check_settings, flag
+from trainer.settings.conversion import alternatives, convert, describe_type, item_type
+from trainer.settings.setting import check_settings, flag
 
 # What open_clip and its relatives call things, for the suggestion.
 _OTHER_NAMES = {

@@ -15,9 +15,9 @@ from launch import settings
 from launch.arguments import parse
 from launch.exits import exit_status, leave, leave_quietly_on_signals
 from launch.supervisor import supervise_if_needed
-from trainer.config import TrainConfig
-from trainer.logs import end_with_the_reader, outliving_the_console
-from trainer.place import noting_the_start
+from trainer.runtime.logs import end_with_the_reader, outliving_the_console
+from trainer.runtime.place import noting_the_start
+from trainer.settings.config import TrainConfig
 
 
 class Command(NamedTuple):
@@ -38,7 +38,7 @@ COMMANDS = {
     "embed": Command(settings.EmbedSettings, "model_commands:run_embed", on_ranks=True),
     "export": Command(settings.ExportSettings, "model_commands:run_export", "run"),
     "status": Command(settings.StatusSettings, "status:run_status", "run"),
-    "submit": Command(settings.SubmitSettings, "submit:run_submit"),
+    "submit": Command(settings.SubmitSettings, "schedulers.slurm:run_submit"),
     "bottleneck": Command(settings.BottleneckSettings, "model_commands:run_bottleneck", on_ranks=True),
     "doctor": Command(settings.DoctorSettings, "doctor:run_doctor", on_ranks=True, hang_timeout=120),
 }
@@ -76,8 +76,8 @@ def _dispatch(arguments: list[str]) -> int:
 
 @contextlib.contextmanager
 def _watched(name: str, chosen: Any) -> Iterator[None]:
-    from trainer.ranks import join_ranks
-    from trainer.watchdog import Watchdog
+    from trainer.runtime.ranks import join_ranks
+    from trainer.runtime.watchdog import Watchdog
 
     timeout = getattr(chosen, "hang_timeout", COMMANDS[name].hang_timeout)
     ranks = join_ranks(getattr(chosen, "device", "auto"), timeout)

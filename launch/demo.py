@@ -10,9 +10,9 @@ from PIL import Image, ImageDraw
 
 from launch.model_commands import run_train
 from launch.settings import DemoSettings
-from trainer.config import TrainConfig
-from trainer.outcome import DONE
-from trainer.run_folder import VALIDATION, read_lines
+from trainer.runtime.outcome import DONE
+from trainer.settings.config import TrainConfig
+from trainer.store.run_folder import VALIDATION, read_lines
 
 _COLOURS = {
     "red": "#e03131",

@@ -17,10 +17,10 @@ from dali_pipe.indexing import default_index_dir
 from launch.settings import DoctorSettings
 from launch.training_graph import try_training_graph
 from trainer.export.check import probe_image
-from trainer.models.open_clip_files import clip_tokenizer
-from trainer.outcome import DONE, NEEDS_ATTENTION
-from trainer.ranks import Ranks, join_ranks
-from trainer.step_check import TOLERANCE, compiled_gradient_error
+from trainer.jobs.step_check import TOLERANCE, compiled_gradient_error
+from trainer.models.open_clip.files import clip_tokenizer
+from trainer.runtime.outcome import DONE, NEEDS_ATTENTION
+from trainer.runtime.ranks import Ranks, join_ranks
 
 _DALI_BUILD = "Install the DALI build for this driver: nvidia-dali-cuda120, or nvidia-dali-cuda130 in its place."
 

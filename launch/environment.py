@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from dali_pipe.errors import InputError
-from trainer.place import whole_number
+from trainer.runtime.place import whole_number
 
 
 class Task(NamedTuple):

@@ -14,16 +14,16 @@ from typing import Any, NoReturn
 from dali_pipe.errors import InputError, StorageError, is_out_of_memory
 from dali_pipe.hashing import digest
 from dali_pipe.processes import STOP_SIGNALS, handle_stop_signals
-from trainer.logs import STANDARD_OUTPUT, ReaderLeft, logging_to
-from trainer.outcome import CRASHED, NEEDS_ATTENTION, RUN_AGAIN, WRONG_INPUT, CannotConnect, CannotContinue
-from trainer.place import read_place, whole_number
+from trainer.runtime.logs import STANDARD_OUTPUT, ReaderLeft, logging_to
+from trainer.runtime.outcome import CRASHED, NEEDS_ATTENTION, RUN_AGAIN, WRONG_INPUT, CannotConnect, CannotContinue
+from trainer.runtime.place import read_place, whole_number
 
 _STATUS = {InputError: WRONG_INPUT, StorageError: RUN_AGAIN, CannotContinue: NEEDS_ATTENTION}
 _LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "Connection was likely closed")
 
 
 def _ranks() -> Any:
-    module = sys.modules.get("trainer.ranks")
+    module = sys.modules.get("trainer.runtime.ranks")
     return module and module.joined_ranks()
 
 

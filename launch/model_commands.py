@@ -7,15 +7,15 @@ from dali_pipe.errors import InputError
 from dali_pipe.sheet import save_picture
 from launch.exits import say_once
 from launch.settings import BottleneckSettings, EmbedSettings, EvalSettings, ExportSettings
-from trainer.config import TrainConfig
-from trainer.garbage import making_lasting_objects
-from trainer.outcome import DONE, RUN_AGAIN
-from trainer.run_folder import json_line
+from trainer.runtime.garbage import making_lasting_objects
+from trainer.runtime.outcome import DONE, RUN_AGAIN
+from trainer.settings.config import TrainConfig
+from trainer.store.run_folder import json_line
 
 
 def run_train(config: TrainConfig) -> int:
     with making_lasting_objects():
-        from trainer.training import train
+        from trainer.jobs.training import train
 
     outcome = train(config)
     if outcome.status not in (DONE, RUN_AGAIN):
@@ -24,7 +24,7 @@ def run_train(config: TrainConfig) -> int:
 
 
 def run_eval(settings: EvalSettings) -> None:
-    from trainer.evaluation.standalone import evaluate_under_noise, prepare
+    from trainer.jobs.evaluating import evaluate_under_noise, prepare
 
     task, evaluation = prepare(settings, settings.template)
     if settings.template and not evaluation.dataset.labels():
@@ -53,7 +53,7 @@ def run_eval(settings: EvalSettings) -> None:
 
 def run_embed(settings: EmbedSettings) -> None:
     from trainer.evaluation.embedding_file import write_embeddings
-    from trainer.evaluation.standalone import prepare
+    from trainer.jobs.evaluating import prepare
 
     task, evaluation = prepare(settings)
     rows = write_embeddings(task.encoder, evaluation, Path(settings.output))
@@ -69,7 +69,7 @@ def run_export(settings: ExportSettings) -> None:
 
 
 def run_bottleneck(settings: BottleneckSettings) -> None:
-    from trainer.bottleneck import find_bottleneck
+    from trainer.jobs.bottleneck import find_bottleneck
 
     if report := find_bottleneck(settings, settings.seconds):
         print(report)

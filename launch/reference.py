@@ -2,8 +2,8 @@
 
 from launch.arguments import sections, shown_default
 from launch.cli import COMMANDS
-from trainer.conversion import describe_type
-from trainer.setting import flag
+from trainer.settings.conversion import describe_type
+from trainer.settings.setting import flag
 
 
 def reference() -> str:

@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from trainer.run_folder import checkpoint_folders, read_lines, read_status
+from trainer.store.run_folder import checkpoint_folders, read_lines, read_status
 
 
 def reason_not_to_requeue(run: Path, job: str, max_idle: int) -> str | None:

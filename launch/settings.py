@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from trainer.config import AugmentationSettings, SourceSettings, TrainConfig
-from trainer.evaluation.config import PassSettings
-from trainer.setting import NOT_NEGATIVE, POSITIVE, REQUIRED, Needs, Range, setting
+from trainer.settings.config import AugmentationSettings, SourceSettings, TrainConfig
+from trainer.settings.passes import PassSettings
+from trainer.settings.setting import NOT_NEGATIVE, POSITIVE, REQUIRED, Needs, Range, setting
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 from dali_pipe.errors import InputError
 from launch.settings import StatusSettings
-from trainer.run_folder import checkpoint_folders, is_alive, json_line, read_status
+from trainer.store.run_folder import checkpoint_folders, is_alive, json_line, read_status
 
 
 def describe_run(run: Path) -> dict[str, Any]:

@@ -17,9 +17,9 @@ from typing import Any
 from dali_pipe.errors import InputError
 from dali_pipe.processes import STOP_SIGNALS, AwakeClock, die_with_parent, handle_stop_signals
 from launch.environment import Task, current_task, rank_variables
-from trainer.outcome import CRASHED, DONE, NEEDS_ATTENTION, RUN_AGAIN, WRONG_INPUT
-from trainer.place import SUPERVISED, is_supervised, read_place, whole_number
-from trainer.run_folder import read_status
+from trainer.runtime.outcome import CRASHED, DONE, NEEDS_ATTENTION, RUN_AGAIN, WRONG_INPUT
+from trainer.runtime.place import SUPERVISED, is_supervised, read_place, whole_number
+from trainer.store.run_folder import read_status
 
 log = logging.getLogger("daliclip")
 _ORDERLY = (WRONG_INPUT, NEEDS_ATTENTION, RUN_AGAIN)

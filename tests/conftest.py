@@ -9,7 +9,7 @@ from hypothesis import settings
 
 from launch import cli
 from tests.samples import TINY_MODEL, write_jsonl, write_model
-from trainer.models.open_clip_files import clip_tokenizer
+from trainer.models.open_clip.files import clip_tokenizer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

@@ -6,8 +6,8 @@ import torch
 from safetensors.torch import save_file
 
 from tests.samples import TINY_MODEL, encode_sound, tone, write_model
-from trainer.config import ModelSettings
 from trainer.models.registry import resolve_model
+from trainer.settings.config import ModelSettings
 
 
 def write_inputs(folder):

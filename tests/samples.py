@@ -9,8 +9,8 @@ import numpy as np
 import soundfile
 from PIL import Image
 
-from trainer.checkpoint import find_checkpoint
-from trainer.run_folder import read_lines
+from trainer.store.checkpoint import find_checkpoint
+from trainer.store.run_folder import read_lines
 
 TINY_MODEL = {
     "embed_dim": 16,

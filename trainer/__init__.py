@@ -5,20 +5,20 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from trainer.callbacks.speed import SpeedCallBack
-    from trainer.config import TrainConfig
-    from trainer.inference import Model, load
-    from trainer.run import Callback
-    from trainer.training import train
+    from trainer.engine.run import Callback
+    from trainer.jobs.inference import Model, load
+    from trainer.jobs.training import train
+    from trainer.settings.config import TrainConfig
 
 __all__ = ["Callback", "Model", "SpeedCallBack", "TrainConfig", "load", "train"]
 
 _HOMES = {
-    "Callback": "run",
-    "Model": "inference",
+    "Callback": "engine.run",
+    "Model": "jobs.inference",
     "SpeedCallBack": "callbacks.speed",
-    "TrainConfig": "config",
-    "load": "inference",
-    "train": "training",
+    "TrainConfig": "settings.config",
+    "load": "jobs.inference",
+    "train": "jobs.training",
 }
 
 

@@ -2,7 +2,7 @@ import functools
 
 from dali_pipe import Dataset, SourceOptions
 from dali_pipe.reader import Reader
-from trainer.models.open_clip_files import clip_tokenizer
+from trainer.models.open_clip.files import clip_tokenizer
 
 _tokenizer = functools.cache(clip_tokenizer)
 

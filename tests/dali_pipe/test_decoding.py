@@ -49,7 +49,7 @@ from tests.samples import (
     write_shard,
     write_tar,
 )
-from trainer.checkpoint import find_checkpoint
+from trainer.store.checkpoint import find_checkpoint
 
 WHOLE = ImageTransform(16, resize_mode="squash", max_pixels=10**6)
 GOOD = [encode(picture(number)) for number in range(64)]

@@ -10,7 +10,7 @@ from dali_pipe import Dataset
 from dali_pipe.reader import Reader
 from tests.dali_pipe.reading import read
 from tests.samples import encode, picture, write_shard
-from trainer.models.open_clip_files import clip_tokenizer
+from trainer.models.open_clip.files import clip_tokenizer
 
 IMAGES = [encode(picture(number)) for number in range(4)]
 

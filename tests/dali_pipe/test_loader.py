@@ -135,7 +135,7 @@ def test_5000_shards_under_a_low_file_limit(tmp_path):
 import itertools, resource
 resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
 from dali_pipe import Dataset, ImageTransform, Loader
-from trainer.models.open_clip_files import clip_tokenizer
+from trainer.models.open_clip.files import clip_tokenizer
 loader = Loader(Dataset({str(tmp_path)!r}, clip_tokenizer()), 500, ImageTransform(8), device="cpu")
 print(len({{n for batch in itertools.islice(loader, 20) for n in batch.samples}}))
 """

@@ -17,8 +17,8 @@ import torch.distributed as dist
 
 from launch.exits import exit_status, leave, leave_quietly_on_signals
 from launch.supervisor import _free_port
-from trainer import meeting, stalls, watchdog
-from trainer.ranks import join_ranks
+from trainer.runtime import meeting, stalls, watchdog
+from trainer.runtime.ranks import join_ranks
 
 TIMEOUT = 2
 CASES = {}

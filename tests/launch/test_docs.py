@@ -15,7 +15,7 @@ from launch.cli import COMMANDS
 from launch.recipe_files import RECIPES
 from launch.reference import reference
 from tests.samples import captions, encode, metrics, picture, write_shard
-from trainer.extras import EXTRAS
+from trainer.runtime.extras import EXTRAS
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -15,7 +15,7 @@ import trainer
 from launch import cli
 from launch.exits import exit_status
 from trainer.callbacks import interruptions
-from trainer.run_folder import METRICS, STATUS, VALIDATION, checkpoint_folders, read_lines, read_status
+from trainer.store.run_folder import METRICS, STATUS, VALIDATION, checkpoint_folders, read_lines, read_status
 
 
 @pytest.fixture

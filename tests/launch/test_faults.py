@@ -11,7 +11,7 @@ import pytest
 from benchmarks import recovery
 from benchmarks.jobs import Job, rank_process
 from tests.processes import torchrun
-from trainer.run_folder import checkpoint_folders
+from trainer.store.run_folder import checkpoint_folders
 
 
 def test_kills_lose_and_repeat_nothing(tmp_path):
@@ -75,7 +75,9 @@ def test_a_slow_rank_and_then_a_stuck_one_are_named(tmp_path):
     (tmp_path / "script.py").write_text("""
 import sys, time
 from launch.arguments import parse
-from trainer import Callback, TrainConfig, train
+from trainer import Callback
+from trainer import TrainConfig
+from trainer import train
 
 def wait_for_nothing():
     time.sleep(1000)

@@ -9,7 +9,7 @@ import sys
 import pytest
 import torch
 
-from trainer.stalls import is_waiting, verdict
+from trainer.runtime.stalls import is_waiting, verdict
 
 
 @pytest.fixture(scope="module")

@@ -10,8 +10,15 @@ from hypothesis import strategies as st
 
 from dali_pipe import InputError, processes
 from launch.environment import current_task
-from trainer.place import Place, read_place
-from trainer.seats import Seat, check_seats, describe_seats, has_kernels, hide_gpus_from_each_other, share_of_cores
+from trainer.runtime.place import Place, read_place
+from trainer.runtime.seats import (
+    Seat,
+    check_seats,
+    describe_seats,
+    has_kernels,
+    hide_gpus_from_each_other,
+    share_of_cores,
+)
 
 JOB = {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "9"}
 

@@ -88,7 +88,7 @@ def test_a_task_that_sees_one_gpu_uses_it(monkeypatch):
     import torch
 
     from dali_pipe import InputError
-    from trainer.seats import choose_device
+    from trainer.runtime.seats import choose_device
 
     for name, answer in (("is_available", True), ("device_count", 1), ("set_device", None)):
         monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)

@@ -11,8 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks.null_cuda import inside
 from dali_pipe import decoder
-from trainer import checkpoint_writer
-from trainer.models import wkv
+from trainer.models.rwkv import wkv
+from trainer.store import checkpoint_writer
 
 
 def _feed_the_device_from_dalis_cpu_graph():

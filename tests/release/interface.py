@@ -10,8 +10,8 @@ from dali_pipe.feed import BadSample, SampleInfo
 from launch.arguments import describe_type
 from launch.cli import COMMANDS
 from launch.recipe_files import RECIPES
-from trainer.outcome import Outcome
-from trainer.setting import flag
+from trainer.runtime.outcome import Outcome
+from trainer.settings.setting import flag
 
 PROMISED = Path(__file__).with_name("interface.txt")
 METHODS = {

@@ -18,7 +18,7 @@ from dali_pipe.dataset import make_indexer
 from dali_pipe.indexing import Indexer, index_path
 from dali_pipe.sources.discover import discover
 from tests.samples import COLOURS, captions, encode, metrics, picture
-from trainer.checkpoint import find_checkpoint
+from trainer.store.checkpoint import find_checkpoint
 
 
 @pytest.fixture

@@ -8,8 +8,9 @@ from torch._dynamo.utils import counters
 
 from launch.exits import leave
 from tests.trainer.reference import gradients, make_stepper, micro_batches
-from trainer import losses, parallel
-from trainer.ranks import join_ranks
+from trainer.engine import parallel
+from trainer.losses import tiles as losses
+from trainer.runtime.ranks import join_ranks
 
 model, device, output = sys.argv[1:]
 ranks = join_ranks(device)

@@ -5,12 +5,12 @@ import torch
 import torch.nn.functional as F
 
 from dali_pipe.batch import Batch
-from trainer.config import TrainConfig
+from trainer.engine.step import Stepper
 from trainer.models.float8 import use_float8
 from trainer.models.registry import family_of, resolve_model
-from trainer.precision import Precision
-from trainer.schedules import Schedule
-from trainer.step import Stepper
+from trainer.optim.schedules import Schedule
+from trainer.runtime.precision import Precision
+from trainer.settings.config import TrainConfig
 from trainer.tasks.contrastive import Contrastive
 
 LENGTHS = np.array([2, 77, 9, 14, 3, 30, 12, 12, 5, 60, 8, 21, 4, 17, 11, 6])

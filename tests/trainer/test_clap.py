@@ -6,7 +6,7 @@ from open_clip.audio.naflex_audio import AudioNaFlexCfg, AudioNaFlexPatchify
 
 import trainer
 from tests.samples import TINY_MODEL, encode_sound, metrics, tone, write_model
-from trainer.models.open_clip_files import builtin_config
+from trainer.models.open_clip.files import builtin_config
 
 PITCHES = {"low": 200, "middle": 900, "high": 2500}
 

@@ -11,14 +11,14 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import trainer
-import trainer.checkpoint
+import trainer.store.checkpoint
 from tests.samples import COLOURS, captions, metrics, write_jsonl
 from tests.trainer.labelled import write_class_folders, write_rows
 from tests.trainer.reference import plain_loss
 from trainer.evaluation import retrieval
 from trainer.evaluation.label_captions import possible_templates
 from trainer.evaluation.zero_shot import class_prompts
-from trainer.ranks import Ranks
+from trainer.runtime.ranks import Ranks
 
 TEMPLATES = ["something {}", "{} picture"]
 
@@ -43,7 +43,7 @@ def test_metrics_and_embeddings_equal_a_full_matrix_on_1_and_3_ranks(train, dali
         [model.encode_text([template.format(name) for template in TEMPLATES]).mean(0) for name in COLOURS]
     )
     right = ((images @ torch.nn.functional.normalize(classes).double().T).argmax(1) == torch.arange(count) % 4).double()
-    scale = trainer.checkpoint.find_checkpoint(tmp_path / "run").weights()["logit_scale"].exp()
+    scale = trainer.store.checkpoint.find_checkpoint(tmp_path / "run").weights()["logit_scale"].exp()
     expected = recalls("image_to_text", scores, positive) | recalls("text_to_image", scores.T, positive.T)
     same = np.array([[text in captions(n) for text in all_captions] for n in range(count)])
     expected |= recalls("image_to_text", scores, same, "_lenient")

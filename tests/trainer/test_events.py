@@ -13,9 +13,9 @@ from dali_pipe import storage
 from dali_pipe.errors import InputError
 from tests.samples import encode, metrics, picture, write_shard
 from tests.trainer.hooked import hooks, run_in, stop_after
-from trainer import speed
-from trainer.peak_flops import peak_tflops
-from trainer.run_folder import checkpoint_folders
+from trainer.engine import speed
+from trainer.runtime.peak_flops import peak_tflops
+from trainer.store.run_folder import checkpoint_folders
 
 
 @pytest.fixture

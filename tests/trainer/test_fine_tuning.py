@@ -76,7 +76,7 @@ def test_files_of_weights_in_their_usual_wrappings(base, tiny_model, train, tmp_
 
 
 def test_a_tag_brings_its_activation_and_preprocessing(monkeypatch):
-    from trainer.models.open_clip_family import resolve
+    from trainer.models.open_clip.family import resolve
 
     monkeypatch.setattr(open_clip, "download_pretrained", lambda entry: "downloaded")
     spec, file = resolve("ViT-B-32", "openai")

@@ -2,10 +2,10 @@ import pytest
 import torch
 
 from tests.samples import TINY_MODEL, write_model
-from trainer.config import ModelSettings, TuningSettings
+from trainer.data.synthetic import synthetic_media
 from trainer.models.freezing import frozen_names
 from trainer.models.registry import resolve_model
-from trainer.synthetic import synthetic_media
+from trainer.settings.config import ModelSettings, TuningSettings
 
 TIMM = ["test_convnext", "test_vit", "test_resnet", "test_efficientnet"]
 TOWERS = {name: {"timm_model_name": name, "timm_pool": "avg", "image_size": 64} for name in TIMM}

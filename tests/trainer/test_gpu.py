@@ -10,7 +10,7 @@ import torch
 import trainer
 from tests.samples import encode, metrics, picture
 from tests.trainer.reference import assert_close, gradients, make_stepper, micro_batches
-from trainer.ranks import Ranks
+from trainer.runtime.ranks import Ranks
 
 pytestmark = pytest.mark.gpu
 GPU = Ranks(device=torch.device("cuda", 0))

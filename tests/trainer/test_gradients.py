@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from tests.processes import torchrun
 from tests.samples import TINY_MODEL, write_model
 from tests.trainer.reference import PAIR_IDS, assert_close, gradients, inputs, make_stepper, micro_batches, plain_loss
-from trainer import adam8bit
-from trainer.parallel import _norm
-from trainer.ranks import Ranks
-from trainer.step_check import TOLERANCE, compiled_gradient_error
+from trainer.engine.parallel import _norm
+from trainer.jobs.step_check import TOLERANCE, compiled_gradient_error
+from trainer.optim import adam8bit
+from trainer.runtime.ranks import Ranks
 
 CPU = Ranks()
 GPU = pytest.param("cuda", marks=pytest.mark.gpu)

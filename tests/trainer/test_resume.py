@@ -9,10 +9,10 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.samples import encode, metrics, picture, same_weights, weights, write_jsonl, write_shard
-from trainer import training
 from trainer.callbacks import standard_callbacks
-from trainer.run import Callback
-from trainer.run_folder import checkpoint_folders
+from trainer.engine.run import Callback
+from trainer.jobs import training
+from trainer.store.run_folder import checkpoint_folders
 
 
 @pytest.fixture
@@ -205,7 +205,7 @@ def test_a_job_on_another_node_keeps_its_folder_while_its_heart_beats(train, tmp
     import threading
     import time
 
-    from trainer import run_folder
+    from trainer.store import run_folder
 
     monkeypatch.setattr(run_folder, "LEASE_SECONDS", 1.5)
     (tmp_path / "run").mkdir()

@@ -10,11 +10,11 @@ from safetensors.torch import save_file
 from dali_pipe import InputError
 from tests.samples import TINY_MODEL, metrics, same_weights, weights, write_jsonl, write_model
 from tests.trainer.test_settings import RESNET
-from trainer.checkpoint import Checkpoint, _state_checksum, find_checkpoint
-from trainer.config import ModelSettings, TrainConfig
+from trainer.jobs.resume import check_same_kind, settings_of
 from trainer.models.registry import resolve_model
-from trainer.resume import check_same_kind, settings_of
-from trainer.run_folder import checkpoint_folders
+from trainer.settings.config import ModelSettings, TrainConfig
+from trainer.store.checkpoint import Checkpoint, _state_checksum, find_checkpoint
+from trainer.store.run_folder import checkpoint_folders
 
 STOP = ["--time-limit", 1e-9]  # one step, and a checkpoint
 

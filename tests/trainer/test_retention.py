@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tests.samples import encode, metrics, picture, write_jsonl
 from tests.trainer.hooked import hooks, run_in, stop_after
 from trainer.evaluation.report import Report
-from trainer.run_folder import checkpoint_folders
+from trainer.store.run_folder import checkpoint_folders
 from trainer.tasks.contrastive import Contrastive
 
 #      step: 0  1  2  3  4  5  6
@@ -149,7 +149,7 @@ def test_a_damaged_record_or_a_folder_named_best_is_reported(start, tmp_path, ca
     st.dictionaries(st.sampled_from(["val", "val1", "val2", "val3", "x"]), st.sampled_from("abc")),
 )
 def test_names_are_distinct_and_the_users_own_come_first(entries, earlier):
-    from trainer.validation_sets import lasting_names
+    from trainer.settings.validation_names import lasting_names
 
     entries = [
         (name * (name not in [other for other, _ in entries[:at]]), key) for at, (name, key) in enumerate(entries)

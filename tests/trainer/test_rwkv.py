@@ -17,10 +17,10 @@ from dali_pipe.image_transform import CLIP_MEAN, CLIP_STD
 from tests.samples import captions, encode, metrics, picture, weights, write_recordio
 from tests.trainer.reference import PAIR_IDS, assert_close, gradients, make_stepper, micro_batches, plain_loss
 from tests.trainer.wkv_cases import CASES, check, recurrence
-from trainer.config import ModelSettings
 from trainer.models.registry import resolve_model
-from trainer.models.wkv import checked, choose_wkv, chunked_wkv
-from trainer.ranks import Ranks
+from trainer.models.rwkv.wkv import checked, choose_wkv, chunked_wkv
+from trainer.runtime.ranks import Ranks
+from trainer.settings.config import ModelSettings
 
 SMALL = {
     "width": 16,
@@ -72,7 +72,7 @@ def test_the_kernel_compiles_for_hopper(size):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from trainer.models.wkv import kernel
+    from trainer.models.rwkv.wkv import kernel
 
     for function in (kernel.forward_kernel, kernel.backward_kernel):
         constants = {"N": size, "WIDTH": kernel.padded_width(size)}

@@ -12,13 +12,14 @@ from dali_pipe import InputError
 from launch.arguments import parse
 from launch.cli import COMMANDS
 from tests.samples import TINY_MODEL, metrics, write_jsonl, write_model
-from trainer import Callback, TrainConfig, training
-from trainer.checkpoint import find_checkpoint
-from trainer.conditions import Situation
-from trainer.conversion import alternatives, item_type
-from trainer.layout import total_steps
-from trainer.resume import settings_of
-from trainer.setting import flag, idle_settings
+from trainer import Callback, TrainConfig
+from trainer.jobs import training
+from trainer.jobs.resume import settings_of
+from trainer.settings.conditions import Situation
+from trainer.settings.conversion import alternatives, item_type
+from trainer.settings.setting import flag, idle_settings
+from trainer.settings.sizes import total_steps
+from trainer.store.checkpoint import find_checkpoint
 
 FIELDS = {field.name: field for field in dataclasses.fields(TrainConfig)}
 NEEDED = {"model": "m", "train_data": ("d",), "output": "o", "steps": 10}

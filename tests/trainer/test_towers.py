@@ -15,12 +15,12 @@ from dali_pipe.packing import RowPacker
 from dali_pipe.tokens import TokenCodec
 from tests.samples import TINY_MODEL, metrics, write_model
 from tests.trainer.reference import assert_close, gradients, make_stepper
-from trainer.config import ModelSettings, OptimizerSettings
-from trainer.models.fast_clip import FastClip
+from trainer.data.synthetic import caption_lengths, synthetic_batch
+from trainer.models.open_clip.fast_clip import FastClip
 from trainer.models.registry import resolve_model
-from trainer.ranks import Ranks
-from trainer.schedules import Schedule
-from trainer.synthetic import caption_lengths, synthetic_batch
+from trainer.optim.schedules import Schedule
+from trainer.runtime.ranks import Ranks
+from trainer.settings.config import ModelSettings, OptimizerSettings
 
 
 @given(st.lists(st.integers(1, 77), min_size=1, max_size=60), st.sampled_from([None, 80]))

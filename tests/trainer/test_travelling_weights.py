@@ -14,11 +14,11 @@ import trainer
 from dali_pipe import InputError
 from tests.samples import TINY_MODEL, weights, write_model
 from tests.trainer.stock import CAPTIONS, IMAGE, ODD, assert_same, in_open_clip, in_transformers, ours, pretrained
-from trainer import checkpoint
-from trainer.config import ModelSettings
 from trainer.export import to_open_clip
 from trainer.export.to_transformers import write as write_transformers
 from trainer.models.registry import resolve_model
+from trainer.settings.config import ModelSettings
+from trainer.store import checkpoint
 
 LORA = ["--lora-rank", 2, "--lr", 1e-2]
 FILE = "open_clip_model.safetensors"

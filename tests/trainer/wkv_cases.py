@@ -39,7 +39,7 @@ def check(operator, size, tokens, decays, device="cpu", batch=2, heads=2):
 
 
 if __name__ == "__main__":
-    from trainer.models.wkv.kernel import triton_wkv
+    from trainer.models.rwkv.wkv.kernel import triton_wkv
 
     for size, tokens, decays in CASES:
         check(triton_wkv, size, tokens, decays, **({"batch": 1, "heads": 1} if tokens > 49 else {}))

@@ -7,7 +7,7 @@ from trainer.callbacks.health import Health
 from trainer.callbacks.interruptions import Interruptions
 from trainer.callbacks.loggers import Console, JsonLines, Pictures, TensorBoard, WeightsAndBiases
 from trainer.callbacks.profile import Profile
-from trainer.run import Callback, Run
+from trainer.engine.run import Callback, Run
 
 
 def standard_callbacks(run: Run, extra: Sequence[Callback] = ()) -> list[Callback]:

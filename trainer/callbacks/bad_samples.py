@@ -4,9 +4,9 @@ import logging
 import math
 
 from dali_pipe.feed import BadSample
-from trainer.outcome import WRONG_INPUT
-from trainer.run import Callback, Run
-from trainer.run_folder import BAD_SAMPLES, json_line, read_lines
+from trainer.engine.run import Callback, Run
+from trainer.runtime.outcome import WRONG_INPUT
+from trainer.store.run_folder import BAD_SAMPLES, json_line, read_lines
 
 log = logging.getLogger("daliclip")
 _WINDOW = 100_000  # draws that the share looks back on, so that weeks of good data cannot hide a bad patch

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.outcome import NEEDS_ATTENTION
-from trainer.run import Callback, Run
+from trainer.engine.run import Callback, Run
+from trainer.runtime.outcome import NEEDS_ATTENTION
 
 log = logging.getLogger("daliclip")
 _STEPS_AT_CHANCE = 200

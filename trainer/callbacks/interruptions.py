@@ -7,9 +7,9 @@ import time
 from typing import Any
 
 from dali_pipe.processes import handle_stop_signals
-from trainer.outcome import RUN_AGAIN
-from trainer.place import job_began
-from trainer.run import Callback, Run
+from trainer.engine.run import Callback, Run
+from trainer.runtime.outcome import RUN_AGAIN
+from trainer.runtime.place import job_began
 
 _FIRST_STEP_SECONDS = 15.0
 

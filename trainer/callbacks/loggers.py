@@ -11,12 +11,12 @@ from tqdm import tqdm
 
 from dali_pipe.hashing import digest
 from dali_pipe.storage import atomic_write
+from trainer.engine.run import Callback, Run
 from trainer.evaluation.report import Report
-from trainer.extras import import_extra
-from trainer.outcome import NEEDS_ATTENTION
-from trainer.resume import settings_of
-from trainer.run import Callback, Run
-from trainer.run_folder import METRICS, VALIDATION, checkpoint_folders, json_line
+from trainer.jobs.resume import settings_of
+from trainer.runtime.extras import import_extra
+from trainer.runtime.outcome import NEEDS_ATTENTION
+from trainer.store.run_folder import METRICS, VALIDATION, checkpoint_folders, json_line
 
 log = logging.getLogger("daliclip")
 

@@ -4,7 +4,7 @@ import logging
 
 from torch import profiler
 
-from trainer.run import Callback, Run
+from trainer.engine.run import Callback, Run
 
 log = logging.getLogger("daliclip")
 _SKIPPED, _TRACED = 5, 3

@@ -1,6 +1,6 @@
 """The name under which programs know the measuring of speed."""
 
-from trainer.run import Callback
+from trainer.engine.run import Callback
 
 
 class SpeedCallBack(Callback):

@@ -11,7 +11,7 @@ from torch import Tensor
 from dali_pipe.batch import to_device
 from trainer.evaluation.report import Evaluation
 from trainer.models.encoder import Encoder
-from trainer.precision import Precision
+from trainer.runtime.precision import Precision
 
 
 @torch.no_grad()

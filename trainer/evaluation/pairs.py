@@ -18,7 +18,7 @@ from trainer.evaluation.picture import matches_picture
 from trainer.evaluation.report import Evaluation, Report
 from trainer.evaluation.retrieval import RECALL_DEPTHS, Items, Links, rank_of_first_match, recalls
 from trainer.evaluation.zero_shot import compare_prompts, zero_shot
-from trainer.losses import Pairs, rank_loss
+from trainer.losses.tiles import Pairs, rank_loss
 from trainer.models.encoder import Encoder
 
 

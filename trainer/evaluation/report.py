@@ -15,11 +15,11 @@ from dali_pipe.errors import InputError
 from dali_pipe.feed import BadSample
 from dali_pipe.loader import Loader
 from dali_pipe.tokens import Tokenizer
-from trainer.config import AugmentationSettings, SourceSettings
-from trainer.data import make_transform
+from trainer.data.training import make_transform
 from trainer.models.spec import ModelSpec
-from trainer.precision import Precision
-from trainer.ranks import Ranks
+from trainer.runtime.precision import Precision
+from trainer.runtime.ranks import Ranks
+from trainer.settings.config import AugmentationSettings, SourceSettings
 
 log = logging.getLogger("daliclip")
 _SAID: weakref.WeakKeyDictionary[Dataset, set[str]] = weakref.WeakKeyDictionary()

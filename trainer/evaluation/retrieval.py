@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.ranks import Ranks
+from trainer.runtime.ranks import Ranks
 
 RECALL_DEPTHS = (1, 5, 10)
 _SCORES_AT_ONCE = 1 << 24

@@ -12,14 +12,14 @@ from torch import Tensor
 from dali_pipe.decoder import decode_screened
 from dali_pipe.image_transform import CLIP_STD
 from dali_pipe.tokens import TokenCodec, Tokenizer
-from trainer.config import SourceSettings
-from trainer.data import make_transform
+from trainer.data.synthetic import synthetic_media
+from trainer.data.training import make_transform
 from trainer.evaluation.embedding import embed_media, embed_tokens
 from trainer.export.tokenizers import probe_captions, tokenizer_difference
 from trainer.models.encoder import Encoder
-from trainer.outcome import CannotContinue
-from trainer.precision import Precision
-from trainer.synthetic import synthetic_media
+from trainer.runtime.outcome import CannotContinue
+from trainer.runtime.precision import Precision
+from trainer.settings.config import SourceSettings
 
 TOLERANCE = 1e-4
 _PIXEL_TOLERANCE = 1.5  # mean grey levels: DALI and Pillow round differently

@@ -10,10 +10,10 @@ from trainer.export import clip_layouts
 from trainer.export.check import Reloaded, probe_image
 from trainer.export.tokenizers import tokenizer_difference
 from trainer.models.encoder import Encoder
-from trainer.models.open_clip_family import write_config
+from trainer.models.open_clip.family import write_config
 from trainer.models.registry import Blueprint
 from trainer.models.spec import ModelSpec
-from trainer.models.transformers_family import PROCESSOR_FILE
+from trainer.models.transformers.family import PROCESSOR_FILE
 
 _POOLS_GREATEST_ID = 2  # with this as the end token's id, Transformers pools as open_clip does
 

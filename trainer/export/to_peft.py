@@ -13,12 +13,12 @@ from dali_pipe.errors import InputError
 from dali_pipe.tokens import TokenCodec
 from trainer.export.check import Reloaded
 from trainer.export.to_transformers import embed_with
-from trainer.extras import import_extra
 from trainer.models.encoder import Encoder
 from trainer.models.registry import base_of
 from trainer.models.spec import ModelSpec
-from trainer.models.transformers_family import PROCESSOR_FILE, library
+from trainer.models.transformers.family import PROCESSOR_FILE, library
 from trainer.models.weights import describe_positions
+from trainer.runtime.extras import import_extra
 
 log = logging.getLogger("daliclip")
 

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 
 from dali_pipe.errors import InputError
-from trainer.config import ModelSettings
 from trainer.export.check import Reloaded
 from trainer.models.encoder import Encoder
 from trainer.models.registry import resolve_model
 from trainer.models.spec import ModelSpec
+from trainer.settings.config import ModelSettings
 
 
 def write(encoder: Encoder, folder: Path) -> None:

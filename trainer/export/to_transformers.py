@@ -9,10 +9,10 @@ from trainer.export import clip_layouts
 from trainer.export.check import Reloaded, probe_image
 from trainer.export.tokenizers import CLIP_NAMES
 from trainer.models.encoder import Encoder
-from trainer.models.fast_clip import FastClip
-from trainer.models.open_clip_files import clip_tokenizer
+from trainer.models.open_clip.fast_clip import FastClip
+from trainer.models.open_clip.files import clip_tokenizer
 from trainer.models.spec import ModelSpec
-from trainer.models.transformers_family import PaddingTokenizer, library
+from trainer.models.transformers.family import PaddingTokenizer, library
 
 
 def write(encoder: Encoder, folder: Path) -> None:

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from dali_pipe.errors import InputError
-from trainer.extras import import_extra
 from trainer.models.encoder import Encoder
+from trainer.runtime.extras import import_extra
 
 _ALIGNMENT = 16  # of both sides of a matrix, for the float8 kernels
 

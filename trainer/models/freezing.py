@@ -1,9 +1,9 @@
 """Which parameters the --freeze flags mean."""
 
 from dali_pipe.errors import InputError
-from trainer.config import TuningSettings
 from trainer.models.encoder import Encoder
 from trainer.models.use_order import order_of_use
+from trainer.settings.config import TuningSettings
 
 
 def frozen_names(encoder: Encoder, settings: TuningSettings) -> list[str]:

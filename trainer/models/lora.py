@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from dali_pipe.errors import InputError
-from trainer.config import TuningSettings
-from trainer.extras import import_extra
 from trainer.models.encoder import Encoder
 from trainer.models.freezing import frozen_names
 from trainer.models.weights import checksum_of, is_position_table
+from trainer.runtime.extras import import_extra
+from trainer.settings.config import TuningSettings
 
 log = logging.getLogger("daliclip")
 

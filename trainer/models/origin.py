@@ -15,8 +15,8 @@ from safetensors import SafetensorError, safe_open
 from dali_pipe.audio_transform import AudioTransform
 from dali_pipe.errors import InputError
 from dali_pipe.image_transform import ImageTransform
-from trainer.checkpoint import Damaged, open_checkpoint
 from trainer.models.spec import HEADER_KEY, ModelSpec
+from trainer.store.checkpoint import Damaged, open_checkpoint
 
 log = logging.getLogger("daliclip")
 _ACTIVATION = ("quick_gelu", "hidden_act")

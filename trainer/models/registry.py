@@ -10,13 +10,13 @@ import torch
 
 from dali_pipe.errors import InputError
 from dali_pipe.tokens import Tokenizer
-from trainer.checkpoint import Checkpoint, find_checkpoint
-from trainer.config import ModelSettings
 from trainer.models.encoder import Encoder
 from trainer.models.image_size import check_image_passes, check_patch_fits
 from trainer.models.origin import adopt_origin
 from trainer.models.spec import ModelSpec
 from trainer.models.weights import describe_positions
+from trainer.settings.config import ModelSettings
+from trainer.store.checkpoint import Checkpoint, find_checkpoint
 
 # By the start of --model. All other names are open_clip's.
 _FAMILIES = {"transformers:": "transformers", "RWKV-CLIP": "rwkv", "rwkv:": "rwkv"}
@@ -27,7 +27,7 @@ def family_of(name: str) -> Any:
 
     For a file of weights that is given alone, it also has `owner_of` and `full_config`.
     """
-    return importlib.import_module(f"trainer.models.{name}_family")
+    return importlib.import_module(f"trainer.models.{name}.family")
 
 
 @dataclass

@@ -10,14 +10,14 @@ from torch import Tensor
 
 from dali_pipe.batch import Batch
 from dali_pipe.packing import Packing
-from trainer.config import TrainConfig
-from trainer.data import TrainData
+from trainer.data.training import TrainData
 from trainer.evaluation.pairs import evaluate_pairs
 from trainer.evaluation.report import Evaluation, Report
-from trainer.losses import TileWork, contrastive_loss
+from trainer.losses.tiles import TileWork, contrastive_loss
 from trainer.models.encoder import Encoder
 from trainer.models.freezing import frozen_names
-from trainer.ranks import Ranks
+from trainer.runtime.ranks import Ranks
+from trainer.settings.config import TrainConfig
 from trainer.tasks.task import Defaults, Outputs, Task
 
 MAX_LOGIT_SCALE = math.log(100)

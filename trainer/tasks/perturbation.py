@@ -9,14 +9,14 @@ from torch import Tensor, nn
 
 from dali_pipe.batch import Batch
 from dali_pipe.errors import InputError
-from trainer.config import TrainConfig
+from trainer.data.synthetic import feature_width
 from trainer.evaluation.report import Evaluation, Report
 from trainer.evaluation.robustness import Pixels, evaluate_robustness
 from trainer.models.encoder import Encoder
 from trainer.models.noise_decoder import UPSCALING, NoiseDecoder
 from trainer.models.weights import fit_weights, read_weights
-from trainer.ranks import Ranks
-from trainer.synthetic import feature_width
+from trainer.runtime.ranks import Ranks
+from trainer.settings.config import TrainConfig
 from trainer.tasks.task import Defaults, Outputs, Task
 
 

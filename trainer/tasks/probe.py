@@ -12,15 +12,15 @@ from torch import Tensor, nn
 from dali_pipe.batch import Batch, to_device
 from dali_pipe.dataset import Dataset
 from dali_pipe.errors import InputError
-from trainer.config import TrainConfig
-from trainer.data import TrainData
+from trainer.data.synthetic import feature_width
+from trainer.data.training import TrainData
 from trainer.evaluation.classification import classification_metrics
 from trainer.evaluation.report import Evaluation, Report
 from trainer.models.encoder import Encoder, mix_with_mirror
 from trainer.models.freezing import frozen_names
-from trainer.precision import Precision
-from trainer.ranks import Ranks
-from trainer.synthetic import feature_width
+from trainer.runtime.precision import Precision
+from trainer.runtime.ranks import Ranks
+from trainer.settings.config import TrainConfig
 from trainer.tasks.classes import multi_hot, read_classes
 from trainer.tasks.features import Features
 from trainer.tasks.task import Defaults, Outputs, Task

@@ -7,12 +7,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from dali_pipe.batch import Batch
-from trainer.config import TrainConfig
-from trainer.data import TrainData
+from trainer.data.training import TrainData
 from trainer.evaluation.report import Evaluation, Report
 from trainer.models.encoder import Encoder
-from trainer.precision import Precision
-from trainer.ranks import Ranks
+from trainer.runtime.precision import Precision
+from trainer.runtime.ranks import Ranks
+from trainer.settings.config import TrainConfig
 
 Outputs = tuple[Tensor, ...]
 

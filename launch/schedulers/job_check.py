@@ -1,0 +1,68 @@
+"""What can be known to be wrong with a training job before it is queued. Nothing is downloaded or indexed."""
+
+import os
+from pathlib import Path
+
+from dali_pipe.dataset import report_problems, split_sources
+from dali_pipe.errors import InputError
+from dali_pipe.sources.discover import discover
+from trainer.jobs.forking import check_same_fork
+from trainer.jobs.resume import check_same_kind
+from trainer.models.image_size import check_patch_fits
+from trainer.models.open_clip import files as open_clip_files
+from trainer.models.registry import resolve_model
+from trainer.models.spec import ModelSpec
+from trainer.settings import sizes as layout
+from trainer.settings.config import TrainConfig
+from trainer.settings.validation_names import named_sources
+from trainer.store.checkpoint import find_checkpoint
+from trainer.store.run_folder import checkpoint_folders
+
+
+def check_job(config: TrainConfig, ranks: int | None) -> None:
+    """`ranks` is None where the scheduler decides."""
+    own = find_checkpoint(Path(config.output)) if checkpoint_folders(Path(config.output)) else None
+    if own and config.resume_from:
+        check_same_fork(config.resume_from, config.skip_batches, own)
+    checkpoint = own or (find_checkpoint(Path(config.resume_from)) if config.resume_from else None)
+    if checkpoint:
+        check_same_kind(config, checkpoint)
+    else:
+        _check_model(config)
+    if ranks:
+        saved = checkpoint.state["config"] if checkpoint else None
+        layout.micro_batch_size(config, layout.global_batch_size(config, ranks, saved, None) // ranks, saved, None)
+    sources = [*(() if config.is_synthetic else config.train_data), *named_sources(config.val_data).values()]
+    report_problems([problem for source in split_sources(sources) for problem in discover(source)[1]])
+
+
+def _check_model(config: TrainConfig) -> None:
+    name = config.model.replace("/", "-")
+    scheme, _, place = config.model.partition(":")
+    is_builtin = name in open_clip_files.builtin_names() and not os.path.isdir(config.model)
+    is_on_hub = scheme == "hf-hub" or (
+        scheme == "transformers" and not os.path.exists(place) and not place.startswith(("/", "."))
+    )
+    files = {"--classes": config.classes, "--generator": config.generator}
+    if is_builtin:
+        _check_builtin(name, config)
+    elif is_on_hub:  # only the job may be able to reach it
+        files["--pretrained"] = config.pretrained
+    else:
+        check_patch_fits(resolve_model(config).spec)
+    for flag, path in files.items():
+        if path and not os.path.isfile(path):
+            raise InputError(f"{flag} {path}: no such file")
+
+
+def _check_builtin(name: str, config: TrainConfig) -> None:
+    """Without resolving it, which would fetch its weights and perhaps its tokenizer."""
+    if config.pretrained and not os.path.isfile(config.pretrained):
+        import open_clip
+
+        if not open_clip.get_pretrained_cfg(name, config.pretrained):
+            tags = ", ".join(open_clip.list_pretrained_tags_by_model(name)) or "none"
+            raise InputError(f"--pretrained {config.pretrained}: is no file, and {name} has these tags: {tags}")
+    architecture = open_clip_files.builtin_config(name)
+    if "vision_cfg" in architecture:
+        check_patch_fits(ModelSpec("open_clip", architecture, {"size": config.image_size}))

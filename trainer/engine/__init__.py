@@ -1,0 +1,1 @@
+"""The loop and the step, with validation and checkpointing."""

@@ -1,0 +1,96 @@
+"""When to save, and what a checkpoint says of its run."""
+
+import collections
+import logging
+import time
+from pathlib import Path
+from typing import Any
+
+from dali_pipe import order
+from trainer.engine.retention import Retention
+from trainer.engine.run import Run
+from trainer.engine.validation import sets_due
+from trainer.jobs.resume import settings_of
+from trainer.runtime.outcome import NEEDS_ATTENTION, CannotContinue
+from trainer.store.checkpoint_writer import CheckpointWriter
+from trainer.store.run_folder import checkpoint_folders
+
+log = logging.getLogger("daliclip")
+
+
+class Checkpointing:
+    """All ranks call each method, and get the same answer."""
+
+    def __init__(self, run: Run, retention: Retention) -> None:
+        self._run, self._retention = run, retention
+        self._writer = CheckpointWriter(run.folder, run.stepper.task.encoder.spec)
+        self._intervals = [every for every in (run.config.checkpoint_every, run.config.keep_every) if every]
+        # A fork's first step is not in its own folder yet.
+        is_on_disk = run.ranks.on_first(lambda: run.step == 0 or run.step in checkpoint_folders(run.folder))
+        self._saved_step, self._saved_at = run.step if is_on_disk else -1, time.monotonic()
+
+    @property
+    def is_unsaved(self) -> bool:
+        return self._run.step != self._saved_step
+
+    def is_unsaved_best(self) -> bool:
+        run = self._run
+        if not self.is_unsaved or not sets_due(run):
+            return False
+        return run.ranks.on_first(lambda: self._retention.is_among_best(run.step, self._saved_step))
+
+    def is_due(self) -> bool:
+        """Called after every step. Clocks differ, so rank 0's only asks for a save, which the next vote carries."""
+        run = self._run
+        if run.ranks.is_first and not self._writer.is_busy:
+            self._collect()
+            run.save_request |= time.monotonic() - self._saved_at > 60 * run.config.checkpoint_minutes
+        return run.save_agreed or any(run.step % every == 0 for every in self._intervals) or self.is_unsaved_best()
+
+    def save(self) -> None:
+        """Returns once the state is copied; it is written in the background."""
+        run = self._run
+        self._saved_step, self._saved_at, run.save_request = run.step, time.monotonic(), False
+        if not run.ranks.is_first:
+            collections.deque(run.stepper.whole_state(), maxlen=0)  # sharded tensors need every rank's part
+            return
+        self._collect()
+
+        def prune(folder: Path) -> None:
+            log.info(f"saved {folder}")
+            self._retention.prune()
+
+        self._writer.save(describe_state(run), run.stepper.whole_state(), prune)
+
+    def finish(self) -> None:
+        """Returns once the last checkpoint is on disk, or has failed."""
+
+        def wait_and_prune() -> None:
+            self._collect()
+            self._retention.prune()
+
+        self._run.ranks.on_first(wait_and_prune)
+
+    def _collect(self) -> None:
+        try:
+            self._writer.wait()
+        except CannotContinue as error:
+            self._run.stop_request = None  # whatever else was asked, a run that cannot save must not look resumable
+            self._run.request_stop(NEEDS_ATTENTION, str(error))
+
+
+def describe_state(run: Run) -> dict[str, Any]:
+    """Everything but the tensors. Random state and the schedule follow from the seed and the step."""
+    task = run.stepper.task
+    return {
+        "step": run.step,
+        "skipped_batches": run.skipped_batches,
+        "schedule_start": run.stepper.schedule.start,
+        "order_version": order.VERSION,
+        "data_fingerprint": run.data.fingerprint,
+        "scaler": run.stepper.scaler.state_dict(),
+        "counts": dict(run.counts),
+        "facts": task.facts,
+        "task_weights": sorted(set(run.stepper.weights) - set(task.encoder.weights())),
+        "config": settings_of(run.config),
+    }

@@ -1,0 +1,126 @@
+"""The one training loop. Nothing else calls the callbacks' hooks."""
+
+import contextlib
+import itertools
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from numbers import Real
+
+from dali_pipe.batch import Batch
+from dali_pipe.errors import InputError, StorageError
+from trainer.data.validation import ValidationSet
+from trainer.engine.checkpointing import Checkpointing
+from trainer.engine.retention import Retention
+from trainer.engine.run import Run, gravity
+from trainer.engine.speed import Speedometer
+from trainer.engine.validation import score, sets_due
+from trainer.runtime.outcome import DONE, RUN_AGAIN, WRONG_INPUT, Outcome
+
+log = logging.getLogger("daliclip")
+
+
+def run_loop(run: Run) -> Outcome:
+    with contextlib.ExitStack() as stack:
+        batches = stack.enter_context(
+            contextlib.closing(run.stepper.task.batches(run.data, run.step + run.skipped_batches))
+        )
+        stack.enter_context(run.watchdog)
+        for callback in run.callbacks:
+            stack.callback(callback.close)
+            callback.on_start(run)
+
+        retention = Retention(run)
+        checkpointing, speedometer = Checkpointing(run, retention), Speedometer(run)
+        # Step 0 is validated too, and a stop may have cut a later step's validation short.
+        validated = _validate(run, retention.unscored(sets_due(run)), retention, speedometer)
+        if checkpointing.is_unsaved_best():
+            _save(run, checkpointing)
+
+        stop = None
+        while run.step < run.steps:
+            run.watchdog.progress(run.step + 1, "waiting for data")
+            _fetch(run, batches)
+            run.watchdog.progress(run.step + 1, "waiting for the other ranks")
+            if stop := _vote(run):
+                break
+
+            run.watchdog.progress(run.step + 1, "computing")
+            run.result = run.stepper.step(run.batches, run.step + 1)
+            run.step = run.status["step"] = run.step + 1
+            speedometer.count_step()
+
+            run.watchdog.progress(run.step, "logging, validating or saving")
+            for callback in run.callbacks:
+                callback.on_step(run)
+            if run.is_logging:
+                _log(run, speedometer)
+            validated = _validate(run, sets_due(run), retention, speedometer)
+            if checkpointing.is_due():
+                _save(run, checkpointing)
+
+        if checkpointing.is_unsaved:
+            _save(run, checkpointing)
+        checkpointing.finish()
+        for callback in run.callbacks:
+            callback.on_end(run)
+        if not stop and (unwritten := run.figures.take()):
+            log.warning(f"run.log: {', '.join(unwritten)} came after the last record, and reached no logger")
+        late = _vote(run)
+    # A problem found at the very end still counts. A signal does so only if it left work undone.
+    if late and (stop or late.status != RUN_AGAIN or not validated):
+        return late
+    return stop or Outcome(DONE, ", but ".join([f"finished at step {run.steps}", *run.caveats]))
+
+
+def _fetch(run: Run, batches: Iterator[Batch]) -> None:
+    config = run.config
+    assert config.global_batch_size and isinstance(config.batch_size, int)
+    run.batches, started = [], time.perf_counter()  # the last step's go first, or both would be held at once
+    try:
+        run.batches = list(itertools.islice(batches, config.global_batch_size // (run.ranks.size * config.batch_size)))
+    except StorageError as error:
+        run.request_stop(RUN_AGAIN, str(error))
+    except InputError as error:
+        run.request_stop(WRONG_INPUT, str(error))
+    run.seconds_waited += time.perf_counter() - started
+
+
+def _vote(run: Run) -> Outcome | None:
+    """Agree on stopping and saving. It runs between the hosts, so the devices keep working through their queues."""
+    stops, saves = run.ranks.sum([run.stop_request is not None, run.save_request])
+    run.save_agreed = saves > 0
+    if not stops:
+        return None
+    return max((request for request in run.ranks.gather(run.stop_request) if request), key=gravity)
+
+
+def _log(run: Run, speedometer: Speedometer) -> None:
+    record = speedometer.record()
+    run.status |= {name: record[name] for name in ("loss", "samples_per_s_total", "seconds_left")}
+    for callback in run.callbacks:
+        own = record | run.figures.beside(record)  # a copy, so that no callback can spoil the loggers' record
+        given = set(own)
+        callback.on_log(run, own)
+        run.log(**{name: own[name] for name in own if name not in given and isinstance(own[name], Real)})
+    run.figures.take()
+
+
+def _validate(run: Run, sets: Sequence[ValidationSet], retention: Retention, speedometer: Speedometer) -> bool:
+    """Returns False, on all ranks, if a stop cut it short."""
+    for held_out in sets:
+        with speedometer.paused(), run.figures.set_aside():
+            if (report := score(run, held_out)) is None:
+                return False
+            measured = set(report.metrics)
+            for callback in run.callbacks:
+                callback.on_validation(run, held_out.name, report)
+                report.metrics |= run.figures.beside(measured)
+            retention.add_score(held_out, report)
+    return True
+
+
+def _save(run: Run, checkpointing: Checkpointing) -> None:
+    for callback in run.callbacks:
+        callback.on_checkpoint(run)
+    checkpointing.save()

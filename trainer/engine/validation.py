@@ -1,0 +1,65 @@
+"""Scoring the validation sets: at step 0, at intervals, and at the end."""
+
+import itertools
+from collections.abc import Iterator
+
+from dali_pipe.batch import Batch
+from dali_pipe.errors import InputError, StorageError
+from trainer.data.validation import ValidationSet
+from trainer.engine.run import Run
+from trainer.evaluation.report import Evaluation, Report
+from trainer.runtime.outcome import DONE, RUN_AGAIN, WRONG_INPUT
+
+
+class _Interrupted(Exception):
+    pass
+
+
+def sets_due(run: Run) -> list[ValidationSet]:
+    return run.validation_sets if run.step % run.config.val_every == 0 or run.step == run.steps else []
+
+
+def score(run: Run, held_out: ValidationSet) -> Report | None:
+    """None, on all ranks, if a stop cut it short."""
+    config = run.config
+    assert isinstance(config.batch_size, int)
+    evaluation = Evaluation(
+        held_out.dataset,
+        run.data.spec,
+        run.data.tokenizer,
+        config,
+        run.ranks,
+        run.stepper.precision,
+        config.batch_size,
+        config.template,
+        threads=config.decode_threads,
+        watch=lambda batches: _until_stopped(run, batches),
+        beat=lambda: run.watchdog.progress(run.step, f"validating on {held_out.name}"),
+    )
+    try:
+        _leave_if_any_rank_stops(run)
+        with run.stepper.evaluated_task() as task:
+            return task.evaluate(evaluation)
+    except _Interrupted:
+        return None
+
+
+def _is_stopping(run: Run) -> bool:
+    """A scheduler allows only seconds between its signal and its kill. A run that ends early with success has time."""
+    return run.stop_request is not None and run.stop_request.status != DONE
+
+
+def _leave_if_any_rank_stops(run: Run) -> None:
+    if run.ranks.sum([_is_stopping(run)])[0]:
+        raise _Interrupted
+
+
+def _until_stopped(run: Run, batches: Iterator[Batch]) -> Iterator[Batch]:
+    """A set that can no longer be read stops the run as the training data would: with its steps saved."""
+    try:
+        yield from itertools.takewhile(lambda _: not _is_stopping(run), batches)
+    except (StorageError, InputError) as error:
+        if not _is_stopping(run):
+            run.stop_request = None  # an early end with success would outrank this, and score half a set
+        run.request_stop(RUN_AGAIN if isinstance(error, StorageError) else WRONG_INPUT, str(error))
+    _leave_if_any_rank_stops(run)

@@ -1,0 +1,1 @@
+"""Building a job and running it."""

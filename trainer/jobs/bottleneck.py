@@ -1,0 +1,94 @@
+"""Finding out what limits a job, by timing each of its stages alone."""
+
+import contextlib
+import dataclasses
+import itertools
+import logging
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from dali_pipe.feed import Feed
+from trainer.engine.run import Run
+from trainer.jobs.assembly import assemble
+from trainer.runtime.ranks import Ranks, join_ranks
+from trainer.settings.config import TrainConfig
+
+_ADVICE = {
+    "storage": "Pack loose files into shards (`daliclip pack`), downsize them, or move them closer to the nodes.",
+    "decoding": "Downsize the images (`daliclip pack --shorter-side`), or give each rank more cores.",
+    "the model": "The data keeps up. Try a larger --batch-size, --precision bf16, --compile or --patch-dropout.",
+    "communication": "Use a larger batch on each rank or --bf16-gradients, and time the network with `doctor`.",
+}
+
+
+def _seconds_each(work: Callable[[], Any], ranks: Ranks, seconds: float, warm_up: int) -> float:
+    """The slowest rank's time for one call, with all ranks working at once as they would in the job."""
+
+    def repeat(times: int) -> float:
+        started = time.perf_counter()
+        for _ in range(times):
+            work()
+        if ranks.device.type == "cuda":
+            torch.cuda.synchronize()
+        return max(ranks.gather(time.perf_counter() - started)) / times
+
+    repeat(warm_up)
+    calls, spent, times = 0, 0.0, 1
+    while spent < seconds:
+        spent, calls, times = spent + repeat(times) * times, calls + times, times + (times + 1) // 2
+    return spent / calls
+
+
+def _step_seconds(run: Run, ranks: Ranks, seconds: float, micro_batches: int) -> float:
+    with contextlib.closing(run.stepper.task.batches(run.data, 0)) as source:
+        batches = itertools.cycle([list(itertools.islice(source, micro_batches)) for _ in range(3)])
+    return _seconds_each(lambda: run.stepper.step(next(batches), 1), ranks, seconds, warm_up=3)
+
+
+def find_bottleneck(config: TrainConfig, seconds: float) -> str | None:
+    """A report, on rank 0. Nothing is written to the run folder."""
+    ranks = join_ranks(config.device)
+    with tempfile.TemporaryDirectory() as nowhere:
+        run = assemble(dataclasses.replace(config, output=nowhere), ranks)
+        config = run.config
+        assert config.global_batch_size and isinstance(config.batch_size, int)
+        samples, share = config.global_batch_size, config.global_batch_size // ranks.size
+        micro_batches = share // config.batch_size
+        stages = {}
+        if run.data.dataset:
+            loader = run.data.loader(0, needs_captions=run.stepper.task.needs_captions)
+            stream: Any
+            for name, stream in (("storage", Feed(loader.plan).batches(0)), ("decoding", iter(loader))):
+                # The warm-up drains what was prefetched. The loader then decodes what storage has just cached.
+                stages[name] = micro_batches * _seconds_each(
+                    stream.__next__, ranks, seconds, 2 * config.prefetch + micro_batches
+                )
+                stream.close()
+        stages["the model"] = together = _step_seconds(run, ranks, seconds, micro_batches)
+        if ranks.size > 1:
+            del run
+            alone = dataclasses.replace(config, global_batch_size=share, resume_from=None, skip_batches=0)
+            logging.disable(logging.WARNING)  # it would call the flags for several ranks idle
+            try:
+                solo = assemble(alone, Ranks(device=ranks.device, cores=ranks.cores))
+            finally:
+                logging.disable(logging.NOTSET)
+            stages["the model"] = _step_seconds(solo, ranks, seconds, micro_batches)
+            stages["communication"] = max(together - stages["the model"], 0.0)
+    return _report(stages, samples) if ranks.is_first else None
+
+
+def _report(stages: dict[str, float], samples: int) -> str:
+    # Decoding was timed with reading under it, so it is to blame only where it is clearly the slower.
+    blame = stages | ({"decoding": 0.0} if stages.get("decoding", 0) < 1.3 * stages.get("storage", 0) else {})
+    worst = max(blame, key=blame.__getitem__)
+    lines = [f"{'stage, alone':<16}{'ms a step':>12}{'samples/s':>14}"]
+    lines += [
+        f"{name:<16}{1000 * time:>12,.1f}{f'{samples / time:,.0f}' if time else '-':>14}"
+        for name, time in stages.items()
+    ]
+    return "\n".join([*lines, f"This job is bound by {worst}. {_ADVICE[worst]}"])

@@ -1,0 +1,150 @@
+"""Warnings about a run that works, but not as its settings suggest."""
+
+import collections
+from collections.abc import Iterator
+
+from torch import nn
+
+from dali_pipe.dataset import Dataset
+from trainer.data.training import open_dataset
+from trainer.engine.run import Run
+from trainer.jobs.resume import unknown_allowance
+from trainer.models.image_size import smaller_than_patch
+from trainer.models.spec import ModelSpec
+from trainer.models.sync_norm import SyncedNorm
+from trainer.optim.schedules import Schedule
+from trainer.runtime.ranks import Ranks
+from trainer.settings.conditions import Situation
+from trainer.settings.config import TrainConfig
+from trainer.settings.setting import flag, idle_settings
+from trainer.settings.validation_names import named_sources
+from trainer.tasks.task import Task
+
+_SAMPLES_SEARCHED_FOR_GROUPS = 100_000
+
+
+def cautions(asked: TrainConfig, run: Run) -> list[str]:
+    """`asked` holds the user's settings, before any was settled. Needs no other rank."""
+    spec = run.stepper.task.encoder.spec
+    return [
+        *idle_settings(asked, situation_of(run)),
+        *_about_schedule(run.config, run.stepper.schedule),
+        *_about_batches(asked, run),
+        *(() if run.step else _about_random_weights(run.config, spec)),
+        *filter(None, [smaller_than_patch(spec), unknown_allowance(asked)]),
+    ]
+
+
+def situation_of(run: Run) -> Situation:
+    config, data, stepper = run.config, run.data, run.stepper
+    task = stepper.task
+    decayed = [
+        name
+        for name in stepper.trained
+        if config.decay_all or (stepper.weights[name].ndim > 1 and not task.is_undecayed(name))
+    ]
+    alone = Ranks(device=run.ranks.device, cores=run.ranks.cores)
+    return Situation(
+        config,
+        on_gpu=run.ranks.device.type == "cuda",
+        precision=stepper.precision.name,
+        ranks=run.ranks.size,
+        modality=data.spec.modality,
+        samples=task.facts.get("epoch_size", data.size),
+        sources=len(data.dataset.sources) if data.dataset else 0,
+        has_checkpoint=run.step > 0 or config.resume_from is not None,
+        schedule_start=stepper.schedule.start,
+        synced_batch_norms=sum(isinstance(norm, SyncedNorm) for norm in _training_batch_norms(task)),
+        roles={
+            setting: {tuple(task.roles(name)) for name in names}
+            for setting, names in (("lr", stepper.trained), ("weight_decay", decayed))
+        },
+        has_groups=lambda: data.dataset is not None and _may_have_groups(data.dataset),
+        has_validation_labels=lambda: any(
+            open_dataset(source, data.tokenizer, data.spec, config, alone, borrowed=True).labels()
+            for source in named_sources(config.val_data).values()
+        ),
+    )
+
+
+def _may_have_groups(dataset: Dataset) -> bool:
+    searched = min(len(dataset), _SAMPLES_SEARCHED_FOR_GROUPS)
+    entries = [(part, entry) for part, stretch in dataset.entries(0, searched) for entry in stretch]
+    if searched < len(dataset) and any(entry.pair_id or entry.media_id for _, entry in entries):
+        return True  # their partners may come later
+    sizes = collections.Counter(dataset.identities(number, *found)[1] for number, found in enumerate(entries))
+    return len(sizes) < searched
+
+
+def _training_batch_norms(task: Task) -> list[nn.Module]:
+    return [
+        module for module in task.modules() if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.training
+    ]
+
+
+def micro_batch_effects(task: Task) -> str:
+    """What sees only one micro-batch at a time, and so makes --batch-size shape the result. Empty if nothing does."""
+    effects = {
+        "the perturbation loss": task.config.task == "perturbation",
+        "mixup": task.config.mixup,
+        "batch norm": _training_batch_norms(task),
+    }
+    return " and ".join(name for name, applies in effects.items() if applies)
+
+
+def _about_schedule(config: TrainConfig, schedule: Schedule) -> Iterator[str]:
+    length = schedule.stop - schedule.start
+    for name in ("warmup", "cooldown"):
+        if 0 < length < (steps := getattr(config, name)):
+            yield f"{flag(name)} {steps:g} is longer than the schedule's {length:,} steps, so --lr is never reached"
+    warmup, cooldown = schedule.in_steps(config.warmup), schedule.in_steps(config.cooldown)
+    if 0 < cooldown < 1:
+        yield f"--cooldown has no effect: {config.cooldown:g} of {length:,} steps is less than one"
+    elif max(warmup, cooldown) <= length < int(warmup) + int(cooldown):
+        yield f"--warmup and --cooldown overlap in the schedule's {length:,} steps, so the cool-down is cut short"
+    if config.cycle_momentum and config.betas[0] != TrainConfig.betas[0]:
+        yield "the first of --betas has no effect: --cycle-momentum sets it"
+
+
+def _about_batches(asked: TrainConfig, run: Run) -> Iterator[str]:
+    config, task = run.config, run.stepper.task
+    assert config.global_batch_size and isinstance(config.batch_size, int)
+    share = config.global_batch_size // run.ranks.size
+    if isinstance(asked.batch_size, int) and asked.batch_size > share:
+        yield f"--batch-size {asked.batch_size} is cut to {share}, which is all that a rank has of the global batch"
+    if task.couples_samples and 0 < run.data.size < config.global_batch_size:
+        yield (
+            f"a batch of {config.global_batch_size} is larger than the data, so samples will be contrasted with their "
+            f"own copies. Keep it at {run.data.size} or less."
+        )
+    if task.couples_samples and config.global_batch_size == 1:
+        yield "a batch of 1 has nothing to contrast a sample with. Raise --batch-size or --global-batch-size."
+    if config.task == "perturbation" and config.batch_size == 1:
+        yield "a batch of 1 has nothing to contrast a sample with, so the loss is always 0. Raise --batch-size."
+    if share > config.batch_size and (effects := micro_batch_effects(task)):
+        yield (
+            f"{effects} will see one micro-batch of {config.batch_size} at a time, so --batch-size shapes the result: "
+            f"accumulating to {share} does not equal a batch of {share}"
+        )
+    synced = [isinstance(norm, SyncedNorm) for norm in _training_batch_norms(task)]
+    if any(synced) and not all(synced):
+        yield f"--sync-batch-norm reaches only {sum(synced)} of this model's {len(synced)} batch norm layers"
+
+
+def _about_random_weights(config: TrainConfig, spec: ModelSpec) -> Iterator[str]:
+    if spec.base:
+        return
+    # open_clip lets a configuration ask for one tower's own pretrained weights.
+    is_pretrained = {
+        "media": spec.config.get("vision_cfg", {}).get("timm_model_pretrained"),
+        "text": spec.config.get("text_cfg", {}).get("hf_model_name"),
+    }
+    advice = "Give --pretrained, or a run folder as --model."
+    if config.task != "contrastive":
+        if not is_pretrained["media"]:
+            yield f"--task {config.task} starts from an encoder with random weights. {advice}"
+        return
+    for tower in ("media", "text"):
+        is_frozen = tower in config.freeze or getattr(config, f"freeze_{tower}_blocks")
+        if is_frozen and not config.freeze_after_epochs and not is_pretrained[tower]:
+            yield f"what is frozen of the {tower} tower keeps its random weights. {advice}"

@@ -1,0 +1,104 @@
+"""Trial passes on made-up samples before training: what gets a gradient, what it costs, and how much fits."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dali_pipe.batch import Batch
+from dali_pipe.errors import InputError
+from dali_pipe.memory import device_bytes
+from dali_pipe.tokens import TokenCodec, Tokenizer
+from trainer.data.synthetic import synthetic_batch, synthetic_media
+from trainer.data.training import TrainData
+from trainer.runtime.precision import Precision
+from trainer.tasks.task import Task
+
+log = logging.getLogger("daliclip")
+_LARGEST_BATCH = {"cpu": 256, "cuda": 4096}
+_USABLE_MEMORY = 0.75
+
+
+def _trial_batch(task: Task, tokenizer: Tokenizer, size: int) -> Batch:
+    codec, device = TokenCodec(tokenizer), task.ranks.device
+    media = synthetic_media(task.encoder.spec, size, device)
+    return synthetic_batch(media, codec, np.arange(size), np.full(size, codec.context_length), device)
+
+
+@contextlib.contextmanager
+def _leaving_no_trace(task: Task) -> Iterator[None]:
+    buffers = [(buffer, buffer.clone()) for buffer in task.buffers()]
+    yield
+    task.zero_grad()
+    for buffer, before in buffers:
+        buffer.copy_(before)
+
+
+def rehearse(task: Task, tokenizer: Tokenizer, precision: Precision) -> float | None:
+    """Freeze what the task never uses, which DDP would wait for forever. Returns the arithmetic for one sample."""
+    weights = {name: tensor for name, tensor in task.weights().items() if tensor.requires_grad}
+    if not weights:
+        raise InputError("every parameter is frozen, so there is nothing to train")
+    batch = _trial_batch(task, tokenizer, 2)
+    if task.flops(batch) is not None:  # a model that can count its own work is ours, and uses all its parameters
+        return None
+    from torch.utils.flop_counter import FlopCounterMode
+
+    with _leaving_no_trace(task), FlopCounterMode(display=False) as counter:
+        with precision.autocast():
+            outputs = [output.sum() for output in task(batch) if output.requires_grad]
+        torch.autograd.backward(outputs)
+        unused = [name for name, tensor in weights.items() if tensor.grad is None]
+    if adapters := [name for name in unused if task.encoder.is_new(name)]:
+        raise InputError(f"{adapters[0]} and {len(adapters) - 1} more get no gradient. Choose other --lora-targets.")
+    if unused:
+        log.info(f"{len(unused)} tensors take no part in this task and stay as they are, such as {unused[0]}")
+    for name in unused:
+        weights[name].requires_grad_(False)
+    return counter.get_total_flops() / len(batch)
+
+
+def _activation_bytes(task: Task, tokenizer: Tokenizer, precision: Precision, size: int) -> int:
+    kept: dict[int, int] = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    with _leaving_no_trace(task), precision.autocast(), torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
+        task(_trial_batch(task, tokenizer, size))
+    return sum(kept.values())
+
+
+def _data_bytes(data: TrainData, size: int) -> int:
+    """What the loader holds on the device at this batch size, and the step's own batches."""
+    config, transform = data.config, data.transform()
+    held = max(size, (config.global_batch_size or 0) // data.ranks.size)
+    prefetch, threads = max(config.prefetch, held // size), config.decode_threads or data.ranks.cores
+    return held * transform.sample_bytes(False) + device_bytes(transform, size, prefetch, False, threads)
+
+
+def largest_batch(task: Task, data: TrainData, precision: Precision) -> int:
+    """The greatest power of two that fits beside the loader, with captions at full length, on every rank."""
+    device = task.ranks.device
+    small, large = (_activation_bytes(task, data.tokenizer, precision, size) for size in (2, 4))
+    per_sample = (large - small) / 2
+    if task.config.activation_checkpointing:  # the one block that is being recomputed holds about 20 of its inputs
+        per_sample *= 1 + 20 / max(1, len(task.encoder.blocks("media")))
+    # Gradients, two moments and perhaps an average are still to come.
+    state = (3 + bool(task.config.ema_decay)) * sum(p.nbytes for p in task.parameters() if p.requires_grad)
+    room = _USABLE_MEMORY * _free_bytes(device) - small - state / (task.ranks.size if task.config.fsdp else 1)
+    size = _LARGEST_BATCH[device.type]
+    while size > 1 and size * per_sample + _data_bytes(data, size) > room:
+        size //= 2
+    return min(task.ranks.gather(size))
+
+
+def _free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // int(os.environ.get("LOCAL_WORLD_SIZE", 1))

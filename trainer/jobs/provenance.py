@@ -1,0 +1,47 @@
+"""Recording what a run was made with."""
+
+import contextlib
+import importlib.metadata
+import platform
+import sys
+import time
+from pathlib import Path
+
+import torch
+import yaml
+
+from trainer.engine.run import Run
+from trainer.jobs.resume import settings_of
+from trainer.store.run_folder import RESOLVED, STARTS, json_line
+
+_PACKAGES = (
+    "daliclip torch nvidia-dali-cuda120 nvidia-dali-cuda130 open_clip_torch numpy pillow triton transformers peft"
+)
+
+
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for package in _PACKAGES.split():
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found[package] = importlib.metadata.version(package)
+    return found
+
+
+def record_provenance(run: Run) -> None:
+    """The settled configuration, which `daliclip train` takes back, and a line for each start."""
+    (run.folder / RESOLVED).write_text(
+        yaml.safe_dump(settings_of(run.config), sort_keys=True, allow_unicode=True), "utf-8"
+    )
+    device = run.ranks.device
+    start = {
+        "time": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
+        "step": run.step,
+        "command": sys.argv,
+        "code": str(Path(__file__).parents[2]),
+        "host": platform.node(),
+        "ranks": run.ranks.size,
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine(),
+        "versions": versions(),
+    }
+    with open(run.folder / STARTS, "a", encoding="utf-8") as file:
+        file.write(json_line(start))

@@ -1,0 +1,190 @@
+"""Whether a command may carry on from a checkpoint."""
+
+import dataclasses
+import difflib
+import json
+import logging
+import math
+import os
+from typing import Any
+
+from dali_pipe import order
+from dali_pipe.errors import InputError
+from trainer.settings.config import TrainConfig
+from trainer.settings.setting import flag, typed_value
+from trainer.store.checkpoint import Checkpoint
+from trainer.store.run_folder import read_lines
+from trainer.tasks.classes import read_classes
+
+log = logging.getLogger("daliclip")
+_KEEP_ONLY_WEIGHTS = "To keep only its weights, give it as --model with a new --output."
+_SCHEDULE = {
+    "steps",
+    "schedule",
+    "lr",
+    "media_lr",
+    "text_lr",
+    "new_lr",
+    "warmup",
+    "cooldown",
+    "restart_every",
+    "cycle_momentum",
+}
+# These decide which tensors a checkpoint has, or what its data position means.
+_FIXED = {
+    "task",
+    "classes",
+    "head",
+    "head_activation",
+    "audio_fill",
+    "image_size",
+    "context_length",
+    "optimizer",
+    "global_batch_size",
+    "lora_rank",
+    "lora_alpha",
+    "lora_dropout",
+    "lora_targets",
+}
+# The first release took any text from Python for a choice. It then trained with these, or else with the default.
+_UNKNOWN_CHOICE_MEANT = {"schedule": "linear", "optimizer": "adam", "precision": "fp32"}
+
+
+def settings_of(config: TrainConfig) -> dict[str, Any]:
+    return json.loads(json.dumps(dataclasses.asdict(config)))
+
+
+def config_of(checkpoint: Checkpoint) -> TrainConfig:
+    """The settings that a checkpoint was really trained with; those that are newer than it take their defaults."""
+    saved = checkpoint.state["config"]
+    config = object.__new__(TrainConfig)  # unchecked, because a run must open even if it could not be started today
+    for field in dataclasses.fields(TrainConfig):
+        try:
+            value = typed_value(field, saved.get(field.name, field.default))
+        except InputError:
+            value = _UNKNOWN_CHOICE_MEANT.get(field.name, field.default)
+            if field.name == "freeze":
+                value = tuple(tower for tower in ("media", "text") if tower in saved["freeze"])
+        object.__setattr__(config, field.name, value)
+    return config
+
+
+def allowed_changes(config: TrainConfig) -> set[str]:
+    allowed = {name.lstrip("-").replace("-", "_") for name in config.allow_change}
+    return allowed | ({"steps"} if "epochs" in allowed else set())
+
+
+def unknown_allowance(config: TrainConfig) -> str | None:
+    """A complaint, if --allow-change names what is no setting."""
+    names = [field.name for field in dataclasses.fields(config)]
+    if not (unknown := sorted(allowed_changes(config) - set(names))):
+        return None
+    close = difflib.get_close_matches(unknown[0], names, 1)
+    return f"--allow-change {unknown[0]}: no such setting." + (f" Did you mean {close[0]}?" if close else "")
+
+
+def _changes(config: TrainConfig, before: TrainConfig) -> dict[str, str]:
+    now, then = settings_of(config), settings_of(before)
+    names = [field.name for field in dataclasses.fields(before) if not field.metadata["free"]]
+    return {name: f"{flag(name)} was {then[name]} and is now {now[name]}" for name in names if now[name] != then[name]}
+
+
+def check_same_kind(config: TrainConfig, checkpoint: Checkpoint) -> None:
+    """Refuse what no flag can allow. It comes first, since the checkpoint would not fit a model built otherwise."""
+    if checkpoint.state["order_version"] != order.VERSION:
+        raise InputError(
+            f"{checkpoint.folder}: uses sample order {checkpoint.state['order_version']}. Upgrade daliclip."
+        )
+    if complaint := unknown_allowance(config):
+        raise InputError(complaint)
+    before = config_of(checkpoint)
+    fixed = _FIXED - (set() if config.global_batch_size else {"global_batch_size"})
+    if _thaws_layers_without_adapters(config, before):
+        fixed |= {"freeze", "freeze_media_blocks", "freeze_text_blocks", "freeze_after_epochs"}
+    if refused := [text for name, text in _changes(config, before).items() if name in fixed]:
+        raise InputError(
+            f"{checkpoint.folder} cannot be resumed with other settings of this kind: {'; '.join(refused)}. "
+            + _KEEP_ONLY_WEIGHTS
+        )
+
+
+def _thaws_layers_without_adapters(config: TrainConfig, before: TrainConfig) -> bool:
+    """LoRA gave adapters only to the layers that trained at the start."""
+
+    def frozen_blocks(settings: TrainConfig, tower: str) -> float:
+        if settings.freeze_after_epochs:
+            return 0
+        return math.inf if tower in settings.freeze else getattr(settings, f"freeze_{tower}_blocks")
+
+    return bool(before.lora_rank) and any(
+        frozen_blocks(config, tower) < frozen_blocks(before, tower) for tower in ("media", "text")
+    )
+
+
+def refuse_changes(checkpoint: Checkpoint, changes: dict[str, str]) -> None:
+    """`changes` has a sentence for each setting that differs without leave."""
+    if changes:
+        raise InputError(
+            f"{checkpoint.folder} was trained differently: {'; '.join(changes.values())}. Restore that, choose another "
+            f"--output, or accept it with: --allow-change {' '.join(changes)}"
+        )
+
+
+def check_resumable(
+    config: TrainConfig, fingerprint: str, checkpoint: Checkpoint, is_fork: bool, regrouping: str | None = None
+) -> int:
+    """Refuse changes that were not allowed. Returns the step after which the schedule begins."""
+    before = config_of(checkpoint)
+    assert config.steps and before.steps
+    changes = _changes(config, before) | ({"batch_size": regrouping} if regrouping else {})
+    if fingerprint != checkpoint.state["data_fingerprint"]:
+        changes["train_data"] = "the training data has other samples or captions, so the order of samples would change"
+    # A --new-schedule that the checkpoint already has is part of the command that resumes it.
+    new_schedule = config.new_schedule and bool(_SCHEDULE & set(changes) or (is_fork and not before.new_schedule))
+    if config.steps < checkpoint.step:
+        raise InputError(f"{checkpoint.folder} is already past step {config.steps}")
+    if checkpoint.step == before.steps < config.steps and not new_schedule:
+        raise InputError(
+            f"{checkpoint.folder} finished its schedule at step {checkpoint.step}. To go on until step {config.steps}, "
+            "add --new-schedule: --schedule, --lr and --warmup then apply afresh to the added steps."
+        )
+    # A fork exists to try something else, and it leaves the original run as it is.
+    allowed = allowed_changes(config) | (_SCHEDULE if new_schedule or is_fork else set())
+    refuse_changes(checkpoint, {name: text for name, text in changes.items() if name not in allowed})
+    if regrouping:
+        log.warning(regrouping)
+    return checkpoint.step if new_schedule else checkpoint.state["schedule_start"]
+
+
+def describe_regrouping(config: TrainConfig, ranks: int, checkpoint: Checkpoint, effects: str) -> str | None:
+    """A sentence, if `effects`, which see one micro-batch at a time, would now see another number of samples."""
+    before = config_of(checkpoint)
+    if effects and config.batch_size != before.batch_size:
+        return (
+            f"a rank took {before.batch_size} samples at a time and now takes {config.batch_size} (by --batch-size and "
+            f"the number of ranks), which changes {effects}"
+        )
+    if "batch norm" in effects and config.sync_batch_norm and before.sync_batch_norm:
+        starts = read_lines(checkpoint.folder.parent.parent / "starts.jsonl")
+        earlier = [start["ranks"] for start in starts if start["step"] < checkpoint.step]
+        if earlier and earlier[-1] != ranks:
+            return f"--sync-batch-norm spanned {earlier[-1]} rank(s) and now spans {ranks}, which changes batch norm"
+    return None
+
+
+def check_classes(config: TrainConfig, labels: list[str], checkpoint: Checkpoint) -> None:
+    """A probe's head has a row for each class that it began with, and cannot learn another."""
+    classes = checkpoint.state["facts"]["classes"]
+    if config.classes and os.path.isfile(config.classes) and read_classes(config.classes) != classes:
+        raise InputError(
+            f"--classes {config.classes}: no longer lists the classes of {checkpoint.folder}. {_KEEP_ONLY_WEIGHTS}"
+        )
+    unknown = sorted(set(labels) - set(classes))
+    if not set(labels) & set(classes) or (unknown and not config.classes):
+        found = f"{len(unknown)} other label(s), such as {unknown[0]!r}" if unknown else "no labels"
+        raise InputError(
+            f"{checkpoint.folder} is a probe of the classes {classes[:5]}, and cannot take others. The data has "
+            f"{found}. {_KEEP_ONLY_WEIGHTS}"
+        )
+    if unknown:
+        log.warning(f"{len(unknown)} label(s) are not in {config.classes} and are ignored, such as {unknown[0]!r}")

@@ -1,0 +1,106 @@
+"""Training from start to end: take the run folder, assemble the run, and loop."""
+
+import dataclasses
+import gc
+import logging
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from dali_pipe.errors import InputError
+from trainer.callbacks import standard_callbacks
+from trainer.engine.loop import run_loop
+from trainer.engine.run import Callback, Run
+from trainer.jobs.assembly import assemble
+from trainer.jobs.provenance import record_provenance
+from trainer.runtime.garbage import making_lasting_objects
+from trainer.runtime.logs import logging_to, outliving_the_console
+from trainer.runtime.outcome import DONE, RUN_AGAIN, WRONG_INPUT, Outcome
+from trainer.runtime.place import is_supervised, noting_the_start, read_place
+from trainer.runtime.ranks import Ranks, join_ranks
+from trainer.runtime.seats import describe_seats
+from trainer.runtime.watchdog import Watchdog
+from trainer.settings.config import TrainConfig
+from trainer.store import run_folder
+
+log = logging.getLogger("daliclip")
+
+
+def train(config: TrainConfig, callbacks: Sequence[Callback] = ()) -> Outcome:
+    """Train, or resume, in this process. Under torchrun every rank calls this. Raises `InputError`."""
+    with noting_the_start(), outliving_the_console(), logging_to(None, read_place().rank):
+        ranks = join_ranks(config.device, config.hang_timeout)
+        if (config.nproc or 1) > ranks.size:
+            raise InputError(
+                "nproc has no effect from Python: start this script with torchrun, or use `daliclip train`"
+            )
+        if config.max_restarts and not is_supervised():
+            log.warning("max_restarts has no effect from Python: give it to torchrun, or use `daliclip train`")
+        watchdog = Watchdog(Path(config.output), ranks.rank, ranks.size, config.hang_timeout, ranks.store, ranks.device)
+        with watchdog:
+            return _train_in_folder(config, callbacks, ranks, watchdog)
+
+
+def _train_in_folder(config: TrainConfig, callbacks: Sequence[Callback], ranks: Ranks, watchdog: Watchdog) -> Outcome:
+    folder = Path(config.output)
+    held: list[run_folder.RunLock] = []
+    ranks.on_first(lambda: held.append(run_folder.RunLock(folder)))
+    ending: tuple[str, str] | None = "failed", ""
+    first_step = None
+
+    def is_still_finished() -> bool:
+        finished_at = held[0].finished_at if held else None
+        return finished_at is not None and (first_step is None or finished_at == first_step == run.step)
+
+    try:
+        with logging_to(folder / run_folder.LOG, ranks.rank):
+            with making_lasting_objects():
+                run = assemble(config, ranks)
+                run.callbacks = standard_callbacks(run, callbacks)
+            run.watchdog, first_step = watchdog, run.step
+            # On GPUs the console has had this since before the ranks connected.
+            log.info(describe_seats(ranks.seats), extra={"file_only": ranks.size == 1 or ranks.device.type == "cuda"})
+            if held:
+                run.status = held[0].status
+                _prepare_folder(run)
+            outcome = run_loop(run)
+            run.status["deliberate"] = outcome.deliberate
+            if outcome.status == RUN_AGAIN:
+                message = f"{outcome.message}; stopped at step {run.step}. The same command resumes."
+                outcome = dataclasses.replace(outcome, message=message)
+            log.info(outcome.message, extra={"file_only": outcome.status not in (DONE, RUN_AGAIN)})
+            ending = {DONE: "finished", RUN_AGAIN: "stopped"}.get(outcome.status, "failed"), outcome.message
+            if outcome.status == WRONG_INPUT and is_still_finished():
+                ending = None
+            return outcome
+    except BaseException as error:
+        is_refused = first_step is None and isinstance(error, InputError)
+        ending = None if is_refused or is_still_finished() else ("failed", str(error))
+        raise
+    finally:
+        gc.unfreeze()
+        for lock in held:
+            if ending:
+                lock.release(*ending)
+            else:
+                lock.withdraw()
+
+
+def _prepare_folder(run: Run) -> None:
+    """Take back whatever was written after the checkpoint that the run starts from."""
+    # Without a checkpoint of its own, the run may start from other weights than those that were scored at this step.
+    is_resumed = run.step in run_folder.checkpoint_folders(run.folder)
+    run_folder.forget_after(run.folder / run_folder.VALIDATION, run.step if is_resumed else run.step - 1)
+    for name in (run_folder.METRICS, run_folder.BAD_SAMPLES):
+        run_folder.forget_after(run.folder / name, run.step or -1)
+    for leftover in (run.folder / run_folder.CHECKPOINTS).glob("partial-*"):
+        shutil.rmtree(leftover, ignore_errors=True)
+    shutil.rmtree(run.folder / run_folder.STALLS, ignore_errors=True)
+    run.status |= {
+        "step": run.step,
+        "steps": run.steps,
+        "job": os.environ.get("TORCHELASTIC_RUN_ID"),
+        "slurm_job": os.environ.get("SLURM_JOB_ID"),
+    }
+    record_provenance(run)

@@ -1,0 +1,212 @@
+"""Contrastive losses over the global batch, in tiles.
+
+A rank scores its own rows (media) against all columns (texts), once: the other direction needs only each column's
+log-sum-exp, which the ranks combine. Gradients come from their closed forms, so no tile outlives its turn.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from trainer.runtime.ranks import Ranks
+
+TILE_ELEMENTS = {"cpu": 1 << 22, "cuda": 1 << 25}
+# Renamed within torch 2.11 to 2.14. The forms that take lists make NCCL copy once for each rank.
+_all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+
+class Pairs(NamedTuple):
+    """One rank's rows against all columns. Row i belongs with column `first + i`."""
+
+    rows: Tensor
+    columns: Tensor
+    first: int
+    ids: Tensor | None  # of the columns, where equal ids are positives too
+    scale: Tensor
+    bias: Tensor
+
+    @property
+    def own(self) -> slice:
+        return slice(self.first, self.first + len(self.rows))
+
+    def spans(self) -> Iterator[slice]:
+        """The columns of each tile."""
+        width = max(1, TILE_ELEMENTS[self.rows.device.type] // max(1, len(self.rows)))
+        return (slice(start, start + width) for start in range(0, len(self.columns), width))
+
+
+@dataclass
+class Gradients:
+    """Sums the tiles' gradients, leaving out the factor of the scale."""
+
+    rows: Tensor
+    columns: Tensor
+    bias: Tensor
+
+    @classmethod
+    def zeros(cls, pairs: Pairs) -> "Gradients":
+        return cls(*map(torch.zeros_like, (pairs.rows, pairs.columns, pairs.bias)))
+
+    def add(self, span: slice, by_row: Tensor, by_column: Tensor) -> None:
+        self.rows += by_row
+        self.columns[span] += by_column
+
+
+def _log_sums(rows: Tensor, columns: Tensor, scale: Tensor, so_far: Tensor) -> tuple[Tensor, Tensor]:
+    logits = rows * scale @ columns.T
+    return torch.logaddexp(so_far, logits.logsumexp(1)), logits.logsumexp(0)
+
+
+def _softmax_gradients(
+    rows: Tensor, columns: Tensor, scale: Tensor, by_row: Tensor, by_column: Tensor
+) -> tuple[Tensor, Tensor]:
+    logits = rows * scale @ columns.T
+    by_logit = (logits - by_row[:, None]).exp_().add_(logits.sub_(by_column).exp_())
+    return by_logit @ columns, by_logit.T @ rows
+
+
+def _sigmoid_terms(
+    rows: Tensor, columns: Tensor, scale: Tensor, bias: Tensor, positives: Tensor, with_gradients: bool
+) -> list[Tensor]:
+    """The loss, and then its gradients for rows, columns and bias. A row's positive may lie outside the tile."""
+    signs = torch.where(positives[:, None] == torch.arange(len(columns), device=rows.device), -1.0, 1.0)
+    signed_logits = (rows * scale @ columns.T).add_(bias).mul_(signs)
+    total = F.softplus(signed_logits, threshold=40).sum()
+    if not with_gradients:
+        return [total]
+    by_logit = signed_logits.sigmoid_().mul_(signs)
+    return [total, by_logit @ columns, by_logit.T @ rows, by_logit.sum()]
+
+
+class TileWork(NamedTuple):
+    """The arithmetic on one tile. Compiled tile by tile, it can never hold two tiles at once."""
+
+    log_sums: Callable = _log_sums
+    softmax_gradients: Callable = _softmax_gradients
+    sigmoid_terms: Callable = _sigmoid_terms
+
+
+def _sum_by_id(values: Tensor, ids: Tensor, wanted: Tensor, sorted_ids: Tensor) -> Tensor:
+    """For each wanted id, the sum of the values that have it. Shapes do not depend on the data, so nothing waits."""
+    sums = values.new_zeros(len(sorted_ids), *values.shape[1:])
+    return sums.index_add_(0, torch.searchsorted(sorted_ids, ids), values)[torch.searchsorted(sorted_ids, wanted)]
+
+
+def _softmax_loss(pairs: Pairs, ranks: Ranks, gradients: Gradients | None, work: TileWork) -> Tensor:
+    """Twice this rank's part of the summed loss."""
+    rows, columns = pairs.rows, pairs.columns
+    by_row = rows.new_full((len(rows),), -torch.inf)
+    by_column = rows.new_empty(len(columns))
+    for span in pairs.spans():
+        by_row, by_column[span] = work.log_sums(rows, columns[span], pairs.scale, by_row)
+    if ranks.size > 1:  # two reductions, because gathering would move ranks times as much
+        dist.all_reduce(peak := by_column.clone(), dist.ReduceOp.MAX)
+        dist.all_reduce(total := (by_column - peak).exp())
+        by_column = peak + total.log()
+
+    if gradients:
+        for span in pairs.spans():
+            gradients.add(span, *work.softmax_gradients(rows, columns[span], pairs.scale, by_row, by_column[span]))
+    return by_row.sum() + by_column.sum() / ranks.size - 2 * _positive_logits(pairs, gradients)
+
+
+def _positive_logits(pairs: Pairs, gradients: Gradients | None) -> Tensor:
+    """The sum over rows of their positives' mean logit. It is linear in the features, so it needs no tiles."""
+    rows, ids = pairs.rows, pairs.ids
+    if ids is None:
+        positives = pairs.columns[pairs.own]
+        if gradients:
+            gradients.columns[pairs.own].sub_(rows, alpha=2)
+    else:
+        known, own = ids.sort().values, ids[pairs.own]
+        counts = _sum_by_id(rows.new_ones(len(ids), 1), ids, own, known)
+        positives = _sum_by_id(pairs.columns, ids, own, known) / counts
+        if gradients:
+            gradients.columns.sub_(_sum_by_id(rows / counts, own, ids, known), alpha=2)
+    if gradients:
+        gradients.rows.sub_(positives, alpha=2)
+    return pairs.scale * (rows * positives).sum()
+
+
+def _sigmoid_loss(pairs: Pairs, gradients: Gradients | None, work: TileWork) -> Tensor:
+    rows, total = pairs.rows, pairs.rows.new_zeros(())
+    positives = torch.arange(pairs.own.start, pairs.own.stop, device=rows.device)
+    for span in pairs.spans():
+        part, *parts = work.sigmoid_terms(
+            rows, pairs.columns[span], pairs.scale, pairs.bias, positives - span.start, gradients is not None
+        )
+        total += part
+        if gradients:
+            gradients.add(span, *parts[:2])
+            gradients.bias += parts[2]
+    return total
+
+
+def rank_loss(
+    kind: str, pairs: Pairs, ranks: Ranks, gradients: Gradients | None = None, work: TileWork | None = None
+) -> tuple[Tensor, float]:
+    """A sum, and the factor that makes the ranks' mean of it the global loss."""
+    if kind == "siglip":
+        return _sigmoid_loss(pairs, gradients, work or TileWork()), ranks.size / len(pairs.columns)
+    return _softmax_loss(pairs, ranks, gradients, work or TileWork()), ranks.size / len(pairs.columns) / 2
+
+
+def all_gather(tensor: Tensor, ranks: Ranks) -> Tensor:
+    if ranks.size == 1:
+        return tensor
+    gathered = tensor.new_empty(ranks.size * len(tensor), *tensor.shape[1:])
+    _all_gather_single(gathered, tensor.contiguous())
+    return gathered
+
+
+def _reduce_scatter(tensor: Tensor, ranks: Ranks) -> Tensor:
+    if ranks.size == 1:
+        return tensor
+    own = tensor.new_empty(len(tensor) // ranks.size, *tensor.shape[1:])
+    _reduce_scatter_single(own, tensor)
+    return own
+
+
+class _ContrastiveLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        media: Tensor,
+        text: Tensor,
+        scale: Tensor,
+        bias: Tensor,
+        ids: Tensor | None,
+        kind: str,
+        ranks: Ranks,
+        work: TileWork,
+    ) -> Tensor:
+        media, text, scale, bias = (tensor.detach() for tensor in (media, text, scale, bias))
+        columns = all_gather(text, ranks)
+        ids = None if ids is None else all_gather(ids, ranks)
+        pairs = Pairs(media, columns, ranks.rank * len(media), ids, scale, bias)
+        gradients = Gradients.zeros(pairs)
+        total, factor = rank_loss(kind, pairs, ranks, gradients, work)
+        by_scale = (gradients.rows * media).sum()
+        by_text = _reduce_scatter(gradients.columns, ranks)
+        ctx.save_for_backward(gradients.rows.mul_(scale), by_text.mul_(scale), by_scale, gradients.bias)
+        ctx.factor = factor
+        return total * factor
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        factor = upstream * ctx.factor
+        return *(gradient * factor for gradient in ctx.saved_tensors), None, None, None, None
+
+
+def contrastive_loss(
+    kind: str, media: Tensor, text: Tensor, scale: Tensor, bias: Tensor, pair_ids: Tensor, ranks: Ranks, work: TileWork
+) -> Tensor:
+    """This rank's loss. Averaged over ranks, it and the parameters' gradients are those of the one global loss."""
+    ids = pair_ids if kind == "multi-positive" else None
+    return _ContrastiveLoss.apply(media, text, scale, bias, ids, kind, ranks, work)

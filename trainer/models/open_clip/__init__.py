@@ -1,0 +1,1 @@
+"""Models by their open_clip names."""

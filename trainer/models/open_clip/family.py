@@ -1,0 +1,228 @@
+"""Models by their open_clip names. Plain ones get our towers, and the rest open_clip's own."""
+
+import copy
+import dataclasses
+import difflib
+import json
+import math
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dali_pipe.audio_transform import AudioTransform
+from dali_pipe.errors import InputError
+from dali_pipe.tokens import Tokenizer
+from trainer.models.encoder import Encoder
+from trainer.models.open_clip import files as open_clip_files
+from trainer.models.open_clip.fast_clip import FastClip, is_plain
+from trainer.models.spec import ModelSpec, saved_files
+from trainer.models.weights import read_weights
+from trainer.runtime.extras import missing_extra
+
+CONFIG_FILE = "open_clip_config.json"
+_PREPROCESS = ("mean", "std", "interpolation", "resize_mode", "fill_color")
+_WEIGHT_FILES = ("open_clip_model.safetensors", "open_clip_pytorch_model.*", "*.safetensors", "*.bin", "*.pt", "*.pth")
+_TOKENIZER_KEYS = {"hf_tokenizer_name", "tokenizer_type", "tokenizer_kwargs"}
+_OWN_SIZES = {
+    # A CLAP for two cores: one second of speech-band sound, in open_clip's NaFlex architecture.
+    "CLAP-mini": {
+        "embed_dim": 128,
+        "audio_cfg": {
+            "model_type": "naflexvit",
+            "sample_rate": 8000,
+            "clip_samples": 8000,
+            "window_size": 256,
+            "hop_size": 80,
+            "mel_bins": 40,
+            "fmin": 50,
+            "fmax": 4000,
+            "patch_freq": 40,
+            "patch_time": 4,
+            "naflexvit_cfg": {"embed_dim": 128, "depth": 4, "num_heads": 4, "embed_norm_layer": "layernorm"},
+        },
+        "text_cfg": {"context_length": 16, "width": 64, "heads": 4, "layers": 2},
+    }
+}
+
+
+def resolve(name: str, pretrained: str | None) -> tuple[ModelSpec, str | None]:
+    """The model's description, and the file of its weights if it has any."""
+    is_file = bool(pretrained and os.path.isfile(pretrained))
+    if name.startswith(("local-dir:", "hf-hub:")):
+        if pretrained and not is_file:
+            raise InputError(f"--pretrained {pretrained}: no such file")
+        config, preprocess, weights = _from_folder(name[10:]) if name.startswith("local") else _from_hub(name[7:])
+    else:
+        name = _builtin_name(name)
+        config = copy.deepcopy(_OWN_SIZES[name]) if name in _OWN_SIZES else open_clip_files.builtin_config(name)
+        preprocess, weights = {}, None
+        if pretrained and not is_file:
+            preprocess, weights = _from_tag(name, pretrained)
+            if preprocess.get("quick_gelu"):  # these weights give other embeddings under plain GELU
+                config["quick_gelu"] = True
+    spec = ModelSpec(
+        "open_clip", config, {key: preprocess[key] for key in _PREPROCESS if preprocess.get(key) is not None}
+    )
+    if "genlip" in name or "genlap" in name:
+        raise InputError(f"--model {name}: is generative, and has no pair of towers to contrast")
+    if "audio_cfg" in config:
+        spec.modality, spec.preprocess = (
+            "audio",
+            _audio_preprocess(config["audio_cfg"])
+            | {key: preprocess[key] for key in ("audio_fill",) if key in preprocess},
+        )
+    elif "vision_cfg" not in config or not ({"text_cfg", "multimodal_cfg"} & set(config)):
+        raise InputError(f"--model {name}: has no pair of towers to contrast")
+    else:
+        spec.preprocess["size"] = config["vision_cfg"].get("image_size", 224)
+    if _text_config(spec).get("hf_tokenizer_name"):
+        spec.files = saved_files(_download(name, "its tokenizer", lambda library: library.get_tokenizer(name)))
+    return spec, pretrained if is_file else weights
+
+
+def owner_of(file: Path) -> str | None:
+    """The model whose own file of weights this is, as --model would name it."""
+    is_own = file.name.startswith("open_clip_") or _weights_in(file.parent) == str(file)
+    return f"local-dir:{file.parent}" if is_own and (file.parent / CONFIG_FILE).is_file() else None
+
+
+def full_config(spec: ModelSpec) -> dict[str, Any]:
+    from open_clip.audio.config import CLIPAudioCfg
+    from open_clip.model import CLIPTextCfg, CLIPVisionCfg
+
+    kinds = {"vision_cfg": CLIPVisionCfg, "text_cfg": CLIPTextCfg, "audio_cfg": CLIPAudioCfg}
+    sections = {name: vars(kind()) | spec.config[name] for name, kind in kinds.items() if name in spec.config}
+    return spec.config | sections | {"quick_gelu": bool(spec.config.get("quick_gelu"))}
+
+
+def _builtin_name(given: str) -> str:
+    name, known = given.replace("/", "-"), [*open_clip_files.builtin_names(), *_OWN_SIZES]
+    if name in known:
+        return name
+    if os.path.isfile(given):
+        hint = (
+            "If this file is part of a checkpoint or of a model's folder, give that folder. "
+            "Any other file of weights goes to --pretrained, with its architecture as --model."
+        )
+    elif close := difflib.get_close_matches(name, [*known, "RWKV-CLIP-B-32", "RWKV-CLIP-B-16"], 3, 0.6):
+        hint = f"Did you mean {' or '.join(close)}?"
+    elif given.count("/") == 1:
+        hint = f"If it is on the Hugging Face hub, write transformers:{given}, or hf-hub:{given} for open_clip's."
+    else:
+        hint = "open_clip.list_models() has the names."
+    raise InputError(f"--model {given}: no such model or run folder. {hint}")
+
+
+def _audio_preprocess(audio: dict[str, Any]) -> dict[str, Any]:
+    chosen = {field.name: audio[field.name] for field in dataclasses.fields(AudioTransform) if field.name in audio}
+    # NaFlex models mask what a short clip leaves empty.
+    fill = "pad" if audio.get("model_type") == "naflexvit" else "repeatpad"
+    return chosen | {"fusion": audio.get("enable_fusion", False), "audio_fill": fill}
+
+
+def _text_config(spec: ModelSpec) -> dict[str, Any]:
+    return spec.config.get("text_cfg") or spec.config["multimodal_cfg"]
+
+
+def _from_folder(folder: str) -> tuple[dict[str, Any], dict[str, Any], str | None]:
+    return *_read_config(Path(folder) / CONFIG_FILE), _weights_in(Path(folder))
+
+
+def _weights_in(folder: Path) -> str | None:
+    return next((str(path) for pattern in _WEIGHT_FILES for path in sorted(folder.glob(pattern))), None)
+
+
+def _read_config(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    try:
+        stored = json.loads(path.read_text(encoding="utf-8-sig"))
+        return stored["model_cfg"], stored.get("preprocess_cfg", {})
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from error
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path}: must be JSON with a 'model_cfg' object ({error})") from error
+
+
+def _download(name: str, what: str, fetch: Any) -> Any:
+    import open_clip
+
+    try:
+        return fetch(open_clip)
+    except ImportError as error:  # open_clip takes other tokenizers from Transformers
+        raise missing_extra("transformers", error) from error
+    except Exception as error:  # the hub's client has many exceptions
+        raise InputError(f"{name}: could not get {what}: {str(error).splitlines()[0]}") from error
+
+
+def _from_hub(repository: str) -> tuple[dict[str, Any], dict[str, Any], str | None]:
+    def fetch(**which: str) -> str:
+        return _download(
+            repository, "it", lambda library: library.pretrained.download_pretrained_from_hf(repository, **which)
+        )
+
+    return *_read_config(Path(fetch(filename=CONFIG_FILE))), fetch()
+
+
+def _from_tag(name: str, tag: str) -> tuple[dict[str, Any], str]:
+    import open_clip
+
+    if not (entry := open_clip.get_pretrained_cfg(name, tag)):
+        tags = ", ".join(open_clip.list_pretrained_tags_by_model(name)) or "none"
+        hint = "A folder goes to --model." if os.path.isdir(tag) else f"Its tags: {tags}."
+        raise InputError(f"--pretrained {tag}: neither a file nor a tag of {name}. {hint}")
+    return entry, _download(f"{name} {tag}", "the weights", lambda library: library.download_pretrained(entry))
+
+
+def resize(spec: ModelSpec, image_size: int | None, context_length: int | None) -> None:
+    if image_size:
+        spec.config["vision_cfg"]["image_size"] = image_size
+    for section in ("text_cfg", "multimodal_cfg"):
+        if context_length and section in spec.config:
+            spec.config[section]["context_length"] = context_length
+
+
+def add_logit_bias(spec: ModelSpec) -> None:
+    if spec.config.get("init_logit_bias") is None:
+        spec.config |= {"init_logit_scale": math.log(10), "init_logit_bias": -10.0}
+        spec.new.append("logit_bias")
+
+
+def write_config(spec: ModelSpec, folder: Path) -> None:
+    preprocess = {key: value for key, value in spec.preprocess.items() if key in (*_PREPROCESS, "audio_fill")}
+    (folder / CONFIG_FILE).write_text(json.dumps({"model_cfg": spec.config, "preprocess_cfg": preprocess}, indent=2))
+
+
+def tokenizer(spec: ModelSpec) -> Tokenizer:
+    text = _text_config(spec)
+    if not _TOKENIZER_KEYS & set(text):
+        return open_clip_files.clip_tokenizer(text.get("context_length", 77))
+    with spec.as_folder() as folder:
+        write_config(spec, folder)
+        return _download("--model", "its tokenizer", lambda library: library.get_tokenizer(f"local-dir:{folder}"))
+
+
+def build(spec: ModelSpec, from_scratch: bool) -> Encoder:
+    if is_plain(spec.config):
+        return FastClip(spec)
+    from trainer.models.open_clip.adapter import OpenClipAdapter
+    from trainer.models.open_clip.clap import ClapAdapter
+
+    with spec.as_folder() as folder:
+        write_config(spec, folder)
+        return (ClapAdapter if spec.modality == "audio" else OpenClipAdapter)(spec, folder, from_scratch)
+
+
+def read_file(encoder: Encoder, path: str) -> dict[str, Tensor]:
+    stored = read_weights(path)
+    if any(name.startswith("audio_model.") for name in stored):  # open_clip's CLAP tags point at Transformers' files
+        from open_clip.audio.convert import load_hf_clap_state_dict
+
+        own = encoder.weights()
+        # Those files lack a classifier that is never used. Zeros in its place keep the model's checksum the same.
+        unused = {name: torch.zeros_like(own[name]) for name in own if re.search(r"encoder\.(tscam_conv|head)\.", name)}
+        unused |= {name: tensor for name, tensor in own.items() if "attn_mask" in name}
+        stored = unused | {name: tensor for name, tensor in load_hf_clap_state_dict(path).items() if name in own}
+    return stored

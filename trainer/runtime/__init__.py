@@ -1,0 +1,1 @@
+"""This process: its rank, device, precision, watchdog and logs."""

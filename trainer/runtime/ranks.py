@@ -1,0 +1,116 @@
+"""This process's place among the ranks, and the exchanges between hosts that never touch a device."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from dali_pipe.errors import InputError, StorageError
+from trainer.runtime.meeting import Meeting
+from trainer.runtime.outcome import CannotContinue
+from trainer.runtime.place import read_place
+from trainer.runtime.seats import Seat, check_seats, describe_seats, share_of_cores, take_seat
+
+log = logging.getLogger("daliclip")
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int = 0
+    size: int = 1
+    device: torch.device = torch.device("cpu")
+    cores: int = 1
+    hosts: Any = None  # a gloo group
+    store: Any = None
+    seats: tuple[Seat, ...] = ()  # of all ranks
+
+    def __deepcopy__(self, memo: dict) -> "Ranks":
+        return self
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self.hosts)
+        return values
+
+    def sum(self, values: Sequence[float]) -> list[float]:
+        if self.size == 1:
+            return list(values)
+        totals = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(totals, group=self.hosts)
+        return totals.tolist()
+
+    def on_first(self, work: Callable[[], T]) -> T:
+        """Do the work on rank 0 alone, and give its result, or its complaint, to all."""
+        if self.size == 1:
+            return work()
+        box: list[Any] = [None, None]
+        if self.is_first:
+            try:
+                box[0] = work()
+            except (InputError, StorageError, CannotContinue) as error:
+                box[1] = error
+        dist.broadcast_object_list(box, 0, group=self.hosts)
+        if box[1] is not None:
+            raise box[1]
+        return box[0]
+
+    def first_then_all(self, work: Callable[[], T]) -> T:
+        """Every rank's own result, with rank 0 going first: it fills a shared cache, or complains for all."""
+        own: list[T] = []
+        self.on_first(lambda: own.append(work()))
+        return own[0] if own else work()
+
+    def is_first_to_say(self, message: str) -> bool:
+        """True on one of the ranks that have this message. The others may never come, so it waits only a moment."""
+        if self.store is None:
+            return True
+        try:
+            place, patience = self.store.add(f"said/{message}", 1), time.monotonic() + 3
+            # Rank 0 holds the store. If it left now, a rank that asks after it would print a C++ trace.
+            while self.is_first and self.store.add(f"said/{message}", 0) < self.size and time.monotonic() < patience:
+                time.sleep(0.02)
+            time.sleep(0.1)  # for the store's last answer
+            return place == 1
+        except RuntimeError:  # rank 0 has said it and gone
+            return False
+
+
+_joined: Ranks | None = None
+
+
+def joined_ranks() -> Ranks | None:
+    return _joined
+
+
+def join_ranks(device: str = "auto", timeout: float = 600) -> Ranks:
+    """Join the job that torchrun's environment variables describe, or be its only rank.
+
+    The other ranks have `timeout` seconds to start. Raises `InputError` or `CannotConnect`.
+    """
+    global _joined
+    if _joined is not None and _joined.size > 1:
+        return _joined
+    place = read_place()
+    own = take_seat(device, place)
+    meeting = Meeting(place, timeout)
+    seats = meeting.exchange(own) if place.size > 1 else [own]
+    check_seats(seats)
+    chosen = torch.device(own.device)
+    if chosen.type == "cuda" and place.rank == 0 and (_joined is None or _joined.device != chosen):
+        log.info(describe_seats(seats))
+    cores = share_of_cores(own, seats, place)
+    torch.set_num_threads(cores if chosen.type == "cpu" else min(cores, 4))
+    hosts = meeting.connect(seats) if place.size > 1 else None
+    _joined = Ranks(place.rank, place.size, chosen, cores, hosts, meeting.store, tuple(seats))
+    return _joined

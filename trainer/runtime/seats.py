@@ -1,0 +1,121 @@
+"""Which host, device and cores each rank has, and whether they go together."""
+
+import logging
+import os
+import re
+import socket
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from dali_pipe.errors import InputError
+from dali_pipe.processes import usable_cores
+from trainer.runtime.place import Place
+
+log = logging.getLogger("daliclip")
+
+
+class Seat(NamedTuple):
+    host: str
+    mask: int  # a bit for each core that the rank may run on
+    device: str = "cpu"
+    card: str = ""
+    uuid: str = ""
+    visible_gpus: int = 0
+    problem: str = ""
+
+
+def take_seat(wanted: str, place: Place) -> Seat:
+    """A problem is kept for `check_seats`, so that all ranks learn of it and none is left waiting."""
+    seat = Seat(socket.gethostname(), sum(1 << core for core in os.sched_getaffinity(0)))
+    try:
+        device = choose_device(wanted, place.local_rank, place.local_size)
+    except InputError as error:
+        return seat._replace(problem=str(error))
+    if device.type == "cpu":
+        return seat
+    card = torch.cuda.get_device_properties(device)
+    (major, minor), built_for = torch.cuda.get_device_capability(device), torch.cuda.get_arch_list()
+    if not has_kernels(major, minor, built_for):
+        return seat._replace(
+            problem=f"torch {torch.__version__} has no kernels for the {card.name} (sm_{major}{minor}), only for "
+            f"{' '.join(built_for)}. Install a build of torch for this card, or use --device cpu."
+        )
+    uuid = str(card.uuid)
+    if not uuid.strip("0-"):  # the runtime has none to give
+        uuid = f"{device.index} of {os.environ.get('CUDA_VISIBLE_DEVICES', 'all')}"
+    return seat._replace(device=str(device), card=card.name, uuid=uuid, visible_gpus=torch.cuda.device_count())
+
+
+def choose_device(wanted: str, local_rank: int, local_size: int) -> torch.device:
+    count = torch.cuda.device_count() if wanted != "cpu" and torch.cuda.is_available() else 0
+    if not count:
+        if wanted == "cuda":
+            raise InputError("--device cuda: torch sees no GPU. Run `daliclip doctor` to find out why.")
+        if wanted == "auto" and os.path.exists("/proc/driver/nvidia"):
+            log.warning("running on the CPU: there is an NVIDIA driver, but torch sees no GPU. See `daliclip doctor`.")
+        return torch.device("cpu")
+    if local_size > count and not os.environ.get("DALICLIP_OWN_GPU"):
+        raise InputError(f"{local_size} processes on this node need as many GPUs, but {count} are visible")
+    device = torch.device("cuda", local_rank % count)
+    torch.cuda.set_device(device)
+    return device
+
+
+def has_kernels(major: int, minor: int, built_for: Sequence[str]) -> bool:
+    """Machine code (sm_) runs on later cards of its major version, and PTX (compute_) on all later cards."""
+    targets = re.findall(r"(sm|compute)_(\d+)(\d)([af]?)", " ".join(built_for))
+    return not targets or any(
+        (major, minor) == (int(first), int(second))
+        if suffix == "a"
+        else (major, minor) >= (int(first), int(second)) and (major == int(first) or (kind, suffix) == ("compute", ""))
+        for kind, first, second, suffix in targets
+    )
+
+
+def check_seats(seats: Sequence[Seat]) -> None:
+    """NCCL would hang on these, or fail with a bare error code."""
+    for rank, seat in enumerate(seats):
+        if seat.problem:
+            is_common = all(other.problem == seat.problem for other in seats)
+            raise InputError(seat.problem if is_common else f"rank {rank} on {seat.host}: {seat.problem}")
+    without_gpu = [rank for rank, seat in enumerate(seats) if not seat.uuid]
+    if 0 < len(without_gpu) < len(seats):
+        raise InputError(
+            f"rank {without_gpu[0]} on {seats[without_gpu[0]].host} sees no GPU, but other ranks do. Start one task "
+            "for each GPU, and run `daliclip doctor` on that node."
+        )
+    owners: dict[tuple[str, str], int] = {}
+    for rank, seat in enumerate(seats):
+        if seat.uuid and (owner := owners.setdefault((seat.host, seat.uuid), rank)) != rank:
+            neighbours = [other.uuid for other in seats if other.host == seat.host]
+            raise InputError(
+                f"ranks {owner} and {rank} would share a GPU: {seat.host} has {len(neighbours)} ranks on "
+                f"{len(set(neighbours))} GPU(s). Start one task for each GPU (srun --ntasks-per-node), and check "
+                "CUDA_VISIBLE_DEVICES and LOCAL_RANK."
+            )
+
+
+def hide_gpus_from_each_other(seats: Sequence[Seat]) -> bool:
+    hosts = [seat.host for seat in seats]
+    return any(0 < seat.visible_gpus < hosts.count(seat.host) for seat in seats)
+
+
+def share_of_cores(own: Seat, seats: Sequence[Seat], place: Place) -> int:
+    """Cores are divided only among the ranks that may run on them: a launcher may have bound each to its own."""
+    if place.cores:
+        return min(place.cores, usable_cores())
+    apart = sum(seat.host == own.host and not seat.mask & own.mask for seat in seats)
+    return usable_cores(max(1, place.local_size - apart), place.local_size)
+
+
+def describe_seats(seats: Sequence[Seat]) -> str:
+    """A line for each host."""
+    by_host = defaultdict(list)
+    for rank, seat in enumerate(seats):
+        by_host[seat.host].append(
+            f"rank {rank} has {seat.device}" + (f" ({seat.card}, {seat.uuid[:8]})" if seat.card else "")
+        )
+    return "\n".join(f"devices on {host}: {', '.join(ranks)}" for host, ranks in by_host.items())

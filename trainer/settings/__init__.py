@@ -1,0 +1,1 @@
+"""The request and the plan. Nothing here imports torch."""

@@ -1,0 +1,95 @@
+"""Declaring a setting: its help, its range, when it has any effect, and whether a resumed run may change it."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from dali_pipe.errors import InputError
+from trainer.settings.conversion import convert
+
+
+class Needs(NamedTuple):
+    """What the other settings must say for this one to act. Without it, the setting is refused."""
+
+    description: str
+    holds: Callable[[Any], object]
+
+
+class Idle(NamedTuple):
+    """A `Situation` in which a setting does nothing. It gets a warning, as the same command may need it elsewhere."""
+
+    reason: str
+    holds: Callable[[Any], object]
+
+
+class Range(NamedTuple):
+    description: str
+    holds: Callable[[float], bool]
+
+
+POSITIVE = Range("above 0", lambda value: 0 < value < math.inf)
+NOT_NEGATIVE = Range("0 or more", lambda value: 0 <= value < math.inf)
+SHARE = Range("between 0 and 1", lambda value: 0 <= value <= 1)
+BELOW_ONE = Range("at least 0 and below 1", lambda value: 0 <= value < 1)
+REQUIRED: Any = dataclasses.MISSING
+# In every command, settings of these names are opened on a local file system.
+LOCAL_PATHS = {"output", "run", "index_dir", "resume_from", "classes", "pretrained", "generator", "sheet", "picture"}
+_URL = re.compile(
+    r"(?!local-dir:|transformers:|rwkv:)[a-zA-Z][\w+:-]+:/"
+)  # with one slash, because `Path` drops the second
+
+
+def setting(
+    default: Any,
+    help: str,
+    within: Range | None = None,
+    *,
+    needs: Needs | None = None,
+    idle: Idle | tuple[Idle, ...] = (),
+    free: bool = False,
+    count: int | None = None,
+) -> Any:
+    """A dataclass field. A `free` one does not shape the result, so a resumed run may change it."""
+    idle = (idle,) if isinstance(idle, Idle) else idle
+    metadata = {"help": help, "within": within, "needs": needs, "idle": idle, "free": free, "count": count}
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def typed_value(field: dataclasses.Field, value: Any) -> Any:
+    """The value in the field's own type. None leaves off what is off by default."""
+    return field.default if value is None and not field.default else convert(value, field.type, flag(field.name))
+
+
+def given_fields(settings: Any) -> list[dataclasses.Field]:
+    """The fields that are not at their defaults."""
+    return [field for field in dataclasses.fields(settings) if getattr(settings, field.name) != field.default]
+
+
+def check_settings(settings: Any) -> None:
+    """Give the values their declared types. Refuse those out of range, and those that would silently do nothing."""
+    for field in dataclasses.fields(settings):
+        object.__setattr__(settings, field.name, typed_value(field, getattr(settings, field.name)))
+    for field in given_fields(settings):
+        value, rules = getattr(settings, field.name), field.metadata
+        if rules["count"] and len(value) != rules["count"]:
+            raise InputError(f"{flag(field.name)} takes {rules['count']} values, not {len(value)}")
+        for item in value if isinstance(value, tuple) else [value]:
+            if rules["within"] and isinstance(item, int | float) and not rules["within"].holds(item):
+                raise InputError(f"{flag(field.name)} must be {rules['within'].description}, not {item}")
+        if field.name in LOCAL_PATHS and _URL.match(value):
+            raise InputError(f"{flag(field.name)} {value}: must be a local path. Only data can be read from a URL.")
+        if rules["needs"] and not rules["needs"].holds(settings):
+            raise InputError(f"{flag(field.name)} has no effect without {rules['needs'].description}")
+
+
+def idle_settings(settings: Any, situation: Any) -> Iterator[str]:
+    """A line for each setting that was given, and does nothing in this situation."""
+    for field in given_fields(settings):
+        if reason := next((idle.reason for idle in field.metadata["idle"] if idle.holds(situation)), None):
+            yield f"{flag(field.name)} has no effect: {reason}"

@@ -1,0 +1,170 @@
+"""A checkpoint on disk: safetensors files, and state.json with their checksums. Nothing is pickled."""
+
+import json
+import logging
+import os
+import re
+import shutil
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from dali_pipe.errors import InputError
+from trainer.models.spec import ModelSpec
+from trainer.runtime.outcome import CannotContinue
+from trainer.store.run_folder import CHECKPOINTS, checkpoint_folders
+
+VERSION = 1
+_STATE = "state.json"
+_TOKENIZER = "tokenizer"
+log = logging.getLogger("daliclip")
+
+
+class Damaged(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    state: dict[str, Any]
+
+    @property
+    def step(self) -> int:
+        return self.state["step"]
+
+    def spec(self) -> ModelSpec:
+        names = [Path(name) for name in self.state["checksums"] if name.startswith(f"{_TOKENIZER}/")]
+        files = {name.name: (self.folder / name).read_bytes() for name in names}
+        return ModelSpec(**json.loads(json.dumps(self.state["model"])), files=files)
+
+    def with_base_at(self, place: str) -> "Checkpoint":
+        """This LoRA checkpoint, looking for its base's weights in a file, a folder or a tag of the user's choice."""
+        model = self.state["model"]
+        return Checkpoint(self.folder, self.state | {"model": model | {"base": model["base"] | {"pretrained": place}}})
+
+    def tensors(self, file: str) -> dict[str, Tensor]:
+        name = f"{file}.safetensors"
+        return load_file(self.folder / name) if name in self.state["checksums"] else {}
+
+    def weights(self, averaged: bool = True) -> dict[str, Tensor]:
+        return self.tensors("model") | (self.tensors("ema") if averaged else {})
+
+
+def _checksum(path: Path) -> int:
+    checksum = 0
+    with open(path, "rb") as file:
+        while chunk := file.read(1 << 22):
+            checksum = zlib.crc32(chunk, checksum)
+    return checksum
+
+
+def _state_checksum(state: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(state, sort_keys=True).encode())
+
+
+def open_checkpoint(folder: Path, for_training: bool) -> Checkpoint:
+    """Verify and open. Only training needs the optimizer's state, which is two thirds of the bytes."""
+    try:
+        state = json.loads((folder / _STATE).read_text())
+        if state.pop("checksum") != _state_checksum(state):
+            raise Damaged(f"{_STATE} does not match its checksum")
+        if state["version"] > VERSION:
+            raise InputError(f"{folder}: written by a newer daliclip (format {state['version']}). Upgrade to open it.")
+        for name, expected in state["checksums"].items():
+            if (for_training or not name.startswith("optimizer")) and _checksum(folder / name) != expected:
+                raise Damaged(f"{name} does not match its checksum")
+    except FileNotFoundError as error:
+        raise Damaged(f"{Path(error.filename).name} is missing") from error
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise Damaged(f"{_STATE} cannot be read") from error
+    except OSError as error:  # the storage is at fault, and the checkpoint may be fine
+        raise CannotContinue(f"{folder}: cannot be read: {error}") from error
+    return Checkpoint(folder, state)
+
+
+def latest_checkpoint(run: Path, for_training: bool) -> Checkpoint | None:
+    """The newest one that is intact. Training sets damaged ones aside, as it will write their steps again."""
+    damaged = []
+    for _, folder in sorted(checkpoint_folders(run).items(), reverse=True):
+        try:
+            checkpoint = open_checkpoint(folder, for_training)
+        except Damaged as reason:
+            log.warning("%s is damaged (%s); trying the one before it", folder, reason)
+            damaged.append(folder)
+            continue
+        for other in damaged if for_training else []:
+            aside = other.with_name(f"damaged-{other.name}")
+            shutil.rmtree(aside, ignore_errors=True)
+            other.rename(aside)
+        return checkpoint
+    if damaged:
+        raise InputError(
+            f"{run / CHECKPOINTS}: every checkpoint is damaged. Restore one, or move them away to start again."
+        )
+    return None
+
+
+def find_checkpoint(path: Path, for_training: bool = False) -> Checkpoint:
+    """`path` is a checkpoint, or a run folder."""
+    if (path / _STATE).exists() or re.fullmatch(r"step-\d+", path.name) and path.is_dir():
+        try:
+            return open_checkpoint(path.resolve(), for_training)
+        except Damaged as reason:
+            raise InputError(f"{path}: this checkpoint is damaged: {reason}") from reason
+    if checkpoint := latest_checkpoint(path.resolve(), for_training=False):
+        return find_checkpoint(checkpoint.folder, True) if for_training else checkpoint
+    raise InputError(f"{path}: is neither a checkpoint nor a run folder that has one")
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_checkpoint(run: Path, state: dict[str, Any], spec: ModelSpec, files: Mapping[str, dict[str, Tensor]]) -> Path:
+    """Write, sync, and only then rename, so that a checkpoint with its final name is complete."""
+    folder = run / CHECKPOINTS / f"step-{state['step']:09d}"
+    partial = folder.with_name(f"partial-{folder.name}")
+    try:
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir(parents=True)
+        for name, tensors in files.items():
+            save_file(tensors, partial / f"{name}.safetensors", spec.header())
+        if spec.files:
+            (partial / _TOKENIZER).mkdir()
+            spec.write_files(partial / _TOKENIZER)
+        checksums = {
+            str(path.relative_to(partial)): _checksum(path) for path in sorted(partial.rglob("*")) if path.is_file()
+        }
+        state = json.loads(json.dumps({"version": VERSION, **state, "model": spec.to_json(), "checksums": checksums}))
+        (partial / _STATE).write_text(json.dumps(state | {"checksum": _state_checksum(state)}, indent=1))
+        for path in (*partial.rglob("*"), partial):
+            if path.suffix == ".safetensors":  # safetensors ignores the umask, which locks a team out
+                shutil.copymode(partial / _STATE, path)
+            _sync(path)
+        partial.rename(folder)
+        _sync(folder.parent)
+    except (OSError, SafetensorError) as error:
+        shutil.rmtree(partial, ignore_errors=True)
+        raise CannotContinue(
+            f"{folder}: could not be written: {error}. Earlier checkpoints are intact. "
+            "If the disk is full, make room; then run the same command again."
+        ) from error
+    return folder
+
+
+def remove_checkpoint(folder: Path) -> None:
+    # Renamed first, so that an interruption cannot leave half a checkpoint under a real name.
+    doomed = folder.with_name(f"partial-{folder.name}")
+    folder.rename(doomed)
+    shutil.rmtree(doomed, ignore_errors=True)
