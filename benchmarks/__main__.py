@@ -16,7 +16,7 @@ import torch
 from benchmarks import end_to_end, host, large_data, loading, memory, step, wkv
 from benchmarks.harness import Bench, Result
 from benchmarks.report import describe_machine, table_row, write_report
-from dali_pipe.processes import spare_page_faults
+from dali_pipe.processes import tune_allocator
 
 
 class Measure(NamedTuple):
@@ -83,7 +83,7 @@ def main() -> int:
     )
     if unknown := [name for name in names if name not in MEASURES]:
         parser.error(f"no such measure: {unknown[0]}")
-    spare_page_faults()  # as the daliclip command does; the peers inherit it
+    tune_allocator()  # as the daliclip command does; the peers inherit it
     on_gpu = given.device == "cuda"
     deadline = time.monotonic() + 60 * (given.minutes or (8 if on_gpu else 10**5))
     signal.signal(signal.SIGALRM, _out_of_time)

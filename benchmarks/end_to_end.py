@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from benchmarks.harness import Bench, Result, against_best_peer
-from benchmarks.sides import all_at_once, clock, in_fresh_process, started
+from benchmarks.sides import clock, in_fresh_process
 from benchmarks.step import BATCH
 from dali_pipe import Dataset
 from dali_pipe.processes import usable_cores
@@ -45,13 +45,12 @@ def _job(command: list[str], pattern: str, samples_per_line: int) -> Callable[[i
     return watch
 
 
-def _compare(bench: Bench, jobs: dict[str, tuple[Any, ...]]) -> tuple[dict[str, list[float]], list[int]]:
-    with started({name: (_job, *job) for name, job in jobs.items()}) as sides:
-        all_at_once(sides, 2, 1)
-        # A GPU works through its queue during a pause, so the stretch after one does not count there.
-        rounds = [bench.in_turns(sides, *((2, 4) if bench.on_gpu else (0, 1))) for _ in range(bench.rounds)]
-    rates = {name: [found[name][0] for found in rounds] for name in jobs}
-    return rates, [wait for found in rounds for wait in found["ours"][1]]
+def _rates_and_waits(bench: Bench, jobs: dict[str, tuple[Any, ...]]) -> tuple[dict[str, list[float]], list[int]]:
+    # A GPU works through its queue during a pause, so the stretch after one does not count there.
+    steps = (2, 4) if bench.on_gpu else (0, 1)
+    found = bench.compare({name: (_job, *job) for name, job in jobs.items()}, (2, 1), *steps)
+    rates = {name: [rate for rate, _ in rounds] for name, rounds in found.items()}
+    return rates, [wait for _, waits in found["ours"] for wait in waits]
 
 
 def _our_command(bench: Bench, data: object, *options: object) -> list[str]:
@@ -80,7 +79,7 @@ def measure_end_to_end(bench: Bench) -> Iterator[Result]:
     jobs = {"ours": (_our_command(bench, dataset.sources[0], *options), _OUR_LINE, size * every)}
     for name, compiled in bench.peer_modes(room_for_both=not bench.on_gpu).items():
         jobs[name] = _peer_command(bench, dataset, size, every, compiled), _PEER_LINE, size * every
-    rates, waits = _compare(bench, jobs)
+    rates, waits = _rates_and_waits(bench, jobs)
     yield against_best_peer(
         f"{MODEL} end to end from shards", rates, batch=size, data_wait_percent=statistics.fmean(waits)
     )
@@ -112,4 +111,4 @@ def measure_scaling(bench: Bench) -> Iterator[Result]:
         name: ([*share, *_our_command(bench, "synthetic", *options, "--nproc", ranks)], _OUR_LINE, ranks * size * every)
         for name, ranks in (("ours", 2), ("one rank", 1))
     }
-    yield against_best_peer(f"{MODEL} on 2 ranks, against 1", _compare(bench, jobs)[0], batch=size)
+    yield against_best_peer(f"{MODEL} on 2 ranks, against 1", _rates_and_waits(bench, jobs)[0], batch=size)

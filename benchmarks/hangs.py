@@ -15,7 +15,7 @@ from typing import Any
 import psutil
 
 from benchmarks.jobs import Job, kill_tree, rank_process, run_drills, wait_until
-from trainer.store.run_folder import CHECKPOINTS, STATUS, checkpoint_folders
+from trainer.store.run_folder import RunFolder
 
 _PATIENCE = 90
 _SHORT = ("--hang-timeout", "10")
@@ -31,13 +31,13 @@ def _ending(job: Job, process: subprocess.Popen) -> dict[str, Any]:
         "status": process.poll(),
         "seconds": round(time.monotonic() - started),
         "steps": len(job.metrics("run")),
-        "saved": max(checkpoint_folders(job.folder / "run"), default=None),
+        "saved": max(RunFolder(job.folder / "run").checkpoints(), default=None),
         "said": [line for line in lines if not line.startswith(("step ", " "))][-4:],
     }
 
 
 def _wait_for_the_lock(job: Job, process: subprocess.Popen) -> None:
-    wait_until((job.folder / "run" / STATUS).exists, process, lambda: job.log("run"))
+    wait_until(RunFolder(job.folder / "run").status.exists, process, lambda: job.log("run"))
 
 
 def closed_pipe(folder: Path) -> dict[str, Any]:
@@ -107,7 +107,7 @@ def _frozen_at_start(folder: Path, rank: int, joined: bool, terminate: bool = Fa
 
 def blocked_read(folder: Path) -> dict[str, Any]:
     """Rank 0 reads a checkpoint's state from a pipe that nobody writes to, as if its storage had hung."""
-    job, checkpoint = Job(folder, 20, (*_TWO, *_SHORT)), folder / "run" / CHECKPOINTS / "step-000000001"
+    job, checkpoint = Job(folder, 20, (*_TWO, *_SHORT)), RunFolder(folder / "run").checkpoint(1)
     checkpoint.mkdir(parents=True)
     os.mkfifo(checkpoint / "state.json")
     with job.started("run") as process:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from benchmarks.photos import write_shards
-from benchmarks.sides import Side, clock, in_turns
+from benchmarks.sides import Side, all_at_once, clock, in_turns, started
 
 T = TypeVar("T")
 
@@ -40,6 +40,15 @@ class Bench:
         # A GPU would work on through a short pause, unseen by the clock.
         return in_turns(sides, None if self.on_gpu else 0.5, *arguments)
 
+    def compare(
+        self, recipes: Mapping[str, tuple[Any, ...]], warm_up: tuple[Any, ...], *arguments: Any
+    ) -> dict[str, list[Any]]:
+        """What each side gives in each round."""
+        with started(recipes) as sides:
+            all_at_once(sides, *warm_up)
+            rounds = [self.in_turns(sides, *arguments) for _ in range(self.rounds)]
+        return {name: [found[name] for found in rounds] for name in recipes}
+
     def shards(self, side: int, count: int | None = None) -> Path:
         count = count or (20_000 if self.on_gpu else 10_000)
         folder = self.scratch / f"shards-{side}-{count}"
@@ -47,11 +56,11 @@ class Bench:
 
     def seconds(self, work: Callable[[], object], times: int = 1) -> float:
         """For one call, with the device's queue drained."""
-        started = clock()
+        began = clock()
         for _ in range(times):
             work()
         self.wait()
-        return (clock() - started) / times
+        return (clock() - began) / times
 
     def wait(self) -> None:
         if self.on_gpu:
@@ -101,9 +110,9 @@ def against_best_peer(measure: str, rates: Mapping[str, list[float]], **details:
 
 
 def seconds(work: Callable[[], object]) -> float:
-    started = clock()
+    began = clock()
     work()
-    return clock() - started
+    return clock() - began
 
 
 def resident_mb(which: str = "VmHWM") -> float:

@@ -82,7 +82,7 @@ def open_clip(settings: dict[str, Any]) -> None:
 def adamw8bit(settings: dict[str, Any]) -> None:
     """The optimizer's step alone."""
     config = trainer.TrainConfig(model=MODEL, train_data=("synthetic",), output="", steps=1, optimizer="adamw8bit")
-    optimizer, meter = assemble(config, join_ranks()).stepper.optimizer, Meter()
+    optimizer, meter = assemble(config, join_ranks()).state.optimizer, Meter()
     for tensor in optimizer.parameters.values():
         tensor.grad = torch.empty_like(tensor)
     update = Update(1.0, None, *torch.zeros(2, device="cuda"))

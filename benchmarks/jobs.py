@@ -14,8 +14,10 @@ from typing import Any
 import psutil
 
 from benchmarks.photos import write_shards
+from benchmarks.sides import to_tree
 from trainer.store.checkpoint import find_checkpoint
-from trainer.store.run_folder import METRICS, read_lines
+from trainer.store.lines import read_lines
+from trainer.store.run_folder import RunFolder
 
 MODEL = {
     "embed_dim": 16,
@@ -70,7 +72,7 @@ class Job:
         return (self.folder / f"{run}.log").read_text()
 
     def metrics(self, run: str, name: str = "loss") -> list[float]:
-        return [line[name] for line in read_lines(self.folder / run / METRICS)]
+        return [line[name] for line in read_lines(RunFolder(self.folder / run).metrics)]
 
     def wait_for_step(self, run: str, step: int, process: subprocess.Popen) -> None:
         wait_until(lambda: len(self.metrics(run)) >= step, process, lambda: self.log(run))
@@ -105,10 +107,7 @@ def wait_until(
 
 def kill_tree(process: subprocess.Popen) -> None:
     if process.poll() is None:
-        root = psutil.Process(process.pid)
-        for member in (root, *root.children(recursive=True)):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                member.kill()
+        to_tree(process.pid, psutil.Process.kill)
     process.wait()
 
 

@@ -111,7 +111,7 @@ def measure_opening(bench: Bench) -> Iterator[Result]:
     source, cache = _linked_shards(bench, 100_000, 10_000, 16), Path(tempfile.mkdtemp(dir=bench.scratch))
     indexer, (parts, _) = make_indexer(clip_tokenizer(), None, cache), discover(str(source))
     indexer.build(parts[0])
-    real, *others = (index_path(cache, indexer.recipe, part) for part in parts)
+    real, *others = (index_path(cache, indexer.cache_key, part) for part in parts)
     for path in others:
         path.parent.mkdir(exist_ok=True)
         os.symlink(real, path)

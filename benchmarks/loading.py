@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.harness import Bench, Result, against_best_peer, seconds
 from benchmarks.photos import photo, write_shards
-from benchmarks.sides import all_at_once, in_fresh_process, started
+from benchmarks.sides import in_fresh_process
 from dali_pipe import Dataset, ImageTransform, Loader
 from dali_pipe.feed import Feed
 from dali_pipe.feed_process import tune_process
@@ -37,13 +37,6 @@ def _timer(bench: Bench, batches: Iterator[Any]) -> Timer:
         return count * _batch_size(bench) / seconds(lambda: drain(count))
 
     return rate
-
-
-def _compare(bench: Bench, recipes: dict[str, tuple[Any, ...]], batches: int) -> dict[str, list[float]]:
-    with started(recipes) as sides:
-        all_at_once(sides, 1)
-        rounds = [bench.in_turns(sides, batches) for _ in range(bench.rounds)]
-    return {name: [found[name] for found in rounds] for name in recipes}
 
 
 def _dataset(bench: Bench, source: str | Path) -> Dataset:
@@ -101,7 +94,7 @@ def measure_loaders(bench: Bench) -> Iterator[Result]:
         recipes: dict[str, tuple[Any, ...]] = {"ours": (ours, bench, source), "DALI": (with_dali_reader, bench, source)}
         counts = [cores] if bench.on_gpu else [cores, cores + 1]
         recipes |= {f"Pillow, {workers} workers": (with_pillow, bench, source, workers) for workers in counts}
-        rates = _compare(bench, recipes, 120 if bench.on_gpu else 36)
+        rates = bench.compare(recipes, (1,), 120 if bench.on_gpu else 36)
         for peer, title in (("Pillow", "webdataset with Pillow"), ("DALI", "DALI's reader")):
             chosen = {name: values for name, values in rates.items() if name.startswith(("ours", peer))}
             yield against_best_peer(f"loader, {label}, against {title}", chosen)
@@ -135,7 +128,7 @@ def measure_bad_samples(bench: Bench) -> Iterator[Result]:
         "clean": write_shards(folder / "clean", 2560, 256),
     }
     epoch = 2560 // _batch_size(bench)
-    rates = _compare(bench, {name: (ours, bench, source) for name, source in spoiled.items()}, epoch)
+    rates = bench.compare({name: (ours, bench, source) for name, source in spoiled.items()}, (1,), epoch)
     yield against_best_peer(
         "loader with 1% bad images, against none", {name: rates[name] for name in ("ours", "clean")}
     )

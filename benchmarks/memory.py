@@ -21,12 +21,14 @@ from benchmarks.sides import in_fresh_process
 from trainer.engine.checkpointing import describe_state
 from trainer.evaluation.retrieval import Items, rank_of_first_match
 from trainer.jobs.assembly import assemble
-from trainer.losses import tiles as losses
+from trainer.losses import tiles
+from trainer.losses.contrastive import ClipLoss
 from trainer.runtime.precision import Precision
 from trainer.runtime.ranks import Ranks, join_ranks
 from trainer.settings.config import TrainConfig
 from trainer.store.checkpoint import remove_checkpoint
 from trainer.store.checkpoint_writer import CheckpointWriter
+from trainer.store.run_folder import RunFolder
 
 ROWS, COLUMNS, WIDTH = 4096, 65_536, 512
 
@@ -58,8 +60,8 @@ def _loss(bench: Bench, side: str) -> tuple[float, float]:
 
     def ours() -> None:
         with torch.no_grad():
-            pairs = losses.Pairs(images, texts.repeat(copies, 1), 0, None, scale, scale * 0)
-            losses.rank_loss("clip", pairs, Ranks(), losses.Gradients.zeros(pairs))
+            pairs = tiles.Pairs(images, texts.repeat(copies, 1), 0, None, scale, scale * 0)
+            ClipLoss().rank_part(pairs, Ranks(), tiles.Gradients.zeros(pairs))
 
     def peer() -> None:
         open_clip.loss.gather_features = lambda image, text, **_: (image.repeat(copies, 1), text.repeat(copies, 1))
@@ -117,10 +119,10 @@ def measure_saving(bench: Bench) -> Iterator[Result]:
     )
     run = assemble(config, join_ranks(bench.device))
     run.stepper.step([next(run.data.batches(0))], 1)
-    writer, longest_pause = CheckpointWriter(folder, run.data.spec), []
+    writer, longest_pause = CheckpointWriter(RunFolder(folder), run.data.spec.stored()), []
 
     def in_background() -> float:
-        stall = seconds(lambda: writer.save(describe_state(run), run.stepper.whole_state(), remove_checkpoint))
+        stall = seconds(lambda: writer.save(describe_state(run), run.state.whole_tensors(), remove_checkpoint))
         # The writer must not hold the interpreter lock either, so count the pauses of a thread that wants it.
         pauses = [0.0]
         while writer.is_busy:
@@ -132,7 +134,7 @@ def measure_saving(bench: Bench) -> Iterator[Result]:
     def blocking() -> float:
         def save() -> None:
             with open(folder / "blocking.pt", "wb") as file:
-                torch.save({"model": run.stepper.task.state_dict(), "optimizer": run.stepper.optimizer.state}, file)
+                torch.save({"model": run.task.state_dict(), "optimizer": run.state.optimizer.state}, file)
                 file.flush()
                 os.fsync(file.fileno())
 

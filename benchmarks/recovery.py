@@ -20,7 +20,7 @@ import soundfile
 
 from benchmarks.jobs import Job, kill_tree, run_drills, wait_until
 from benchmarks.photos import photo
-from trainer.store.run_folder import CHECKPOINTS
+from trainer.store.run_folder import RunFolder
 
 _STATEFUL = ("--patch-dropout", "0.25", "--ema-decay", "0.9", "--batch-size", "8")
 
@@ -31,7 +31,7 @@ def survive_kills(job: Job, kills: int) -> dict[str, Any]:
     job.finish("calm")
 
     def is_saving() -> bool:
-        return any((job.folder / "killed" / CHECKPOINTS).glob("partial-*"))
+        return any(RunFolder(job.folder / "killed").checkpoint_root.glob("partial-*"))
 
     for number in range(kills):
         with job.started("killed", "--checkpoint-every", "3", "--keep-last", "100") as process:

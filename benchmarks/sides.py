@@ -48,25 +48,27 @@ class Side:
 
     def pause(self) -> None:
         if not self._since:
-            self._to_all(psutil.Process.suspend)
+            to_tree(self._process.pid, psutil.Process.suspend)
             self._since = time.perf_counter()
 
     def resume(self) -> None:
         if self._since:
             self._paused.value += time.perf_counter() - self._since
             self._since = 0.0
-            self._to_all(psutil.Process.resume)
+            to_tree(self._process.pid, psutil.Process.resume)
 
     def close(self) -> None:
-        self._to_all(psutil.Process.kill)
+        to_tree(self._process.pid, psutil.Process.kill)
         self._process.join()
 
-    def _to_all(self, action: Callable[[psutil.Process], None]) -> None:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            root = psutil.Process(self._process.pid)
-            for member in (root, *root.children(recursive=True)):
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    action(member)
+
+def to_tree(pid: int | None, action: Callable[[psutil.Process], None]) -> None:
+    """To a process and all its descendants."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        root = psutil.Process(pid)
+        for member in (root, *root.children(recursive=True)):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                action(member)
 
 
 def _serve(pipe: Connection, parent: int, paused: Any, build: Build, arguments: tuple[Any, ...]) -> None:

@@ -42,7 +42,7 @@ def ours(bench: Bench, model: str, compiled: bool) -> Steps:
     device, codec = run.ranks.device, TokenCodec(run.data.tokenizer)
     images = synthetic_loader_media(run.data.spec, size, device)
 
-    packer = run.stepper.task.encoder.row_packer(device, training=True)
+    packer = run.task.encoder.row_packer(device, training=True)
     assert packer
 
     def steps(captions: list[list[str]]) -> tuple[float, float]:
@@ -67,7 +67,7 @@ def ours(bench: Bench, model: str, compiled: bool) -> Steps:
             bench.wait()
 
         count = size * len(batches)
-        return count / seconds(work), sum(run.stepper.task.flops(batch) or 0 for batch in batches) / count
+        return count / seconds(work), sum(run.task.flops(batch) or 0 for batch in batches) / count
 
     return steps
 

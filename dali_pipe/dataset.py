@@ -99,9 +99,9 @@ class Dataset:
         indexer = make_indexer(tokenizer, options, index_dir)
         self.context_length, self.pad_id = indexer.codec.context_length, indexer.codec.pad_id
         self.tokenizer_fingerprint = indexer.codec.fingerprint
-        self._folder, self._recipe = indexer.folder, indexer.recipe
+        self._folder, self._cache_key = indexer.folder, indexer.cache_key
         # The catalogue lists all parts' summaries in one file, which spares opening every index.
-        self._catalogue = self._folder / f"{digest(self._recipe, self.sources, Summary._fields)}.catalogue"
+        self._catalogue = self._folder / f"{digest(self._cache_key, self.sources, Summary._fields)}.catalogue"
         self._adopt(self._read_catalogue())
         self.is_checked = fingerprint != self.fingerprint  # whether this process has looked at the files itself
         if self.is_checked:
@@ -129,7 +129,7 @@ class Dataset:
         return sorted({label for summary in summaries if summary for label in summary[1]})
 
     def index_of(self, part: Part) -> Path:
-        return index_path(self._folder, self._recipe, part.found, part.summary.revision)
+        return index_path(self._folder, self._cache_key, part.found, part.summary.revision)
 
     def entries(self, start: int, stop: int) -> Iterator[tuple[Part, Entries]]:
         """The index entries of a range of samples, part by part."""

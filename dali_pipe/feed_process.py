@@ -17,7 +17,7 @@ from typing import IO
 
 from dali_pipe.errors import InputError, StorageError
 from dali_pipe.feed import EncodedBatch, Feed, FeedPlan
-from dali_pipe.processes import spare_page_faults, stop_signals_blocked
+from dali_pipe.processes import stop_signals_blocked, tune_allocator
 from dali_pipe.read_ahead import ReadAhead
 
 log = logging.getLogger("daliclip")
@@ -125,7 +125,7 @@ def tune_process() -> None:
     """The feed holds many small tuples and makes almost no cycles, so frequent collections would only cost."""
     gc.freeze()
     gc.set_threshold(200_000)
-    spare_page_faults()
+    tune_allocator()
 
 
 def _serve() -> None:

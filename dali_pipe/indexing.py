@@ -37,12 +37,12 @@ def default_index_dir() -> Path:
 
 
 @functools.lru_cache(4096)  # the feed asks on every read
-def index_path(folder: Path, recipe: str, part: Found, revision: int = 0) -> Path:
+def index_path(folder: Path, cache_key: str, part: Found, revision: int = 0) -> Path:
     """A changed file gets a new name, so that a job which still reads the old index is not disturbed.
 
     `revision` counts the rewrites that kept the file's size and time.
     """
-    name = digest(recipe, part.path, part.stamp, part.split, *([revision] if revision else []))
+    name = digest(cache_key, part.path, part.stamp, part.split, *([revision] if revision else []))
     return folder / name[:2] / f"{name}.index"
 
 
@@ -53,14 +53,14 @@ class Indexer:
     codec: TokenCodec
 
     @property
-    def recipe(self) -> str:
+    def cache_key(self) -> str:
         chosen = {name: value for name, value in dataclasses.asdict(self.options).items() if value not in (None, False)}
         return digest(index_file.VERSION, chosen, self.codec.fingerprint)
 
-    def _look_up(self, part: Found, recipe: str) -> tuple[int, Summary | None]:
+    def _look_up(self, part: Found, cache_key: str) -> tuple[int, Summary | None]:
         """The revision that indexes the part as it is now, or else the first that is free."""
         revision, present = 0, functools.cache(lambda: checksums.of_file(part.path))
-        while existing := index_file.read_summary(path := index_path(self.folder, recipe, part, revision)):
+        while existing := index_file.read_summary(path := index_path(self.folder, cache_key, part, revision)):
             summary = existing[0]
             if summary.findings is None:  # by the first release, which kept no ctime and misread these two choices
                 misread = self.options.caption_column == "none" or self.options.label_column == "cls"
@@ -84,10 +84,10 @@ class Indexer:
     def build_missing(self, parts: list[Found], workers: int | None = None) -> dict[Found, Summary | str]:
         """The summary of each part, or what is wrong with it."""
         results: dict[Found, Summary | str] = {}
-        recipe = self.recipe
+        cache_key = self.cache_key
         missing: dict[Found, int] = {}
         for part in dict.fromkeys(parts):
-            revision, summary = self._look_up(part, recipe)
+            revision, summary = self._look_up(part, cache_key)
             if summary:
                 results[part] = summary
             else:
@@ -114,7 +114,7 @@ class Indexer:
     def build(
         self, part: Found, revision: int = 0, pool: Executor | None = None, progress: tqdm | None = None
     ) -> Summary | str:
-        path = index_path(self.folder, self.recipe, part, revision)
+        path = index_path(self.folder, self.cache_key, part, revision)
         try:
             with storage.atomic_write(path) as file, storage.atomic_write(path.with_suffix(".unpacked")) as unpacked:
                 scan = Scan(part.path, self.options, unpacked, part.split)

@@ -62,7 +62,7 @@ def die_with_parent(parent: int) -> None:
         os._exit(1)
 
 
-def spare_page_faults() -> None:
+def tune_allocator() -> None:
     """Have glibc reuse large buffers, and torch take huge pages. Otherwise each is faulted in anew, 4 KB at a time.
 
     This holds for child processes too, and gives way to the user's own settings.

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from dali_pipe.errors import InputError
-from dali_pipe.processes import spare_page_faults
+from dali_pipe.processes import tune_allocator
 from launch import settings
 from launch.arguments import parse
 from launch.exits import exit_status, leave, leave_quietly_on_signals
@@ -100,5 +100,5 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     if sys.argv[1:2] == ["train"]:
         leave_quietly_on_signals()
-    spare_page_faults()
+    tune_allocator()
     leave(run(sys.argv[1:]))

@@ -13,7 +13,7 @@ from dali_pipe.pack import Packer
 from dali_pipe.sheet import save_picture
 from dali_pipe.sources.discover import discover
 from launch.settings import DataCommand, IndexSettings, InspectSettings, PackSettings
-from trainer.data.training import make_transform, source_options
+from trainer.data.opening import make_transform, source_options
 from trainer.models.registry import Blueprint, resolve_model
 from trainer.settings.config import ModelSettings
 

@@ -12,7 +12,8 @@ from launch.model_commands import run_train
 from launch.settings import DemoSettings
 from trainer.runtime.outcome import DONE
 from trainer.settings.config import TrainConfig
-from trainer.store.run_folder import VALIDATION, read_lines
+from trainer.store.lines import read_lines
+from trainer.store.run_folder import RunFolder
 
 _COLOURS = {
     "red": "#e03131",
@@ -95,7 +96,7 @@ def run_demo(settings: DemoSettings) -> int:
         f"\n{'step':>8}{'first':>9}{'in top 5':>11}"
     )
     print(f"{'chance':>8}{1 / _HELD_OUT:>9.1%}{5 / _HELD_OUT:>11.1%}")
-    for line in read_lines(run / VALIDATION):
+    for line in read_lines(RunFolder(run).validation):
         print(f"{line['step']:>8}{line['text_to_image_r1']:>9.1%}{line['text_to_image_r5']:>11.1%}")
     print(f"Queries and their matches: {run / 'examples' / 'held-out.png'}")
     return DONE

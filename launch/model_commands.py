@@ -10,7 +10,7 @@ from launch.settings import BottleneckSettings, EmbedSettings, EvalSettings, Exp
 from trainer.runtime.garbage import making_lasting_objects
 from trainer.runtime.outcome import DONE, RUN_AGAIN
 from trainer.settings.config import TrainConfig
-from trainer.store.run_folder import json_line
+from trainer.store.lines import json_line
 
 
 def run_train(config: TrainConfig) -> int:

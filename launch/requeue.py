@@ -5,14 +5,16 @@ import os
 import sys
 from pathlib import Path
 
-from trainer.store.run_folder import checkpoint_folders, read_lines, read_status
+from trainer.store.lines import read_lines
+from trainer.store.run_folder import RunFolder
 
 
 def reason_not_to_requeue(run: Path, job: str, max_idle: int) -> str | None:
-    status = read_status(run)
+    folder = RunFolder(run)
+    status = folder.read_status()
     if status.get("deliberate") and status.get("slurm_job") == job:
         return "it was stopped on purpose"
-    path, step = run / "requeues.json", max(checkpoint_folders(run), default=0)
+    path, step = folder.requeues, max(folder.checkpoints(), default=0)
     before = next(read_lines(path), {})
     idle = before["idle"] + 1 if (before.get("job"), before.get("step")) == (job, step) else int(step == 0)
     run.mkdir(parents=True, exist_ok=True)

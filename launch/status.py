@@ -7,14 +7,17 @@ from typing import Any
 
 from dali_pipe.errors import InputError
 from launch.settings import StatusSettings
-from trainer.store.run_folder import checkpoint_folders, is_alive, json_line, read_status
+from trainer.store.lines import json_line
+from trainer.store.lock import is_alive
+from trainer.store.run_folder import RunFolder
 
 
 def describe_run(run: Path) -> dict[str, Any]:
-    status, checkpoints = read_status(run), checkpoint_folders(run)
+    folder = RunFolder(run)
+    status, checkpoints = folder.read_status(), folder.checkpoints()
     if not status and not checkpoints:
         raise InputError(f"{run}: is not a run folder, or its job has not started yet")
-    alive = is_alive(run)
+    alive = is_alive(folder)
     latest = max(checkpoints, default=None)
     state = status.get("state", "unknown")
     return {

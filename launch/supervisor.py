@@ -11,7 +11,6 @@ import socket
 import subprocess
 import sys
 import time
-from pathlib import Path
 from typing import Any
 
 from dali_pipe.errors import InputError
@@ -19,7 +18,7 @@ from dali_pipe.processes import STOP_SIGNALS, AwakeClock, die_with_parent, handl
 from launch.environment import Task, current_task, rank_variables
 from trainer.runtime.outcome import CRASHED, DONE, NEEDS_ATTENTION, RUN_AGAIN, WRONG_INPUT
 from trainer.runtime.place import SUPERVISED, is_supervised, read_place, whole_number
-from trainer.store.run_folder import read_status
+from trainer.store.run_folder import RunFolder
 
 log = logging.getLogger("daliclip")
 _ORDERLY = (WRONG_INPUT, NEEDS_ATTENTION, RUN_AGAIN)
@@ -56,7 +55,7 @@ def _was_stopped_before_restart(settings: Any) -> bool:
     """torchrun restarts ranks that exit 75. They should not undo the stop."""
     if not whole_number(os.environ, "TORCHELASTIC_RESTART_COUNT", 0) or not getattr(settings, "output", None):
         return False
-    status = read_status(Path(settings.output))
+    status = RunFolder(settings.output).read_status()
     is_recent = time.time() - status.get("time", 0) < 300
     return status.get("state") == "stopped" and is_recent and status.get("job") == os.environ.get("TORCHELASTIC_RUN_ID")
 

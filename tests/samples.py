@@ -10,7 +10,8 @@ import soundfile
 from PIL import Image
 
 from trainer.store.checkpoint import find_checkpoint
-from trainer.store.run_folder import read_lines
+from trainer.store.lines import read_lines
+from trainer.store.run_folder import RunFolder
 
 TINY_MODEL = {
     "embed_dim": 16,
@@ -125,6 +126,10 @@ def mutated(files, count, seed, header_bytes):
 
 def metrics(run, name="metrics.jsonl"):
     return list(read_lines(run / name))
+
+
+def checkpoint_folders(run):
+    return RunFolder(run).checkpoints()
 
 
 def weights(run, file="model"):

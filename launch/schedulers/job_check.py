@@ -9,19 +9,19 @@ from dali_pipe.sources.discover import discover
 from trainer.jobs.forking import check_same_fork
 from trainer.jobs.resume import check_same_kind
 from trainer.models.image_size import check_patch_fits
-from trainer.models.open_clip import files as open_clip_files
+from trainer.models.open_clip.files import builtin_config, builtin_names
 from trainer.models.registry import resolve_model
 from trainer.models.spec import ModelSpec
-from trainer.settings import sizes as layout
 from trainer.settings.config import TrainConfig
+from trainer.settings.plan import batch_sizes
 from trainer.settings.validation_names import named_sources
 from trainer.store.checkpoint import find_checkpoint
-from trainer.store.run_folder import checkpoint_folders
+from trainer.store.run_folder import RunFolder
 
 
 def check_job(config: TrainConfig, ranks: int | None) -> None:
     """`ranks` is None where the scheduler decides."""
-    own = find_checkpoint(Path(config.output)) if checkpoint_folders(Path(config.output)) else None
+    own = find_checkpoint(Path(config.output)) if RunFolder(config.output).checkpoints() else None
     if own and config.resume_from:
         check_same_fork(config.resume_from, config.skip_batches, own)
     checkpoint = own or (find_checkpoint(Path(config.resume_from)) if config.resume_from else None)
@@ -30,8 +30,7 @@ def check_job(config: TrainConfig, ranks: int | None) -> None:
     else:
         _check_model(config)
     if ranks:
-        saved = checkpoint.state["config"] if checkpoint else None
-        layout.micro_batch_size(config, layout.global_batch_size(config, ranks, saved, None) // ranks, saved, None)
+        batch_sizes(config, ranks, checkpoint.settings if checkpoint else None)
     sources = [*(() if config.is_synthetic else config.train_data), *named_sources(config.val_data).values()]
     report_problems([problem for source in split_sources(sources) for problem in discover(source)[1]])
 
@@ -39,7 +38,7 @@ def check_job(config: TrainConfig, ranks: int | None) -> None:
 def _check_model(config: TrainConfig) -> None:
     name = config.model.replace("/", "-")
     scheme, _, place = config.model.partition(":")
-    is_builtin = name in open_clip_files.builtin_names() and not os.path.isdir(config.model)
+    is_builtin = name in builtin_names() and not os.path.isdir(config.model)
     is_on_hub = scheme == "hf-hub" or (
         scheme == "transformers" and not os.path.exists(place) and not place.startswith(("/", "."))
     )
@@ -63,6 +62,6 @@ def _check_builtin(name: str, config: TrainConfig) -> None:
         if not open_clip.get_pretrained_cfg(name, config.pretrained):
             tags = ", ".join(open_clip.list_pretrained_tags_by_model(name)) or "none"
             raise InputError(f"--pretrained {config.pretrained}: is no file, and {name} has these tags: {tags}")
-    architecture = open_clip_files.builtin_config(name)
+    architecture = builtin_config(name)
     if "vision_cfg" in architecture:
         check_patch_fits(ModelSpec("open_clip", architecture, {"size": config.image_size}))

@@ -15,6 +15,7 @@ from launch.arguments import parse
 from launch.recipe_files import find_yaml
 from launch.settings import SubmitSettings
 from trainer.settings.config import TrainConfig
+from trainer.store.run_folder import RunFolder
 
 log = logging.getLogger("daliclip")
 _TIME = re.compile(r"(\d+-)?\d+(:\d+){0,2}|-1|unlimited|infinite|", re.IGNORECASE)
@@ -109,7 +110,7 @@ def run_submit(settings: SubmitSettings, arguments: list[str]) -> None:
     if config.nproc:
         raise InputError("--nproc has no effect here: srun starts the ranks. Use --gpus-per-node or --tasks-per-node.")
     run = Path(config.output).absolute()
-    folder = run / "submitted" / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+    folder = RunFolder(run).submitted / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
     # The job reads a copy of the YAML file, so that editing it does not change a job in the queue.
     file = find_yaml(arguments[0]) if not arguments[0].startswith("-") else None
     arguments = [str(folder / file.name), *arguments[1:]] if file else arguments

@@ -19,6 +19,7 @@ from launch.exits import exit_status, leave, leave_quietly_on_signals
 from launch.supervisor import _free_port
 from trainer.runtime import meeting, stalls, watchdog
 from trainer.runtime.ranks import join_ranks
+from trainer.store.run_folder import RunFolder
 
 TIMEOUT = 2
 CASES = {}
@@ -33,7 +34,7 @@ def case(size=1, started=None):
 
 def watched(folder, timeout=TIMEOUT):
     ranks = join_ranks("cpu")
-    return ranks, watchdog.Watchdog(folder, ranks.rank, ranks.size, timeout, ranks.store)
+    return ranks, watchdog.Watchdog(folder and RunFolder(folder).stalls, ranks.rank, ranks.size, timeout, ranks.store)
 
 
 def read_for_ever(folder):

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from benchmarks.jobs import Job
-from trainer.store.run_folder import checkpoint_folders
+from tests.samples import checkpoint_folders
 
 job = Job(Path(sys.argv[1]), 150)
 

@@ -14,8 +14,9 @@ import pytest
 import trainer
 from launch import cli
 from launch.exits import exit_status
+from tests.samples import checkpoint_folders, metrics
 from trainer.callbacks import interruptions
-from trainer.store.run_folder import METRICS, STATUS, VALIDATION, checkpoint_folders, read_lines, read_status
+from trainer.store.run_folder import RunFolder
 
 
 @pytest.fixture
@@ -120,7 +121,7 @@ def test_a_refused_command_changes_nothing(train, pairs, tmp_path):
     train("--lr", 0.123, steps=2, expect=2)
     assert contents() == before
     train("--best-metric", "no_such_score", "--val-data", pairs, steps=2, expect=2)
-    assert read_status(tmp_path / "run")["state"] == "finished"
+    assert RunFolder(tmp_path / "run").read_status()["state"] == "finished"
 
 
 def test_a_restart_before_the_first_checkpoint_scores_step_0_again(config, pairs, tmp_path):
@@ -133,14 +134,16 @@ def test_a_restart_before_the_first_checkpoint_scores_step_0_again(config, pairs
     for seed in (0, 1):
         with pytest.raises(KeyError):
             trainer.train(config(seed=seed, val_data=(str(pairs),)), [Crash()])
-        scores += [line["loss"] for line in read_lines(tmp_path / "run" / VALIDATION)]
-    assert len(scores) == len(set(scores)) == 2 and read_status(tmp_path / "run")["state"] == "failed"
-    assert len(list(read_lines(tmp_path / "run" / METRICS))) <= 1 and not unfinished_save.exists()
+        scores += [line["loss"] for line in metrics(tmp_path / "run", "validation.jsonl")]
+    assert len(scores) == len(set(scores)) == 2 and RunFolder(tmp_path / "run").read_status()["state"] == "failed"
+    assert len(metrics(tmp_path / "run")) <= 1 and not unfinished_save.exists()
 
 
 def test_a_killed_job_shows_as_dead(daliclip, tmp_path):
     (tmp_path / "lock").touch()
-    (tmp_path / STATUS).write_text(json.dumps({"state": "running", "host": socket.gethostname(), "time": time.time()}))
+    (tmp_path / "status.json").write_text(
+        json.dumps({"state": "running", "host": socket.gethostname(), "time": time.time()})
+    )
     assert daliclip("status", tmp_path).out.startswith("dead: the same command resumes it")
 
 

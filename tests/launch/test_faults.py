@@ -11,7 +11,7 @@ import pytest
 from benchmarks import recovery
 from benchmarks.jobs import Job, rank_process
 from tests.processes import torchrun
-from trainer.store.run_folder import checkpoint_folders
+from tests.samples import checkpoint_folders
 
 
 def test_kills_lose_and_repeat_nothing(tmp_path):
@@ -85,7 +85,7 @@ def wait_for_nothing():
 class Trouble(Callback):
     def on_start(self, run):
         if run.ranks.rank == 1:
-            run.stepper.task.register_forward_hook(lambda *_: time.sleep(0.3) if run.step < 8 else wait_for_nothing())
+            run.task.register_forward_hook(lambda *_: time.sleep(0.3) if run.step < 8 else wait_for_nothing())
 
 train(parse("train", TrainConfig, sys.argv[1:]), [Trouble()])
 """)

@@ -59,8 +59,8 @@ def test_an_index_opens_without_being_built_again(stored, expected, tokenizer, m
     indexer, ((shard,), _) = make_indexer(tokenizer, None, stored / "cache"), discover(str(stored / "packed"))
     # An index's name follows from its file's path and time, so that rule is pinned apart.
     elsewhere = shard._replace(path="/data/000000.tar", stamp="1:2")
-    assert index_path(Path(), indexer.recipe, elsewhere).as_posix() == expected["index_name"]
-    place = index_path(indexer.folder, indexer.recipe, shard)
+    assert index_path(Path(), indexer.cache_key, elsewhere).as_posix() == expected["index_name"]
+    place = index_path(indexer.folder, indexer.cache_key, shard)
     place.parent.mkdir(parents=True)
     shutil.copy(stored / "shard.index", place)
     monkeypatch.setattr(Indexer, "build", lambda *_: pytest.fail("it was built again"))

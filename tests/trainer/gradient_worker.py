@@ -9,18 +9,18 @@ from torch._dynamo.utils import counters
 from launch.exits import leave
 from tests.trainer.reference import gradients, make_stepper, micro_batches
 from trainer.engine import parallel
-from trainer.losses import tiles as losses
+from trainer.losses import tiles
 from trainer.runtime.ranks import join_ranks
 
 model, device, output = sys.argv[1:]
 ranks = join_ranks(device)
-losses.TILE_ELEMENTS[device] = 24  # several ragged tiles
+tiles.TILE_ELEMENTS[device] = 24  # several ragged tiles
 results = {}
 
 
 def measure(stepper, loss, count, layout):
     value = stepper.backward(micro_batches(ranks, count), 1).item()
-    norm = stepper.parallel.gradient_norm(stepper._pairs).item()
+    norm = stepper.state.parallel.gradient_norm(stepper._pairs).item()
     results[loss, count, layout] = ranks.sum([value])[0] / ranks.size, norm, gradients(stepper)
 
 
@@ -42,7 +42,7 @@ in_bf16 = []
 for fsdp in sorted({False, ranks.size > 1}):
     stepper = make_stepper(model, ranks, precision="bf16", fsdp=fsdp)
     gathered = []
-    stepper.task.encoder.blocks("text")[0].mlp.c_fc.register_forward_hook(
+    stepper.task.encoder.net.transformer.resblocks[0].mlp.c_fc.register_forward_hook(
         lambda layer, *_, gathered=gathered: gathered.append((layer.weight.dtype, layer.bias.dtype))
     )
     stepper.backward(micro_batches(ranks, 1), 1)
@@ -51,11 +51,11 @@ for fsdp in sorted({False, ranks.size > 1}):
 
 # One rank's bad batch must make every rank skip.
 stepper = make_stepper(model, ranks)
-before = {name: tensor.clone() for name, tensor in stepper.trained.items()}
+before = {name: tensor.clone() for name, tensor in stepper.state.trained.items()}
 batches = micro_batches(ranks, 1)
 batches[0].media[0, 0, 0, 0] = torch.nan if ranks.rank == ranks.size - 1 else 0
 stepper.step(batches, 1)
-skipped = ranks.gather(all(tensor.equal(before[name]) for name, tensor in stepper.trained.items()))
+skipped = ranks.gather(all(tensor.equal(before[name]) for name, tensor in stepper.state.trained.items()))
 if ranks.is_first:
     torch.save((results, skipped, rounded, in_bf16), output)
 ranks.sum([0])

@@ -5,12 +5,13 @@ import torch
 import torch.nn.functional as F
 
 from dali_pipe.batch import Batch
+from trainer.engine.state import TrainingState
 from trainer.engine.step import Stepper
-from trainer.models.float8 import use_float8
+from trainer.jobs.assembly import build_encoder
 from trainer.models.registry import family_of, resolve_model
-from trainer.optim.schedules import Schedule
 from trainer.runtime.precision import Precision
 from trainer.settings.config import TrainConfig
+from trainer.settings.plan import Defaults, make_plan
 from trainer.tasks.contrastive import Contrastive
 
 LENGTHS = np.array([2, 77, 9, 14, 3, 30, 12, 12, 5, 60, 8, 21, 4, 17, 11, 6])
@@ -51,30 +52,24 @@ def make_stepper(model, ranks, loss="clip", **settings):
         "compile": False,
         "schedule": "constant",
         "warmup": 0,
+        "steps": 10,
     } | settings
     config = TrainConfig(model=model, train_data="unused", output="", loss=loss, global_batch_size=16, **settings)
     blueprint = resolve_model(config)
     if loss == "siglip":
         family_of("open_clip").add_logit_bias(blueprint.spec)
+    plan = make_plan(config, Defaults(), ranks.size, samples=16, epoch_size=16)
     torch.manual_seed(0)
-    encoder = blueprint.build()
-    if config.patch_dropout:
-        encoder.use_patch_dropout(config.patch_dropout)
-    if config.activation_checkpointing:
-        encoder.use_activation_checkpointing()
-    if config.float8:
-        use_float8(encoder, ranks.device)
-    task = Contrastive(config, encoder, ranks, {"epoch_size": 16}).to(ranks.device)
-    return Stepper(
-        config, task, ranks, Schedule(config, 10), Precision(config.precision, ranks.device).set_up_process()
-    )
+    task = Contrastive(plan.config, build_encoder(plan.config, blueprint, ranks.device), ranks, {}).to(ranks.device)
+    task.freeze()
+    return Stepper(plan, TrainingState(plan.config, task, Precision(config.precision, ranks.device).set_up_process()))
 
 
 def gradients(stepper):
-    whole = stepper.parallel.whole
+    whole = stepper.state.parallel.whole
     return {
-        name: whole(torch.zeros_like(own) if own.grad is None else own.grad, stepper.weights[name]).cpu()
-        for name, own in stepper.trained.items()
+        name: whole(torch.zeros_like(own) if own.grad is None else own.grad, stepper.state.weights[name]).cpu()
+        for name, own in stepper.state.trained.items()
     }
 
 

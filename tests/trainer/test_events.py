@@ -11,11 +11,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import trainer
 from dali_pipe import storage
 from dali_pipe.errors import InputError
-from tests.samples import encode, metrics, picture, write_shard
+from tests.samples import checkpoint_folders, encode, metrics, picture, write_shard
 from tests.trainer.hooked import hooks, run_in, stop_after
 from trainer.engine import speed
 from trainer.runtime.peak_flops import peak_tflops
-from trainer.store.run_folder import checkpoint_folders
 
 
 @pytest.fixture
@@ -29,7 +28,7 @@ def validated(folder):
 
 def overflowing(is_bad):
     def on_start(run):
-        scale = run.stepper.weights["logit_scale"]
+        scale = run.state.weights["logit_scale"]
         scale.register_hook(lambda gradient: gradient * torch.inf if is_bad(run.step + 1) else gradient)
 
     return hooks(on_start=on_start)
@@ -137,7 +136,7 @@ def test_bursts_of_skipped_steps_stop_a_run_or_mark_its_end(tmp_path, capsys):
 
 
 def test_a_run_that_ends_at_chance_says_so(tmp_path, capsys):
-    blind = hooks(on_start=lambda run: run.stepper.weights["logit_scale"].data.zero_())
+    blind = hooks(on_start=lambda run: run.state.weights["logit_scale"].data.zero_())
     options = {"steps": 30, "lr": 1e-9, "checkpoint_every": 20, "batch_size": 16, "log_every": 10}
     run_in(tmp_path, blind, stop_after(20), **options)
     outcome = run_in(tmp_path, **options)

@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from tests.samples import TINY_MODEL, write_model
-from trainer.data.synthetic import synthetic_media
 from trainer.models.freezing import frozen_names
 from trainer.models.registry import resolve_model
+from trainer.models.trial_input import synthetic_media
 from trainer.settings.config import ModelSettings, TuningSettings
 
 TIMM = ["test_convnext", "test_vit", "test_resnet", "test_efficientnet"]
@@ -45,7 +45,9 @@ def test_frozen_blocks_take_all_that_comes_before_them(tmp_path, name):
     cases = [("media", 1)] if name == "vitamin" else [("media", 2), ("text", 1)]  # ViTamin has no small size
     for tower, depth in cases:
         frozen = frozen_names(encoder, TuningSettings(**{f"freeze_{tower}_blocks": depth}))
-        assert set(frozen) & parameters == upstream(encoder, encoder.blocks(tower)[depth - 1], runs[tower])
+        assert set(frozen) & parameters == upstream(
+            encoder, list(encoder.layers(tower).values())[depth - 1], runs[tower]
+        )
 
 
 def test_a_branch_that_short_clips_skip_is_frozen_with_its_stem(tmp_path):

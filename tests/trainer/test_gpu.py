@@ -46,7 +46,7 @@ def test_a_job_on_real_data_follows_the_cpu(train, pairs, tmp_path):
 def test_cuda_graphs_keep_accumulated_gradients(tiny_model):
     eager, graphed = (make_stepper(tiny_model, GPU, compile=on, cuda_graphs=on) for on in (False, True))
     for stepper in (eager, *[graphed] * 4):  # warm up, record, replay
-        stepper.optimizer.zero_grad()
+        stepper.state.optimizer.zero_grad()
         stepper.backward(micro_batches(GPU, 4), 1)
     assert_close(gradients(graphed), gradients(eager), 1e-3)
 

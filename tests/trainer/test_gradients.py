@@ -22,7 +22,7 @@ GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 def open_clip_twin(model, stepper):
     bias = {} if stepper.task.encoder.logit_bias is None else {"init_logit_bias": 0}
     twin = open_clip.create_model(model, **bias)
-    twin.load_state_dict(stepper.weights)
+    twin.load_state_dict(stepper.state.weights)
     return twin
 
 
@@ -45,7 +45,7 @@ def test_embeddings_loss_and_gradients_equal_open_clips(tmp_path, quick_gelu, lo
     outputs = twin(*inputs())
     expected = open_clip.loss.SigLipLoss()(*outputs) if loss == "siglip" else open_clip.ClipLoss()(*outputs)
     expected.backward()
-    torch.testing.assert_close(stepper.task(batches[0])[:2], outputs[:2], atol=1e-5, rtol=0)
+    torch.testing.assert_close(tuple(stepper.task(batches[0]).values())[:2], outputs[:2], atol=1e-5, rtol=0)
     torch.testing.assert_close(stepper.backward(batches, 1), expected)
     assert_close(gradients(stepper), {name: tensor.grad for name, tensor in twin.named_parameters()})
 
@@ -125,7 +125,7 @@ def test_updates_equal_a_plain_torch_loop(tiny_model, optimizer):
         schedule.step()
     ours, theirs = (
         {name: tensor.detach() - start[name] for name, tensor in side}
-        for side in (stepper.weights.items(), twin.named_parameters())
+        for side in (stepper.state.weights.items(), twin.named_parameters())
     )
     assert_close(ours, theirs, 2e-2)
 
@@ -141,26 +141,26 @@ def test_half_precision_reports_the_unscaled_norm(tiny_model, precision, device)
     value, expected = in_float64(tiny_model, "clip")
     assert result.loss.dtype == torch.float32 and result.loss.item() == pytest.approx(value, rel=0.02)
     assert result.grad_norm.item() == pytest.approx(torch.nn.utils.get_total_norm(expected.values()).item(), rel=0.05)
-    assert {tensor.dtype for tensor in stepper.weights.values()} == {torch.float32}
+    assert {tensor.dtype for tensor in stepper.state.weights.values()} == {torch.float32}
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "sgd", "adamw8bit"])
 def test_an_overflow_skips_the_step_and_halves_the_scale(tiny_model, optimizer):
     stepper = make_stepper(tiny_model, CPU, precision="fp16", loss_scale=2.0**40, optimizer=optimizer)
-    before = {(file, name): tensor.clone() for file, name, tensor in stepper.whole_state()}
+    before = {(file, name): tensor.clone() for file, name, tensor in stepper.state.whole_tensors()}
     assert not stepper.step(micro_batches(CPU, 1), 1).grad_norm.isfinite()
-    assert stepper.scaler.get_scale() == 2.0**39
-    assert all(tensor.equal(before[file, name]) for file, name, tensor in stepper.whole_state())
+    assert stepper.state.scaler.get_scale() == 2.0**39
+    assert all(tensor.equal(before[file, name]) for file, name, tensor in stepper.state.whole_tensors())
 
 
 def test_8_bit_adam_follows_adam(tiny_model):
     steppers = [make_stepper(tiny_model, CPU, optimizer=name, lr=1e-3) for name in ("adamw", "adamw8bit")]
-    start = steppers[0].weights["visual.conv1.weight"].detach().clone()
+    start = steppers[0].state.weights["visual.conv1.weight"].detach().clone()
     losses = [[stepper.step(micro_batches(CPU, 1), step).loss.item() for step in range(1, 11)] for stepper in steppers]
-    moves = [(stepper.weights["visual.conv1.weight"] - start).flatten() for stepper in steppers]
+    moves = [(stepper.state.weights["visual.conv1.weight"] - start).flatten() for stepper in steppers]
     assert losses[1] == pytest.approx(losses[0], rel=0.02) and F.cosine_similarity(*moves, dim=0) > 0.99
     full, packed = (
-        sum(t.nbytes for file, _, t in stepper.whole_state() if file == "optimizer") for stepper in steppers
+        sum(t.nbytes for file, _, t in stepper.state.whole_tensors() if file == "optimizer") for stepper in steppers
     )
     assert packed < 0.3 * full
 
@@ -171,13 +171,13 @@ def test_float8_rounds_both_sides_of_each_product_and_keeps_the_weights_names(ti
         return (tensor.detach() * scale).to(dtype).float() / scale
 
     stepper = make_stepper(tiny_model, CPU, float8=True)
-    layer, x = stepper.task.encoder.blocks("media")[0].mlp.c_fc, torch.randn(5, 32, requires_grad=True)
+    layer, x = stepper.task.encoder.net.visual.transformer.resblocks[0].mlp.c_fc, torch.randn(5, 32, requires_grad=True)
     output = layer(x)
     output.backward(upstream := torch.randn_like(output))
     weight, upstream = rounded(layer.weight), rounded(upstream, torch.float8_e5m2)
     expected = rounded(x) @ weight.T + layer.bias, upstream @ weight, upstream.T @ rounded(x)
     assert_close(dict(enumerate((output, x.grad, layer.weight.grad))), dict(enumerate(expected)))
-    stepper.optimizer.zero_grad()
+    stepper.state.optimizer.zero_grad()
     value, exact = in_float64(tiny_model, "clip")
     assert stepper.backward(micro_batches(CPU, 2), 1).item() == pytest.approx(value, rel=0.05)
     assert gradients(stepper).keys() == exact.keys()
@@ -187,7 +187,7 @@ def test_float8_rounds_both_sides_of_each_product_and_keeps_the_weights_names(ti
 def test_the_logit_scale_is_clamped(tmp_path, start, clamped):
     stepper = make_stepper(write_model(tmp_path, TINY_MODEL | {"init_logit_scale": start}), CPU)
     stepper.step(micro_batches(CPU, 1), 1)
-    assert stepper.weights["logit_scale"].item() == pytest.approx(clamped)
+    assert stepper.state.weights["logit_scale"].item() == pytest.approx(clamped)
 
 
 def test_a_step_reads_nothing_from_the_device(tiny_model):
@@ -216,10 +216,10 @@ def test_a_compiled_gpu_step_is_right_and_never_waits(tiny_model, cuda_graphs):
     ranks = Ranks(device=torch.device("cuda", 0))
     stepper, batches = make_stepper(tiny_model, ranks, compile=True, cuda_graphs=cuda_graphs), micro_batches(ranks, 1)
     for _ in range(4):
-        stepper.optimizer.zero_grad()
+        stepper.state.optimizer.zero_grad()
         stepper.backward(batches, 1)
     assert_close(gradients(stepper), in_float64(tiny_model, "clip")[1], 1e-3)
-    stepper.optimizer.zero_grad()
+    stepper.state.optimizer.zero_grad()
     stepper.step(batches, 1)
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -239,7 +239,7 @@ def test_the_gradient_norm_does_not_depend_on_where_a_bucket_puts_the_gradient()
 def test_bad_batches_cannot_take_the_loss_scale_below_one(tiny_model):
     stepper, spoiled = make_stepper(tiny_model, CPU, precision="fp16", loss_scale=8.0), micro_batches(CPU, 1)
     spoiled[0].media[0, 0, 0, 0] = torch.nan
-    scales = [(stepper.step(spoiled, step), stepper.scaler.get_scale())[1] for step in range(1, 7)]
+    scales = [(stepper.step(spoiled, step), stepper.state.scaler.get_scale())[1] for step in range(1, 7)]
     assert scales == [4, 2, 1, 1, 1, 1]
 
 
@@ -250,7 +250,7 @@ def test_8_bit_adam_does_not_depend_on_how_tensors_are_sliced(tiny_model, monkey
         stepper = make_stepper(tiny_model, CPU, optimizer="adamw8bit")
         for step in (1, 2, 3):
             stepper.step(micro_batches(CPU, 1), step)
-        states.append({(file, name): tensor for file, name, tensor in stepper.whole_state()})
+        states.append({(file, name): tensor for file, name, tensor in stepper.state.whole_tensors()})
     torch.testing.assert_close(*states, atol=0, rtol=0)
 
 

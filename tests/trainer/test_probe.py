@@ -14,8 +14,9 @@ from dali_pipe import InputError
 from tests.samples import TINY_MODEL, metrics, same_weights, weights, write_jsonl, write_model
 from tests.trainer.labelled import write_class_folders
 from trainer.evaluation.classification import classification_metrics
+from trainer.losses.classification import CrossEntropy
 from trainer.tasks.classes import read_classes
-from trainer.tasks.probe import Probe, probe_loss
+from trainer.tasks.probe import Probe
 
 PROBE = ["--task", "probe"]
 FROZEN = [*PROBE, "--freeze", "media", "--no-augment", "--lr", 0.05]
@@ -46,7 +47,8 @@ def test_mixup_weighs_each_samples_two_labels():
     scores, labels, shares = torch.randn(4, 3), torch.tensor([0, 2, 1, 1]), torch.rand(4)
     own, other = (F.cross_entropy(scores, classes, reduction="none") for classes in (labels, labels.flip(0)))
     torch.testing.assert_close(
-        probe_loss("ce", scores, F.one_hot(labels).float(), shares), (shares * own + (1 - shares) * other).mean()
+        CrossEntropy()({"scores": scores, "targets": F.one_hot(labels).float(), "shares": shares}, [], None),
+        (shares * own + (1 - shares) * other).mean(),
     )
 
 

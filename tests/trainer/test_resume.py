@@ -8,11 +8,10 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.samples import encode, metrics, picture, same_weights, weights, write_jsonl, write_shard
+from tests.samples import checkpoint_folders, encode, metrics, picture, same_weights, weights, write_jsonl, write_shard
 from trainer.callbacks import standard_callbacks
 from trainer.engine.run import Callback
 from trainer.jobs import training
-from trainer.store.run_folder import checkpoint_folders
 
 
 @pytest.fixture
@@ -161,7 +160,7 @@ def test_time_triggers_checkpoints_and_the_limit(train, tmp_path):
 
 
 def test_too_many_skipped_steps_stop_the_run(train, tmp_path, at_step):
-    at_step(2, lambda run: run.stepper.weights["logit_scale"].register_hook(lambda gradient: gradient * torch.inf))
+    at_step(2, lambda run: run.state.weights["logit_scale"].register_hook(lambda gradient: gradient * torch.inf))
     err = train("--max-skipped-steps", 3, "--checkpoint-every", 2, steps=20, expect=3).err
     assert "step 3 was skipped" in err and "3 steps in a row" in err
     assert column(tmp_path / "run", "grad_norm")[2:] == [None] * 3
@@ -169,7 +168,7 @@ def test_too_many_skipped_steps_stop_the_run(train, tmp_path, at_step):
 
 
 def test_non_finite_weights_are_never_saved(train, tmp_path, at_step):
-    at_step(4, lambda run: run.stepper.weights["visual.proj"].data.fill_(torch.nan))
+    at_step(4, lambda run: run.state.weights["visual.proj"].data.fill_(torch.nan))
     assert "visual.proj is not finite" in train("--checkpoint-every", 2, expect=3).err
     assert list(checkpoint_folders(tmp_path / "run")) == [2]
 
@@ -205,9 +204,9 @@ def test_a_job_on_another_node_keeps_its_folder_while_its_heart_beats(train, tmp
     import threading
     import time
 
-    from trainer.store import run_folder
+    from trainer.store import lock
 
-    monkeypatch.setattr(run_folder, "LEASE_SECONDS", 1.5)
+    monkeypatch.setattr(lock, "LEASE_SECONDS", 1.5)
     (tmp_path / "run").mkdir()
     (tmp_path / "run/lock").touch()
 

@@ -8,13 +8,12 @@ import pytest
 from safetensors.torch import save_file
 
 from dali_pipe import InputError
-from tests.samples import TINY_MODEL, metrics, same_weights, weights, write_jsonl, write_model
+from tests.samples import TINY_MODEL, checkpoint_folders, metrics, same_weights, weights, write_jsonl, write_model
 from tests.trainer.test_settings import RESNET
 from trainer.jobs.resume import check_same_kind, settings_of
 from trainer.models.registry import resolve_model
 from trainer.settings.config import ModelSettings, TrainConfig
 from trainer.store.checkpoint import Checkpoint, _state_checksum, find_checkpoint
-from trainer.store.run_folder import checkpoint_folders
 
 STOP = ["--time-limit", 1e-9]  # one step, and a checkpoint
 
@@ -129,7 +128,7 @@ def test_a_moved_lora_base_can_be_named(quick, tiny_model, tmp_path):
     quick(*lora, moved, *allow)
     quick(*lora, moved, *allow, model=gone, run="orphan")
     assert same_weights(tmp_path / "calm", tmp_path / "run") and same_weights(tmp_path / "calm", tmp_path / "orphan")
-    assert Path(find_checkpoint(tmp_path / "run").spec().base["pretrained"]) == moved
+    assert Path(find_checkpoint(tmp_path / "run").state["model"]["base"]["pretrained"]) == moved
 
 
 def test_a_probe_takes_new_data_only_of_its_classes(train, tmp_path):

@@ -7,10 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.samples import encode, metrics, picture, write_jsonl
+from tests.samples import checkpoint_folders, encode, metrics, picture, write_jsonl
 from tests.trainer.hooked import hooks, run_in, stop_after
 from trainer.evaluation.report import Report
-from trainer.store.run_folder import checkpoint_folders
 from trainer.tasks.contrastive import Contrastive
 
 #      step: 0  1  2  3  4  5  6

@@ -92,7 +92,7 @@ def test_compiled_towers_agree_and_do_not_recompile_for_other_numbers_of_rows(ti
         batch = made_up_batch(tokenizer, np.linspace(3, longest, 24).astype(int))
         packed = dataclasses.replace(batch, packing=packing_to_device(growing(batch.lengths), torch.device("cpu")))
         for stepper, own in ((compiled, packed), (eager, batch)):
-            stepper.optimizer.zero_grad()
+            stepper.state.optimizer.zero_grad()
             # Tracing is what decides recompiles, and generating C++ for it would add minutes.
             with torch.compiler.set_stance(force_backend="aot_eager"):
                 stepper.backward([own], 1)

@@ -6,7 +6,7 @@ import math
 from dali_pipe.feed import BadSample
 from trainer.engine.run import Callback, Run
 from trainer.runtime.outcome import WRONG_INPUT
-from trainer.store.run_folder import BAD_SAMPLES, json_line, read_lines
+from trainer.store.lines import json_line, read_lines
 
 log = logging.getLogger("daliclip")
 _WINDOW = 100_000  # draws that the share looks back on, so that weeks of good data cannot hide a bad patch
@@ -29,7 +29,7 @@ class BadSamples(Callback):
         self._rescued: list[BadSample] = []
         self._counted_until = run.step
         self._bad = self._drawn = 0.0
-        listed = read_lines(run.folder / BAD_SAMPLES) if run.ranks.is_first else ()
+        listed = read_lines(run.store.bad_samples) if run.ranks.is_first else ()
         self._listed = {hash((line["file"], line["key"])) for line in listed}
         run.counts.setdefault("bad_samples", 0)
         run.counts.setdefault("rescued_samples", 0)
@@ -44,13 +44,13 @@ class BadSamples(Callback):
         gathered = run.ranks.gather((self._found, self._rescued))
         found = sorted(item for items, _ in gathered for item in items)
         _count_rescues(run, [sample for _, samples in gathered for sample in samples])
-        drawn = (run.step - self._counted_until) * (run.config.global_batch_size or 0)
+        drawn = (run.step - self._counted_until) * run.plan.global_batch
         self._found, self._rescued, self._counted_until = [], [], run.step
         kept = math.exp(-drawn / _WINDOW)
         self._bad, self._drawn = self._bad * kept + len(found), self._drawn * kept + drawn
         if not found:
             return
-        path, example = run.folder / BAD_SAMPLES, found[0][1]
+        path, example = run.store.bad_samples, found[0][1]
         if not run.counts["bad_samples"]:
             log.warning(f"{example.file}: {example.key}: {example.reason}. Bad samples are replaced; see {path}")
         run.counts["bad_samples"] += len(found)
@@ -70,7 +70,7 @@ class BadSamples(Callback):
     def _list(self, run: Run, found: list[tuple[int, BadSample]]) -> None:
         if len(self._listed) > _REMEMBERED:
             self._listed.clear()
-        with open(run.folder / BAD_SAMPLES, "a", encoding="utf-8") as file:
+        with open(run.store.bad_samples, "a", encoding="utf-8") as file:
             for step, bad in found:
                 if (identity := hash((bad.file, bad.key))) not in self._listed:
                     self._listed.add(identity)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from trainer.engine.run import Callback, Run
+from trainer.losses.contrastive import ClipLoss
 from trainer.runtime.outcome import NEEDS_ATTENTION
 
 log = logging.getLogger("daliclip")
@@ -52,7 +53,7 @@ class Health(Callback):
             _stop_if_too_many(run, step)
 
     def on_log(self, run: Run, record: dict[str, Any]) -> None:
-        chance = run.stepper.task.chance_loss()
+        chance = _chance(run)
         before, self._last_logged = self._last_logged, run.step
         if not chance or record["loss"] < 0.98 * chance:
             run.counts.pop(_AT_CHANCE_SINCE, None)
@@ -63,7 +64,7 @@ class Health(Callback):
     def _warn_of_chance(self, run: Run) -> None:
         if not self._warned:
             self._warned = True
-            chance, since = run.stepper.task.chance_loss() or 0, run.counts[_AT_CHANCE_SINCE]
+            chance, since = _chance(run), run.counts[_AT_CHANCE_SINCE]
             log.warning(f"the loss has been at chance ({chance:.2f}) since step {since}. {_CHECK_THE_PAIRS}")
 
     def on_end(self, run: Run) -> None:
@@ -76,6 +77,11 @@ class Health(Callback):
         if _AT_CHANCE_SINCE in run.counts and run.steps >= _SHORTEST_RUN_JUDGED:
             self._warn_of_chance(run)
             run.caveats.append("the last loss is no better than guessing")
+
+
+def _chance(run: Run) -> float:
+    """The loss of a model that has learned nothing, or 0 where that is not known."""
+    return run.task.loss.at_chance(run.plan.global_batch) if isinstance(run.task.loss, ClipLoss) else 0
 
 
 def _stop_if_too_many(run: Run, step: int) -> None:

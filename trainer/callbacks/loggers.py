@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Callable
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,10 @@ from dali_pipe.hashing import digest
 from dali_pipe.storage import atomic_write
 from trainer.engine.run import Callback, Run
 from trainer.evaluation.report import Report
-from trainer.jobs.resume import settings_of
 from trainer.runtime.extras import import_extra
 from trainer.runtime.outcome import NEEDS_ATTENTION
-from trainer.store.run_folder import METRICS, VALIDATION, checkpoint_folders, json_line
+from trainer.settings.stored import settings_of
+from trainer.store.lines import json_line
 
 log = logging.getLogger("daliclip")
 
@@ -48,7 +49,7 @@ class Console(Callback):
             f"{record['memory_gb']:.1f} GB",
             f"{record['tflops']:.3g} TFLOP/s" if record["mfu"] is None else f"MFU {record['mfu']:.1%}",
         ]
-        parts += [f"loss scale {record['loss_scale']:g}"] if run.stepper.scaler.is_enabled() else []
+        parts += [f"loss scale {record['loss_scale']:g}"] if run.state.scaler.is_enabled() else []
         parts += [f"slow rank {record['slow_rank']}"] if record["slow_rank"] is not None else []
         parts += [f"{name} {value:.4g}" for name, value in run.figures.beside(()).items()]
         has_bar = self._bar is not None and not self._bar.disable
@@ -66,25 +67,25 @@ class Console(Callback):
 
 class JsonLines(Callback):
     def on_log(self, run: Run, record: dict[str, Any]) -> None:
-        self._append(run, METRICS, record)
+        self._append(run, run.store.metrics, record)
 
     def on_validation(self, run: Run, name: str, report: Report) -> None:
-        self._append(run, VALIDATION, {"step": run.step, "set": name, **report.metrics})
+        self._append(run, run.store.validation, {"step": run.step, "set": name, **report.metrics})
 
     def on_checkpoint(self, run: Run) -> None:
-        for name in (METRICS, VALIDATION):  # or a power cut could keep the checkpoint and lose the lines before it
-            if (run.folder / name).exists():
-                self._append(run, name, None)
+        # Or a power cut could keep the checkpoint and lose the lines before it.
+        for path in filter(Path.exists, (run.store.metrics, run.store.validation)):
+            self._append(run, path, None)
 
-    def _append(self, run: Run, name: str, record: dict[str, Any] | None) -> None:
+    def _append(self, run: Run, path: Path, record: dict[str, Any] | None) -> None:
         try:
-            with open(run.folder / name, "a", encoding="utf-8") as file:
+            with open(path, "a", encoding="utf-8") as file:
                 if record is None:
                     os.fsync(file.fileno())
                 else:
                     file.write(json_line(record))
         except OSError as error:
-            run.request_stop(NEEDS_ATTENTION, f"{run.folder / name}: could not be written: {error.strerror}")
+            run.request_stop(NEEDS_ATTENTION, f"{path}: could not be written: {error.strerror}")
 
 
 class Pictures(Callback):
@@ -92,7 +93,7 @@ class Pictures(Callback):
 
     def on_validation(self, run: Run, name: str, report: Report) -> None:
         if report.picture:
-            path = run.folder / "examples" / f"{name}.png"
+            path = run.store.examples / f"{name}.png"
             try:
                 with atomic_write(path) as file:
                     report.picture.save(file, "PNG")
@@ -136,8 +137,8 @@ class TensorBoard(_Service):
 
         def start() -> None:
             # Hides what an interrupted attempt logged after its last checkpoint, or all of it if there is none.
-            first = run.step + (run.step in checkpoint_folders(run.folder))
-            self._writer = SummaryWriter(run.folder / "tensorboard", purge_step=first, flush_secs=20)
+            first = run.step + (run.step in run.store.checkpoints())
+            self._writer = SummaryWriter(run.store.tensorboard, purge_step=first, flush_secs=20)
 
         self._attempt(start)
 

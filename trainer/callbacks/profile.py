@@ -18,7 +18,7 @@ class Profile(Callback):
         def write(finished: profiler.profile) -> None:
             if finished.step_num <= skipped + 1:
                 return  # it would hold no step
-            self._has_traced, folder, name = True, run.folder / "profile", f"rank-{run.ranks.rank}"
+            self._has_traced, folder, name = True, run.store.profile, f"rank-{run.ranks.rank}"
             costliest = "self_device_time_total" if run.ranks.device.type == "cuda" else "self_cpu_time_total"
             try:
                 folder.mkdir(exist_ok=True)

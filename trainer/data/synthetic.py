@@ -7,16 +7,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from dali_pipe.audio_features import finish_clips
-from dali_pipe.audio_transform import AudioTransform
 from dali_pipe.batch import Batch, packing_to_device, to_device
 from dali_pipe.hashing import below, uniform
 from dali_pipe.image_transform import ImageTransform
 from dali_pipe.packing import RowPacker
 from dali_pipe.tokens import TokenCodec, Tokenizer
-from trainer.models.encoder import Encoder
 from trainer.models.spec import ModelSpec
+from trainer.models.trial_input import synthetic_media
 from trainer.runtime.ranks import Ranks
+from trainer.settings.plan import Plan
 
 _DISTINCT_STEPS = 32
 
@@ -27,16 +26,6 @@ def caption_lengths(positions: np.ndarray, context: int, seed: int = 0) -> np.nd
     return np.clip(np.rint(np.exp(2.8 + 0.65 * normal)), 3, context).astype(np.int64)
 
 
-def synthetic_media(spec: ModelSpec, count: int, device: torch.device) -> Any:
-    generator = torch.Generator(device).manual_seed(0)
-    if spec.modality == "audio":
-        transform = AudioTransform(**spec.preprocess)
-        sound = 0.1 * torch.randn(count, transform.clip_samples, device=device, generator=generator)
-        return finish_clips(transform, sound, np.full(count, transform.clip_samples), np.zeros((count, 3)))
-    shape = ImageTransform(**spec.preprocess).shape
-    return torch.randn(count, *shape, 3, device=device, generator=generator).permute(0, 3, 1, 2)
-
-
 def synthetic_loader_media(spec: ModelSpec, count: int, device: torch.device) -> Any:
     """As the training loader hands it over: images are in 8 bits."""
     if spec.modality == "audio":
@@ -45,12 +34,6 @@ def synthetic_loader_media(spec: ModelSpec, count: int, device: torch.device) ->
     return torch.randint(256, (count, *shape, 3), generator=generator, dtype=torch.uint8, device=device).permute(
         0, 3, 1, 2
     )
-
-
-@torch.no_grad()
-def feature_width(encoder: Encoder) -> int:
-    """Found by trying, because each library has another name for it. Leaves the encoder in evaluation mode."""
-    return encoder.eval().encode_media(synthetic_media(encoder.spec, 1, encoder.logit_scale.device)).shape[-1]
 
 
 def synthetic_batch(
@@ -66,16 +49,10 @@ def synthetic_batch(
 
 
 def synthetic_batches(
-    spec: ModelSpec,
-    tokenizer: Tokenizer,
-    ranks: Ranks,
-    batch_size: int,
-    global_batch_size: int,
-    seed: int,
-    start: int,
-    packer: RowPacker | None = None,
+    plan: Plan, spec: ModelSpec, tokenizer: Tokenizer, ranks: Ranks, start: int, packer: RowPacker | None
 ) -> Generator[Batch, None, None]:
     """The same few steps' batches over and over, made beforehand, as a feed would make them in its own process."""
+    batch_size, global_batch_size, seed = plan.micro_batch, plan.global_batch, plan.config.seed
     codec, share, device = TokenCodec(tokenizer), global_batch_size // ranks.size, ranks.device
     media = synthetic_loader_media(spec, batch_size, device)
 

@@ -6,11 +6,11 @@ from typing import NamedTuple
 from dali_pipe.dataset import Dataset
 from dali_pipe.hashing import digest
 from dali_pipe.reader import Reader
-from trainer.data.training import TrainData, open_dataset
-from trainer.runtime.ranks import Ranks
-from trainer.settings.config import TrainConfig
+from trainer.data.opening import open_dataset
+from trainer.data.training import TrainData
 from trainer.settings.validation_names import lasting_names, named_sources, ranking_set
 from trainer.store.retention_record import read_record, source_key
+from trainer.store.run_folder import RunFolder
 
 _SAMPLES_COMPARED = 128
 
@@ -23,14 +23,17 @@ class ValidationSet(NamedTuple):
     chooses_best: bool
 
 
-def open_validation_sets(config: TrainConfig, data: TrainData, ranks: Ranks) -> list[ValidationSet]:
+def open_validation_sets(data: TrainData) -> list[ValidationSet]:
+    config, ranks = data.plan.config, data.ranks
     sources = list(named_sources(config.val_data).values())
     if not sources:
         return []
     datasets = [open_dataset(source, data.tokenizer, data.spec, config, ranks, borrowed=True) for source in sources]
     keys = ranks.on_first(lambda: [_content_key(dataset) for dataset in datasets])
     source_keys = [source_key(source, vars(config)) for source in sources]
-    earlier = ranks.on_first(lambda: read_record(config.output, dict(zip(source_keys, keys, strict=True))).names)
+    earlier = ranks.on_first(
+        lambda: read_record(RunFolder(config.output), dict(zip(source_keys, keys, strict=True))).names
+    )
     names = lasting_names(config.val_data, keys, earlier)
     place = ranking_set(config.best_metric, config.val_data, names)
     chooses_best = [other == place for other in range(len(names))]

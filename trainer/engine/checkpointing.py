@@ -10,10 +10,9 @@ from dali_pipe import order
 from trainer.engine.retention import Retention
 from trainer.engine.run import Run
 from trainer.engine.validation import sets_due
-from trainer.jobs.resume import settings_of
 from trainer.runtime.outcome import NEEDS_ATTENTION, CannotContinue
+from trainer.settings.stored import settings_of
 from trainer.store.checkpoint_writer import CheckpointWriter
-from trainer.store.run_folder import checkpoint_folders
 
 log = logging.getLogger("daliclip")
 
@@ -23,10 +22,10 @@ class Checkpointing:
 
     def __init__(self, run: Run, retention: Retention) -> None:
         self._run, self._retention = run, retention
-        self._writer = CheckpointWriter(run.folder, run.stepper.task.encoder.spec)
+        self._writer = CheckpointWriter(run.store, run.task.encoder.spec.stored())
         self._intervals = [every for every in (run.config.checkpoint_every, run.config.keep_every) if every]
         # A fork's first step is not in its own folder yet.
-        is_on_disk = run.ranks.on_first(lambda: run.step == 0 or run.step in checkpoint_folders(run.folder))
+        is_on_disk = run.ranks.on_first(lambda: run.step == 0 or run.step in run.store.checkpoints())
         self._saved_step, self._saved_at = run.step if is_on_disk else -1, time.monotonic()
 
     @property
@@ -52,7 +51,7 @@ class Checkpointing:
         run = self._run
         self._saved_step, self._saved_at, run.save_request = run.step, time.monotonic(), False
         if not run.ranks.is_first:
-            collections.deque(run.stepper.whole_state(), maxlen=0)  # sharded tensors need every rank's part
+            collections.deque(run.state.whole_tensors(), maxlen=0)  # sharded tensors need every rank's part
             return
         self._collect()
 
@@ -60,7 +59,7 @@ class Checkpointing:
             log.info(f"saved {folder}")
             self._retention.prune()
 
-        self._writer.save(describe_state(run), run.stepper.whole_state(), prune)
+        self._writer.save(describe_state(run), run.state.whole_tensors(), prune)
 
     def finish(self) -> None:
         """Returns once the last checkpoint is on disk, or has failed."""
@@ -81,16 +80,16 @@ class Checkpointing:
 
 def describe_state(run: Run) -> dict[str, Any]:
     """Everything but the tensors. Random state and the schedule follow from the seed and the step."""
-    task = run.stepper.task
+    task = run.task
     return {
         "step": run.step,
         "skipped_batches": run.skipped_batches,
-        "schedule_start": run.stepper.schedule.start,
+        "schedule_start": run.plan.schedule_start,
         "order_version": order.VERSION,
         "data_fingerprint": run.data.fingerprint,
-        "scaler": run.stepper.scaler.state_dict(),
+        "scaler": run.state.scaler.state_dict(),
         "counts": dict(run.counts),
-        "facts": task.facts,
-        "task_weights": sorted(set(run.stepper.weights) - set(task.encoder.weights())),
+        "facts": task.metadata,
+        "task_weights": sorted(task.own_weights()),
         "config": settings_of(run.config),
     }

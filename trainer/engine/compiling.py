@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import torch
 
+from trainer.losses.contrastive import ClipLoss
 from trainer.settings.config import SpeedSettings
 from trainer.tasks.task import Task
 
@@ -39,11 +40,12 @@ def compile_task(task: Task, cuda_graphs: bool, sharded: bool) -> None:
     whole = task.encoder.compiles_whole and not sharded
     torch._dynamo.config.optimize_ddp = whole
     task.encoder.expect_compilation()
-    task.compile_loss(compiler())
+    if isinstance(task.loss, ClipLoss):  # the others have too little arithmetic to gain from it
+        task.loss.compile(compiler())
     if whole:
         task.compile_towers(compile)
         return
-    for block in task.blocks():
+    for block in task.layers():
         block.forward = compile(block.forward)
 
 

@@ -22,10 +22,7 @@ log = logging.getLogger("daliclip")
 
 def run_loop(run: Run) -> Outcome:
     with contextlib.ExitStack() as stack:
-        batches = stack.enter_context(
-            contextlib.closing(run.stepper.task.batches(run.data, run.step + run.skipped_batches))
-        )
-        stack.enter_context(run.watchdog)
+        batches = stack.enter_context(contextlib.closing(run.task.batches(run.data, run.step + run.skipped_batches)))
         for callback in run.callbacks:
             stack.callback(callback.close)
             callback.on_start(run)
@@ -74,11 +71,9 @@ def run_loop(run: Run) -> Outcome:
 
 
 def _fetch(run: Run, batches: Iterator[Batch]) -> None:
-    config = run.config
-    assert config.global_batch_size and isinstance(config.batch_size, int)
     run.batches, started = [], time.perf_counter()  # the last step's go first, or both would be held at once
     try:
-        run.batches = list(itertools.islice(batches, config.global_batch_size // (run.ranks.size * config.batch_size)))
+        run.batches = list(itertools.islice(batches, run.plan.accumulation))
     except StorageError as error:
         run.request_stop(RUN_AGAIN, str(error))
     except InputError as error:

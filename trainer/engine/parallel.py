@@ -116,9 +116,9 @@ class Sharded(Replicated):
         whole = {parameter for parameter in self.task.parameters() if parameter.ndim == 0}  # FSDP cannot cut them
         if self._gathers_bf16:
             # Autocast rounds a block's matrices anyway. Its norms and biases would lose by it, and are small.
-            named = (pair for block in self.task.blocks() for pair in block.named_parameters())
+            named = (pair for block in self.task.layers() for pair in block.named_parameters())
             whole |= {parameter for name, parameter in named if parameter.ndim < 2 or not name.endswith("weight")}
-        for module in (*self.task.blocks(), self.task):
+        for module in (*self.task.layers(), self.task):
             policy = MixedPrecisionPolicy(
                 param_dtype=torch.bfloat16 if self._gathers_bf16 and module is not self.task else None,
                 reduce_dtype=torch.bfloat16 if self.bf16_gradients else torch.float32,

@@ -11,8 +11,8 @@ from trainer.evaluation.report import Report
 from trainer.runtime.outcome import NEEDS_ATTENTION, WRONG_INPUT
 from trainer.settings.config import TrainConfig
 from trainer.store.checkpoint import remove_checkpoint
-from trainer.store.retention_record import BEST, RECORD, Ranking, Record, Score, conditions_of, read_record
-from trainer.store.run_folder import VALIDATION, checkpoint_folders, read_lines
+from trainer.store.lines import read_lines
+from trainer.store.retention_record import Ranking, Record, Score, conditions_of, read_record
 
 log = logging.getLogger("daliclip")
 
@@ -28,9 +28,9 @@ class Retention:
             self._take_over()
 
     def _take_over(self) -> None:
-        run, config, folders = self._run, self._run.config, checkpoint_folders(self._run.folder)
+        run, config, folders = self._run, self._run.config, self._run.store.checkpoints()
         sets = run.validation_sets
-        record = self._record = read_record(run.folder, {held_out.source_key: held_out.key for held_out in sets})
+        record = self._record = read_record(run.store, {held_out.source_key: held_out.key for held_out in sets})
         # Steps after a damaged checkpoint are run again, and their scores are forgotten with them.
         record.scores = [score for score in record.scores if score.step in folders]
         record.rankings = [ranking._replace(until=min(ranking.until, run.step)) for ranking in record.rankings]
@@ -60,7 +60,7 @@ class Retention:
         run = self._run
 
         def find() -> list[str]:
-            written = {line["set"] for line in read_lines(run.folder / VALIDATION) if line["step"] == run.step}
+            written = {line["set"] for line in read_lines(run.store.validation) if line["step"] == run.step}
             scored = {
                 score.data
                 for score in self._record.scores
@@ -81,7 +81,7 @@ class Retention:
 
         def add() -> None:
             score = Score.of(run.step, held_out.key, report.metrics, report.lead, self._settings)
-            folders = checkpoint_folders(run.folder)
+            folders = run.store.checkpoints()
             newest = max(folders, default=0)  # a later step may be on its way to the disk
             earlier = [old for old in record.scores if old.step in folders or old.step > newest]
             # The next start may find only these, and must take the same default metric from them.
@@ -110,10 +110,10 @@ class Retention:
         return None
 
     def is_among_best(self, step: int, being_saved: int) -> bool:
-        return step in self._record.winners({*checkpoint_folders(self._run.folder), being_saved, step} - {0})
+        return step in self._record.winners({*self._run.store.checkpoints(), being_saved, step} - {0})
 
     def prune(self) -> None:
-        folders = checkpoint_folders(self._run.folder)
+        folders = self._run.store.checkpoints()
         kept = self._kept(folders)
         self._link_best({step: folders[step] for step in kept})
         for step in set(folders) - kept:
@@ -137,25 +137,21 @@ class Retention:
         run, rankings = self._run, self._record.rankings
         ranked = (step for ranking in reversed(rankings) for step in self._record.best_steps(ranking, folders))
         best = folders.get(next(ranked, -1)) if any(ranking.keep for ranking in rankings) else None
-        link, temporary = run.folder / BEST, run.folder / f".{BEST}"
         try:
-            if best:
-                temporary.unlink(missing_ok=True)
-                temporary.symlink_to(best.relative_to(run.folder))
-                temporary.replace(link)
-            elif link.is_symlink():
-                link.unlink()
+            run.store.link_best(best)
         except OSError as error:  # some file systems have no links, and a copied run may have a folder here
             if best != self._unlinked:
-                log.warning(f"{link} could not be made a link ({error.strerror}). The best checkpoint is {best}")
+                log.warning(
+                    f"{run.store.best} could not be made a link ({error.strerror}). The best checkpoint is {best}"
+                )
             self._unlinked = best
 
     def _write(self) -> None:
         try:
-            self._record.write(self._run.folder)
+            self._record.write(self._run.store)
         except OSError as error:
             self._run.request_stop(
-                NEEDS_ATTENTION, f"{self._run.folder / RECORD}: could not be written: {error.strerror}"
+                NEEDS_ATTENTION, f"{self._run.store.retention}: could not be written: {error.strerror}"
             )
 
 

@@ -1,5 +1,6 @@
 """A run in progress: what the loop and its callbacks share."""
 
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,14 +9,18 @@ from torch import Tensor
 
 from dali_pipe.batch import Batch
 from trainer.data.training import TrainData
-from trainer.data.validation import ValidationSet, open_validation_sets
+from trainer.data.validation import ValidationSet
 from trainer.engine.figures import Figures
+from trainer.engine.state import TrainingState
 from trainer.engine.step import Stepper, StepResult
 from trainer.evaluation.report import Report
 from trainer.runtime.outcome import DONE, RUN_AGAIN, Outcome
 from trainer.runtime.ranks import Ranks
 from trainer.runtime.watchdog import Watchdog
 from trainer.settings.config import TrainConfig
+from trainer.settings.plan import Plan
+from trainer.store.run_folder import RunFolder
+from trainer.tasks.task import Task
 
 
 class Callback:
@@ -53,11 +58,11 @@ def gravity(stop: Outcome) -> tuple[bool, int]:
 
 @dataclass
 class Run:
-    config: TrainConfig  # with every open choice settled
+    plan: Plan
     ranks: Ranks
     data: TrainData
+    validation_sets: list[ValidationSet]
     stepper: Stepper
-    steps: int
     step: int = 0
     skipped_batches: int = 0  # how far the data is ahead of the step
     flops_per_sample: float | None = None
@@ -67,8 +72,7 @@ class Run:
     figures: Figures = field(default_factory=Figures)
     status: dict[str, Any] = field(default_factory=dict)  # rank 0's goes to status.json
     callbacks: list[Callback] = field(default_factory=list)
-    watchdog: Watchdog = field(init=False)
-    validation_sets: list[ValidationSet] = field(init=False)
+    watchdog: Watchdog = field(default_factory=lambda: Watchdog(None, 0, 1, math.inf))  # the job's own replaces it
 
     batches: list[Batch] = field(default_factory=list)  # of the latest step
     result: StepResult = field(init=False)
@@ -80,12 +84,12 @@ class Run:
     save_agreed: bool = False
 
     def __post_init__(self) -> None:
-        self.watchdog = Watchdog(self.folder, self.ranks.rank, self.ranks.size, self.config.hang_timeout)
-        self.validation_sets = open_validation_sets(self.config, self.data, self.ranks)
-
-    @property
-    def folder(self) -> Path:
-        return Path(self.config.output)
+        self.config: TrainConfig = self.plan.config
+        self.steps = self.plan.steps
+        self.state: TrainingState = self.stepper.state
+        self.task: Task = self.state.task
+        self.store = RunFolder(self.config.output)
+        self.folder: Path = self.store.path
 
     @property
     def is_logging(self) -> bool:

@@ -37,7 +37,7 @@ class _Measured(NamedTuple):
 class Speedometer:
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._peak = run.config.peak_tflops or peak_tflops(run.ranks.device, run.stepper.precision.name)
+        self._peak = run.config.peak_tflops or peak_tflops(run.ranks.device, run.state.precision.name)
         self._suspect: tuple[int | None, int] = (None, 0)
         self._reset()
 
@@ -50,7 +50,7 @@ class Speedometer:
         self._steps += 1
         for batch in run.batches:
             self._samples += len(batch)
-            self._flops += run.stepper.task.flops(batch) or (run.flops_per_sample or 0) * len(batch)
+            self._flops += run.task.flops(batch) or (run.flops_per_sample or 0) * len(batch)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -74,12 +74,12 @@ class Speedometer:
         tflops = statistics.fmean(rank.tflops for rank in ranks)
         record = {
             "step": run.step,
-            "samples": run.step * (run.config.global_batch_size or 0),
+            "samples": run.step * run.plan.global_batch,
             "loss": sum(rank.loss for rank in ranks) / len(ranks),
             "lr": run.result.lr,
             "grad_norm": grad_norm,
-            **run.stepper.task.observations(),
-            "loss_scale": run.stepper.scaler.get_scale(),
+            **run.task.observations(),
+            "loss_scale": run.state.scaler.get_scale(),
             "samples_per_s_rank": [rank.samples_per_s for rank in ranks],
             "samples_per_s_total": sum(rank.samples_per_s for rank in ranks),
             "data_wait": max(rank.data_wait for rank in ranks),

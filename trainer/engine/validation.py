@@ -22,15 +22,14 @@ def sets_due(run: Run) -> list[ValidationSet]:
 def score(run: Run, held_out: ValidationSet) -> Report | None:
     """None, on all ranks, if a stop cut it short."""
     config = run.config
-    assert isinstance(config.batch_size, int)
     evaluation = Evaluation(
         held_out.dataset,
         run.data.spec,
         run.data.tokenizer,
         config,
         run.ranks,
-        run.stepper.precision,
-        config.batch_size,
+        run.state.precision,
+        run.plan.micro_batch,
         config.template,
         threads=config.decode_threads,
         watch=lambda batches: _until_stopped(run, batches),
@@ -38,7 +37,7 @@ def score(run: Run, held_out: ValidationSet) -> Report | None:
     )
     try:
         _leave_if_any_rank_stops(run)
-        with run.stepper.evaluated_task() as task:
+        with run.state.evaluated_task() as task:
             return task.evaluate(evaluation)
     except _Interrupted:
         return None

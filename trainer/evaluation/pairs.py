@@ -18,7 +18,7 @@ from trainer.evaluation.picture import matches_picture
 from trainer.evaluation.report import Evaluation, Report
 from trainer.evaluation.retrieval import RECALL_DEPTHS, Items, Links, rank_of_first_match, recalls
 from trainer.evaluation.zero_shot import compare_prompts, zero_shot
-from trainer.losses.tiles import Pairs, rank_loss
+from trainer.losses.contrastive import ClipLoss
 from trainer.models.encoder import Encoder
 
 
@@ -48,7 +48,7 @@ def scored_samples(batch: Batch) -> list[Scored]:
 
 
 @torch.no_grad()
-def evaluate_pairs(encoder: Encoder, evaluation: Evaluation, loss: str | None = None) -> Report:
+def evaluate_pairs(encoder: Encoder, evaluation: Evaluation, loss: ClipLoss) -> Report:
     parts, own = [], []
     for batch in evaluation.batches():
         parts.append(embed_media(encoder, batch.media, evaluation.precision))
@@ -63,7 +63,7 @@ def evaluate_pairs(encoder: Encoder, evaluation: Evaluation, loss: str | None = 
 
 @torch.no_grad()
 def score_embeddings(
-    encoder: Encoder, media: Tensor, samples: Sequence[Scored], evaluation: Evaluation, loss: str | None
+    encoder: Encoder, media: Tensor, samples: Sequence[Scored], evaluation: Evaluation, loss: ClipLoss
 ) -> Report:
     # Rows that show the same image are one image.
     first_rows: dict[int, int] = {}
@@ -121,7 +121,7 @@ def _retrieval(
     samples: Sequence[Scored],
     first_rows: dict[int, int],
     evaluation: Evaluation,
-    loss: str | None,
+    loss: ClipLoss,
 ) -> Report:
     def tensor(values: list[int]) -> Tensor:
         return torch.tensor(values, device=media.device)
@@ -144,13 +144,9 @@ def _retrieval(
 
     first_captions = {sample.media_id: distinct[sample.captions[0]] for sample in reversed(captioned)}
     columns = vectors[tensor([first_captions[media_id] for media_id in shown])]
-    loss = loss or ("clip" if encoder.logit_bias is None else "siglip")
-    ids = images.pair_ids if loss == "multi-positive" else None
-    own = slice(len(shown) * ranks.rank // ranks.size, len(shown) * (ranks.rank + 1) // ranks.size)
-    total, factor = rank_loss(
-        loss, Pairs(media[images.rows[own]], columns, own.start, ids, *encoder.logit_terms()), ranks
-    )
-    metrics["loss"] = ranks.sum([total.item() * factor])[0] / ranks.size
+    scale, bias = encoder.logit_terms()
+    outputs = {"media": media[images.rows], "text": columns, "logit_scale": scale, "logit_bias": bias}
+    metrics["loss"] = loss.of_set(outputs | {"pair_ids": images.pair_ids}, ranks)
 
     picture = None
     if ranks.is_first and kind == "image":

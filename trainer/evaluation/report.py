@@ -15,7 +15,7 @@ from dali_pipe.errors import InputError
 from dali_pipe.feed import BadSample
 from dali_pipe.loader import Loader
 from dali_pipe.tokens import Tokenizer
-from trainer.data.training import make_transform
+from trainer.data.opening import make_transform
 from trainer.models.spec import ModelSpec
 from trainer.runtime.precision import Precision
 from trainer.runtime.ranks import Ranks

@@ -9,6 +9,7 @@ import torch
 from dali_pipe.errors import InputError
 from trainer.export.check import Reference
 from trainer.models.registry import Blueprint, adapted_model, open_run
+from trainer.models.spec import ModelSpec
 
 
 def export(run: Path, format: str, output: Path, averaged: bool = True, base: str | None = None) -> float:
@@ -16,12 +17,12 @@ def export(run: Path, format: str, output: Path, averaged: bool = True, base: st
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise InputError(f"--output {output}: exists and is not an empty folder")
     checkpoint = open_run(run, base)
-    spec = checkpoint.spec()
+    spec = ModelSpec.of(checkpoint)
     if format == "peft" and not spec.lora:
         raise InputError(f"{run}: was not trained with --lora-rank, so it has no adapter. Choose another --format.")
     blueprint = Blueprint(spec, checkpoint, averaged)
     # The reference is the model as it was trained, so that a mistake in merging would show.
-    encoder = adapted_model(checkpoint.spec(), checkpoint.weights(averaged)) if spec.lora else blueprint.build()
+    encoder = adapted_model(ModelSpec.of(checkpoint), checkpoint.weights(averaged)) if spec.lora else blueprint.build()
     reference = Reference(encoder, blueprint.tokenizer())
     if spec.lora and format != "peft":
         encoder = blueprint.build()

@@ -12,11 +12,11 @@ from torch import Tensor
 from dali_pipe.decoder import decode_screened
 from dali_pipe.image_transform import CLIP_STD
 from dali_pipe.tokens import TokenCodec, Tokenizer
-from trainer.data.synthetic import synthetic_media
-from trainer.data.training import make_transform
+from trainer.data.opening import make_transform
 from trainer.evaluation.embedding import embed_media, embed_tokens
 from trainer.export.tokenizers import probe_captions, tokenizer_difference
 from trainer.models.encoder import Encoder
+from trainer.models.trial_input import synthetic_media
 from trainer.runtime.outcome import CannotContinue
 from trainer.runtime.precision import Precision
 from trainer.settings.config import SourceSettings

@@ -44,7 +44,7 @@ def _seconds_each(work: Callable[[], Any], ranks: Ranks, seconds: float, warm_up
 
 
 def _step_seconds(run: Run, ranks: Ranks, seconds: float, micro_batches: int) -> float:
-    with contextlib.closing(run.stepper.task.batches(run.data, 0)) as source:
+    with contextlib.closing(run.task.batches(run.data, 0)) as source:
         batches = itertools.cycle([list(itertools.islice(source, micro_batches)) for _ in range(3)])
     return _seconds_each(lambda: run.stepper.step(next(batches), 1), ranks, seconds, warm_up=3)
 
@@ -55,12 +55,10 @@ def find_bottleneck(config: TrainConfig, seconds: float) -> str | None:
     with tempfile.TemporaryDirectory() as nowhere:
         run = assemble(dataclasses.replace(config, output=nowhere), ranks)
         config = run.config
-        assert config.global_batch_size and isinstance(config.batch_size, int)
-        samples, share = config.global_batch_size, config.global_batch_size // ranks.size
-        micro_batches = share // config.batch_size
+        samples, micro_batches = run.plan.global_batch, run.plan.accumulation
         stages = {}
         if run.data.dataset:
-            loader = run.data.loader(0, needs_captions=run.stepper.task.needs_captions)
+            loader = run.data.loader(0, needs_captions=run.task.needs_captions)
             stream: Any
             for name, stream in (("storage", Feed(loader.plan).batches(0)), ("decoding", iter(loader))):
                 # The warm-up drains what was prefetched. The loader then decodes what storage has just cached.
@@ -71,7 +69,9 @@ def find_bottleneck(config: TrainConfig, seconds: float) -> str | None:
         stages["the model"] = together = _step_seconds(run, ranks, seconds, micro_batches)
         if ranks.size > 1:
             del run
-            alone = dataclasses.replace(config, global_batch_size=share, resume_from=None, skip_batches=0)
+            alone = dataclasses.replace(
+                config, global_batch_size=samples // ranks.size, resume_from=None, skip_batches=0
+            )
             logging.disable(logging.WARNING)  # it would call the flags for several ranks idle
             try:
                 solo = assemble(alone, Ranks(device=ranks.device, cores=ranks.cores))

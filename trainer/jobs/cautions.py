@@ -6,18 +6,15 @@ from collections.abc import Iterator
 from torch import nn
 
 from dali_pipe.dataset import Dataset
-from trainer.data.training import open_dataset
 from trainer.engine.run import Run
 from trainer.jobs.resume import unknown_allowance
 from trainer.models.image_size import smaller_than_patch
 from trainer.models.spec import ModelSpec
 from trainer.models.sync_norm import SyncedNorm
 from trainer.optim.schedules import Schedule
-from trainer.runtime.ranks import Ranks
 from trainer.settings.conditions import Situation
 from trainer.settings.config import TrainConfig
 from trainer.settings.setting import flag, idle_settings
-from trainer.settings.validation_names import named_sources
 from trainer.tasks.task import Task
 
 _SAMPLES_SEARCHED_FOR_GROUPS = 100_000
@@ -25,7 +22,7 @@ _SAMPLES_SEARCHED_FOR_GROUPS = 100_000
 
 def cautions(asked: TrainConfig, run: Run) -> list[str]:
     """`asked` holds the user's settings, before any was settled. Needs no other rank."""
-    spec = run.stepper.task.encoder.spec
+    spec = run.task.encoder.spec
     return [
         *idle_settings(asked, situation_of(run)),
         *_about_schedule(run.config, run.stepper.schedule),
@@ -36,34 +33,24 @@ def cautions(asked: TrainConfig, run: Run) -> list[str]:
 
 
 def situation_of(run: Run) -> Situation:
-    config, data, stepper = run.config, run.data, run.stepper
-    task = stepper.task
-    decayed = [
-        name
-        for name in stepper.trained
-        if config.decay_all or (stepper.weights[name].ndim > 1 and not task.is_undecayed(name))
-    ]
-    alone = Ranks(device=run.ranks.device, cores=run.ranks.cores)
+    config, data, task, trained = run.config, run.data, run.task, run.state.parameters
     return Situation(
         config,
         on_gpu=run.ranks.device.type == "cuda",
-        precision=stepper.precision.name,
+        precision=run.state.precision.name,
         ranks=run.ranks.size,
         modality=data.spec.modality,
-        samples=task.facts.get("epoch_size", data.size),
+        samples=task.metadata.get("epoch_size", data.size),
         sources=len(data.dataset.sources) if data.dataset else 0,
         has_checkpoint=run.step > 0 or config.resume_from is not None,
-        schedule_start=stepper.schedule.start,
+        schedule_start=run.plan.schedule_start,
         synced_batch_norms=sum(isinstance(norm, SyncedNorm) for norm in _training_batch_norms(task)),
         roles={
-            setting: {tuple(task.roles(name)) for name in names}
-            for setting, names in (("lr", stepper.trained), ("weight_decay", decayed))
+            "lr": {tuple(parameter.roles) for parameter in trained},
+            "weight_decay": {tuple(parameter.roles) for parameter in trained if parameter.decays},
         },
         has_groups=lambda: data.dataset is not None and _may_have_groups(data.dataset),
-        has_validation_labels=lambda: any(
-            open_dataset(source, data.tokenizer, data.spec, config, alone, borrowed=True).labels()
-            for source in named_sources(config.val_data).values()
-        ),
+        has_validation_labels=lambda: any(held_out.dataset.labels() for held_out in run.validation_sets),
     )
 
 
@@ -82,12 +69,12 @@ def _training_batch_norms(task: Task) -> list[nn.Module]:
     ]
 
 
-def micro_batch_effects(task: Task) -> str:
+def micro_batch_effects(config: TrainConfig, kind: type[Task], built: Task | None = None) -> str:
     """What sees only one micro-batch at a time, and so makes --batch-size shape the result. Empty if nothing does."""
     effects = {
-        "the perturbation loss": task.config.task == "perturbation",
-        "mixup": task.config.mixup,
-        "batch norm": _training_batch_norms(task),
+        "the perturbation loss": kind.kind == "perturbation",
+        "mixup": config.mixup,
+        "batch norm": built and _training_batch_norms(built),
     }
     return " and ".join(name for name, applies in effects.items() if applies)
 
@@ -107,23 +94,22 @@ def _about_schedule(config: TrainConfig, schedule: Schedule) -> Iterator[str]:
 
 
 def _about_batches(asked: TrainConfig, run: Run) -> Iterator[str]:
-    config, task = run.config, run.stepper.task
-    assert config.global_batch_size and isinstance(config.batch_size, int)
-    share = config.global_batch_size // run.ranks.size
+    plan, task = run.plan, run.task
+    share = plan.global_batch // run.ranks.size
     if isinstance(asked.batch_size, int) and asked.batch_size > share:
         yield f"--batch-size {asked.batch_size} is cut to {share}, which is all that a rank has of the global batch"
-    if task.couples_samples and 0 < run.data.size < config.global_batch_size:
+    if task.loss.whole_batch and 0 < run.data.size < plan.global_batch:
         yield (
-            f"a batch of {config.global_batch_size} is larger than the data, so samples will be contrasted with their "
+            f"a batch of {plan.global_batch} is larger than the data, so samples will be contrasted with their "
             f"own copies. Keep it at {run.data.size} or less."
         )
-    if task.couples_samples and config.global_batch_size == 1:
+    if task.loss.whole_batch and plan.global_batch == 1:
         yield "a batch of 1 has nothing to contrast a sample with. Raise --batch-size or --global-batch-size."
-    if config.task == "perturbation" and config.batch_size == 1:
+    if task.kind == "perturbation" and plan.micro_batch == 1:
         yield "a batch of 1 has nothing to contrast a sample with, so the loss is always 0. Raise --batch-size."
-    if share > config.batch_size and (effects := micro_batch_effects(task)):
+    if share > plan.micro_batch and (effects := micro_batch_effects(asked, type(task), task)):
         yield (
-            f"{effects} will see one micro-batch of {config.batch_size} at a time, so --batch-size shapes the result: "
+            f"{effects} will see one micro-batch of {plan.micro_batch} at a time, so --batch-size shapes the result: "
             f"accumulating to {share} does not equal a batch of {share}"
         )
     synced = [isinstance(norm, SyncedNorm) for norm in _training_batch_norms(task)]

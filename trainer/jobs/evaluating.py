@@ -7,9 +7,8 @@ import torch
 from tqdm import tqdm
 
 from dali_pipe.errors import InputError
-from trainer.data.training import open_dataset
+from trainer.data.opening import open_dataset
 from trainer.evaluation.report import Evaluation, Report
-from trainer.jobs.resume import config_of
 from trainer.models.registry import Blueprint, resolve_model
 from trainer.runtime.precision import Precision
 from trainer.runtime.ranks import Ranks, join_ranks
@@ -17,6 +16,7 @@ from trainer.settings.config import ModelSettings, TrainConfig
 from trainer.settings.passes import PassSettings
 from trainer.store.checkpoint import Checkpoint
 from trainer.tasks import TASKS
+from trainer.tasks.contrastive import Contrastive
 from trainer.tasks.perturbation import Perturbation
 from trainer.tasks.task import Task
 
@@ -26,7 +26,7 @@ log = logging.getLogger("daliclip")
 def prepare(settings: PassSettings, templates: tuple[str, ...] = ()) -> tuple[Task, Evaluation]:
     """The model inside the task that it was trained for, and a pass over the data."""
     ranks = join_ranks(settings.device)
-    blueprint = ranks.first_then_all(lambda: resolve_model(settings))
+    blueprint = ranks.first_then_all(lambda _: resolve_model(settings))
     blueprint.averaged = settings.ema
     if blueprint.weights is None:
         log.warning(f"{settings.model} has random weights; give --pretrained, or a run folder as --model")
@@ -55,13 +55,10 @@ def _task(blueprint: Blueprint, settings: PassSettings, ranks: Ranks) -> Task:
     checkpoint = blueprint.weights
     if not isinstance(checkpoint, Checkpoint):
         config = TrainConfig(model=settings.model, train_data=settings.data, output="")
-        return TASKS[config.task](config, blueprint.build(), ranks, {"epoch_size": 0})
-    config = config_of(checkpoint)
-    task = TASKS[config.task](config, blueprint.build(), ranks, checkpoint.state["facts"])
-    stored, weights = checkpoint.weights(settings.ema), task.weights()
-    with torch.no_grad():
-        for name in checkpoint.state["task_weights"]:
-            weights[name].copy_(stored[name])
+        return TASKS[config.task](config, blueprint.build(), ranks, {})
+    config = checkpoint.config
+    task = TASKS[config.task](config, blueprint.build(), ranks, checkpoint.metadata)
+    task.load(checkpoint.weights(settings.ema, only=checkpoint.task_weights))
     return task
 
 
@@ -78,5 +75,5 @@ def evaluate_under_noise(victim: Task, generator: str, settings: PassSettings, e
         task.initialise()
     if not isinstance(task, Perturbation):
         raise InputError(f"--generator {generator}: was not trained with --task perturbation")
-    loss = victim.config.loss if victim.config.task == "contrastive" else None
+    loss = victim.loss if isinstance(victim, Contrastive) else None
     return task.to(ranks.device).eval().evaluate(evaluation, victim.encoder, loss)

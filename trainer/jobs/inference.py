@@ -13,7 +13,7 @@ from dali_pipe.errors import InputError, Unusable
 from dali_pipe.processes import usable_cores
 from dali_pipe.screening import Bytes
 from dali_pipe.tokens import TokenCodec
-from trainer.data.training import make_transform
+from trainer.data.opening import make_transform
 from trainer.evaluation.embedding import embed_media, embed_tokens
 from trainer.models.registry import Blueprint, resolve_model
 from trainer.runtime.precision import Precision

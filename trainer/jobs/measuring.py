@@ -13,8 +13,9 @@ from dali_pipe.batch import Batch
 from dali_pipe.errors import InputError
 from dali_pipe.memory import device_bytes
 from dali_pipe.tokens import TokenCodec, Tokenizer
-from trainer.data.synthetic import synthetic_batch, synthetic_media
+from trainer.data.synthetic import synthetic_batch
 from trainer.data.training import TrainData
+from trainer.models.trial_input import synthetic_media
 from trainer.runtime.precision import Precision
 from trainer.tasks.task import Task
 
@@ -38,19 +39,19 @@ def _leaving_no_trace(task: Task) -> Iterator[None]:
         buffer.copy_(before)
 
 
-def rehearse(task: Task, tokenizer: Tokenizer, precision: Precision) -> float | None:
+def measure_flops(task: Task, data: TrainData, precision: Precision) -> float | None:
     """Freeze what the task never uses, which DDP would wait for forever. Returns the arithmetic for one sample."""
     weights = {name: tensor for name, tensor in task.weights().items() if tensor.requires_grad}
     if not weights:
         raise InputError("every parameter is frozen, so there is nothing to train")
-    batch = _trial_batch(task, tokenizer, 2)
+    batch = _trial_batch(task, data.tokenizer, 2)
     if task.flops(batch) is not None:  # a model that can count its own work is ours, and uses all its parameters
         return None
     from torch.utils.flop_counter import FlopCounterMode
 
     with _leaving_no_trace(task), FlopCounterMode(display=False) as counter:
         with precision.autocast():
-            outputs = [output.sum() for output in task(batch) if output.requires_grad]
+            outputs = [output.sum() for output in task(batch).values() if output.requires_grad]
         torch.autograd.backward(outputs)
         unused = [name for name, tensor in weights.items() if tensor.grad is None]
     if adapters := [name for name in unused if task.encoder.is_new(name)]:
@@ -74,26 +75,26 @@ def _activation_bytes(task: Task, tokenizer: Tokenizer, precision: Precision, si
     return sum(kept.values())
 
 
-def _data_bytes(data: TrainData, size: int) -> int:
+def _data_bytes(data: TrainData, size: int, global_batch: int | None) -> int:
     """What the loader holds on the device at this batch size, and the step's own batches."""
-    config, transform = data.config, data.transform()
-    held = max(size, (config.global_batch_size or 0) // data.ranks.size)
+    config, transform = data.plan.config, data.transform()
+    held = max(size, (global_batch or 0) // data.ranks.size)
     prefetch, threads = max(config.prefetch, held // size), config.decode_threads or data.ranks.cores
     return held * transform.sample_bytes(False) + device_bytes(transform, size, prefetch, False, threads)
 
 
-def largest_batch(task: Task, data: TrainData, precision: Precision) -> int:
+def largest_batch(task: Task, data: TrainData, precision: Precision, global_batch: int | None) -> int:
     """The greatest power of two that fits beside the loader, with captions at full length, on every rank."""
     device = task.ranks.device
     small, large = (_activation_bytes(task, data.tokenizer, precision, size) for size in (2, 4))
     per_sample = (large - small) / 2
     if task.config.activation_checkpointing:  # the one block that is being recomputed holds about 20 of its inputs
-        per_sample *= 1 + 20 / max(1, len(task.encoder.blocks("media")))
+        per_sample *= 1 + 20 / max(1, len(task.encoder.layers("media")))
     # Gradients, two moments and perhaps an average are still to come.
     state = (3 + bool(task.config.ema_decay)) * sum(p.nbytes for p in task.parameters() if p.requires_grad)
     room = _USABLE_MEMORY * _free_bytes(device) - small - state / (task.ranks.size if task.config.fsdp else 1)
     size = _LARGEST_BATCH[device.type]
-    while size > 1 and size * per_sample + _data_bytes(data, size) > room:
+    while size > 1 and size * per_sample + _data_bytes(data, size, global_batch) > room:
         size //= 2
     return min(task.ranks.gather(size))
 

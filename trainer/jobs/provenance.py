@@ -11,8 +11,8 @@ import torch
 import yaml
 
 from trainer.engine.run import Run
-from trainer.jobs.resume import settings_of
-from trainer.store.run_folder import RESOLVED, STARTS, json_line
+from trainer.settings.stored import settings_of
+from trainer.store.lines import json_line
 
 _PACKAGES = (
     "daliclip torch nvidia-dali-cuda120 nvidia-dali-cuda130 open_clip_torch numpy pillow triton transformers peft"
@@ -29,9 +29,7 @@ def versions() -> dict[str, str]:
 
 def record_provenance(run: Run) -> None:
     """The settled configuration, which `daliclip train` takes back, and a line for each start."""
-    (run.folder / RESOLVED).write_text(
-        yaml.safe_dump(settings_of(run.config), sort_keys=True, allow_unicode=True), "utf-8"
-    )
+    run.store.resolved.write_text(yaml.safe_dump(settings_of(run.config), sort_keys=True, allow_unicode=True), "utf-8")
     device = run.ranks.device
     start = {
         "time": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
@@ -43,5 +41,5 @@ def record_provenance(run: Run) -> None:
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine(),
         "versions": versions(),
     }
-    with open(run.folder / STARTS, "a", encoding="utf-8") as file:
+    with open(run.store.starts, "a", encoding="utf-8") as file:
         file.write(json_line(start))

@@ -2,18 +2,18 @@
 
 import dataclasses
 import difflib
-import json
 import logging
 import math
 import os
-from typing import Any
 
 from dali_pipe import order
 from dali_pipe.errors import InputError
 from trainer.settings.config import TrainConfig
-from trainer.settings.setting import flag, typed_value
+from trainer.settings.plan import Plan
+from trainer.settings.setting import flag
+from trainer.settings.stored import settings_of
 from trainer.store.checkpoint import Checkpoint
-from trainer.store.run_folder import read_lines
+from trainer.store.lines import read_lines
 from trainer.tasks.classes import read_classes
 
 log = logging.getLogger("daliclip")
@@ -46,27 +46,6 @@ _FIXED = {
     "lora_dropout",
     "lora_targets",
 }
-# The first release took any text from Python for a choice. It then trained with these, or else with the default.
-_UNKNOWN_CHOICE_MEANT = {"schedule": "linear", "optimizer": "adam", "precision": "fp32"}
-
-
-def settings_of(config: TrainConfig) -> dict[str, Any]:
-    return json.loads(json.dumps(dataclasses.asdict(config)))
-
-
-def config_of(checkpoint: Checkpoint) -> TrainConfig:
-    """The settings that a checkpoint was really trained with; those that are newer than it take their defaults."""
-    saved = checkpoint.state["config"]
-    config = object.__new__(TrainConfig)  # unchecked, because a run must open even if it could not be started today
-    for field in dataclasses.fields(TrainConfig):
-        try:
-            value = typed_value(field, saved.get(field.name, field.default))
-        except InputError:
-            value = _UNKNOWN_CHOICE_MEANT.get(field.name, field.default)
-            if field.name == "freeze":
-                value = tuple(tower for tower in ("media", "text") if tower in saved["freeze"])
-        object.__setattr__(config, field.name, value)
-    return config
 
 
 def allowed_changes(config: TrainConfig) -> set[str]:
@@ -85,7 +64,7 @@ def unknown_allowance(config: TrainConfig) -> str | None:
 
 def _changes(config: TrainConfig, before: TrainConfig) -> dict[str, str]:
     now, then = settings_of(config), settings_of(before)
-    names = [field.name for field in dataclasses.fields(before) if not field.metadata["free"]]
+    names = [field.name for field in dataclasses.fields(before) if not field.metadata["may_change_on_resume"]]
     return {name: f"{flag(name)} was {then[name]} and is now {now[name]}" for name in names if now[name] != then[name]}
 
 
@@ -97,7 +76,7 @@ def check_same_kind(config: TrainConfig, checkpoint: Checkpoint) -> None:
         )
     if complaint := unknown_allowance(config):
         raise InputError(complaint)
-    before = config_of(checkpoint)
+    before = checkpoint.config
     fixed = _FIXED - (set() if config.global_batch_size else {"global_batch_size"})
     if _thaws_layers_without_adapters(config, before):
         fixed |= {"freeze", "freeze_media_blocks", "freeze_text_blocks", "freeze_after_epochs"}
@@ -130,42 +109,46 @@ def refuse_changes(checkpoint: Checkpoint, changes: dict[str, str]) -> None:
         )
 
 
-def check_resumable(
-    config: TrainConfig, fingerprint: str, checkpoint: Checkpoint, is_fork: bool, regrouping: str | None = None
-) -> int:
+def check_resumable(plan: Plan, fingerprint: str, checkpoint: Checkpoint, is_fork: bool) -> int:
     """Refuse changes that were not allowed. Returns the step after which the schedule begins."""
-    before = config_of(checkpoint)
-    assert config.steps and before.steps
-    changes = _changes(config, before) | ({"batch_size": regrouping} if regrouping else {})
+    config, before = plan.config, checkpoint.config
+    assert before.steps
+    changes = _changes(config, before)
     if fingerprint != checkpoint.state["data_fingerprint"]:
         changes["train_data"] = "the training data has other samples or captions, so the order of samples would change"
     # A --new-schedule that the checkpoint already has is part of the command that resumes it.
     new_schedule = config.new_schedule and bool(_SCHEDULE & set(changes) or (is_fork and not before.new_schedule))
-    if config.steps < checkpoint.step:
-        raise InputError(f"{checkpoint.folder} is already past step {config.steps}")
-    if checkpoint.step == before.steps < config.steps and not new_schedule:
+    if plan.steps < checkpoint.step:
+        raise InputError(f"{checkpoint.folder} is already past step {plan.steps}")
+    if checkpoint.step == before.steps < plan.steps and not new_schedule:
         raise InputError(
-            f"{checkpoint.folder} finished its schedule at step {checkpoint.step}. To go on until step {config.steps}, "
+            f"{checkpoint.folder} finished its schedule at step {checkpoint.step}. To go on until step {plan.steps}, "
             "add --new-schedule: --schedule, --lr and --warmup then apply afresh to the added steps."
         )
     # A fork exists to try something else, and it leaves the original run as it is.
     allowed = allowed_changes(config) | (_SCHEDULE if new_schedule or is_fork else set())
     refuse_changes(checkpoint, {name: text for name, text in changes.items() if name not in allowed})
-    if regrouping:
-        log.warning(regrouping)
     return checkpoint.step if new_schedule else checkpoint.state["schedule_start"]
 
 
-def describe_regrouping(config: TrainConfig, ranks: int, checkpoint: Checkpoint, effects: str) -> str | None:
+def check_regrouping(config: TrainConfig, ranks: int, checkpoint: Checkpoint, effects: str) -> str | None:
+    """Refuse a micro-batch that changes the result, or describe the change if it was allowed."""
+    change = _describe_regrouping(config, ranks, checkpoint, effects)
+    if change and "batch_size" not in allowed_changes(config):
+        refuse_changes(checkpoint, {"batch_size": change})
+    return change
+
+
+def _describe_regrouping(config: TrainConfig, ranks: int, checkpoint: Checkpoint, effects: str) -> str | None:
     """A sentence, if `effects`, which see one micro-batch at a time, would now see another number of samples."""
-    before = config_of(checkpoint)
+    before = checkpoint.config
     if effects and config.batch_size != before.batch_size:
         return (
             f"a rank took {before.batch_size} samples at a time and now takes {config.batch_size} (by --batch-size and "
             f"the number of ranks), which changes {effects}"
         )
     if "batch norm" in effects and config.sync_batch_norm and before.sync_batch_norm:
-        starts = read_lines(checkpoint.folder.parent.parent / "starts.jsonl")
+        starts = read_lines(checkpoint.run.starts)
         earlier = [start["ranks"] for start in starts if start["step"] < checkpoint.step]
         if earlier and earlier[-1] != ranks:
             return f"--sync-batch-norm spanned {earlier[-1]} rank(s) and now spans {ranks}, which changes batch norm"
@@ -174,7 +157,7 @@ def describe_regrouping(config: TrainConfig, ranks: int, checkpoint: Checkpoint,
 
 def check_classes(config: TrainConfig, labels: list[str], checkpoint: Checkpoint) -> None:
     """A probe's head has a row for each class that it began with, and cannot learn another."""
-    classes = checkpoint.state["facts"]["classes"]
+    classes = checkpoint.metadata["classes"]
     if config.classes and os.path.isfile(config.classes) and read_classes(config.classes) != classes:
         raise InputError(
             f"--classes {config.classes}: no longer lists the classes of {checkpoint.folder}. {_KEEP_ONLY_WEIGHTS}"

@@ -8,9 +8,9 @@ from typing import Any, NoReturn
 from torch import Tensor
 
 from dali_pipe.errors import InputError
-from trainer.jobs.resume import allowed_changes, config_of, refuse_changes
+from trainer.jobs.resume import allowed_changes, refuse_changes
 from trainer.models.registry import Blueprint, absolute_model_name, base_of, family_of, resolve_model
-from trainer.models.spec import ModelSpec
+from trainer.models.spec import ModelSpec, flattened
 from trainer.models.weights import read_weights
 from trainer.settings.config import ModelSettings, TrainConfig
 from trainer.settings.setting import flag
@@ -22,7 +22,7 @@ _NOT_ARCHITECTURE = {"init_logit_scale", "init_logit_bias", "logit_bias", "trans
 
 
 def resumed_blueprint(config: TrainConfig, checkpoint: Checkpoint) -> Blueprint:
-    spec, before = checkpoint.spec(), config_of(checkpoint)
+    spec, before = ModelSpec.of(checkpoint), checkpoint.config
     now = {"model": absolute_model_name(config.model), "pretrained": config.pretrained}
     renamed = {
         name: f"{flag(name)} was {getattr(before, name)} and is now {value}"
@@ -117,7 +117,7 @@ def _resolve_if_present(config: TrainConfig, checkpoint: Checkpoint) -> Blueprin
     try:
         return resolve_model(config)
     except InputError:
-        is_folder = "/" in config.model or os.path.abspath(config.model) == config_of(checkpoint).model
+        is_folder = "/" in config.model or os.path.abspath(config.model) == checkpoint.config.model
         is_path = _is_path(config.model) or (is_folder and ":" not in config.model)
         paths = [config.model.rpartition(":")[2]] if is_path else []
         paths += [config.pretrained] if config.pretrained and _is_weights_file(config.pretrained) else []
@@ -156,21 +156,12 @@ def _same_tensors(first: dict[str, Tensor], second: dict[str, Tensor]) -> bool:
     return bool(shared) and all(first[name].float().equal(second[name].float()) for name in shared)
 
 
-def _flattened(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for name, value in config.items():
-        if name not in _NOT_ARCHITECTURE:
-            own = list(value) if isinstance(value, tuple) else value
-            flat |= _flattened(own, f"{prefix}{name}.") if isinstance(own, dict) else {prefix + name: own}
-    return flat
-
-
 def _same_architecture(named: ModelSpec, stored: ModelSpec) -> bool:
-    ours, theirs = _flattened(named.config), _flattened(stored.config)
+    ours, theirs = flattened(named.config), flattened(stored.config)
     # Transformers spells out every field, and adds some with each version. A tag may have brought QuickGELU.
-    names = ours.keys() & theirs.keys() if stored.family == "transformers" else ours.keys() | theirs.keys()
-    names -= set() if "quick_gelu" in ours else {"quick_gelu"}
-    return named.family == stored.family and all(ours.get(name) == theirs.get(name) for name in names)
+    keys = ours.keys() & theirs.keys() if stored.family == "transformers" else ours.keys() | theirs.keys()
+    keys = {key for key in keys - ({("quick_gelu",)} - ours.keys()) if _NOT_ARCHITECTURE.isdisjoint(key)}
+    return named.family == stored.family and all(ours.get(key) == theirs.get(key) for key in keys)
 
 
 def _check_generator(now: str | None, before: str | None, checkpoint: Checkpoint) -> None:

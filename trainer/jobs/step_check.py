@@ -33,9 +33,9 @@ def _gradients(folder: str, ranks: Ranks, **settings: Any) -> list[dict[str, Ten
         for step in range(_PASSES):
             stepper.backward([next(batches)], step)
             found.append(
-                {name: tensor.grad.clone() for name, tensor in stepper.trained.items() if tensor.grad is not None}
+                {name: tensor.grad.clone() for name, tensor in run.state.trained.items() if tensor.grad is not None}
             )
-            stepper.optimizer.zero_grad()
+            run.state.optimizer.zero_grad()
     return found
 
 

@@ -4,9 +4,7 @@ import dataclasses
 import gc
 import logging
 import os
-import shutil
 from collections.abc import Sequence
-from pathlib import Path
 
 from dali_pipe.errors import InputError
 from trainer.callbacks import standard_callbacks
@@ -22,7 +20,8 @@ from trainer.runtime.ranks import Ranks, join_ranks
 from trainer.runtime.seats import describe_seats
 from trainer.runtime.watchdog import Watchdog
 from trainer.settings.config import TrainConfig
-from trainer.store import run_folder
+from trainer.store.lock import RunLock
+from trainer.store.run_folder import RunFolder
 
 log = logging.getLogger("daliclip")
 
@@ -37,15 +36,17 @@ def train(config: TrainConfig, callbacks: Sequence[Callback] = ()) -> Outcome:
             )
         if config.max_restarts and not is_supervised():
             log.warning("max_restarts has no effect from Python: give it to torchrun, or use `daliclip train`")
-        watchdog = Watchdog(Path(config.output), ranks.rank, ranks.size, config.hang_timeout, ranks.store, ranks.device)
+        watchdog = Watchdog(
+            RunFolder(config.output).stalls, ranks.rank, ranks.size, config.hang_timeout, ranks.store, ranks.device
+        )
         with watchdog:
             return _train_in_folder(config, callbacks, ranks, watchdog)
 
 
 def _train_in_folder(config: TrainConfig, callbacks: Sequence[Callback], ranks: Ranks, watchdog: Watchdog) -> Outcome:
-    folder = Path(config.output)
-    held: list[run_folder.RunLock] = []
-    ranks.on_first(lambda: held.append(run_folder.RunLock(folder)))
+    folder = RunFolder(config.output)
+    held: list[RunLock] = []
+    ranks.on_first(lambda: held.append(RunLock(folder)))
     ending: tuple[str, str] | None = "failed", ""
     first_step = None
 
@@ -54,7 +55,7 @@ def _train_in_folder(config: TrainConfig, callbacks: Sequence[Callback], ranks: 
         return finished_at is not None and (first_step is None or finished_at == first_step == run.step)
 
     try:
-        with logging_to(folder / run_folder.LOG, ranks.rank):
+        with logging_to(folder.log, ranks.rank):
             with making_lasting_objects():
                 run = assemble(config, ranks)
                 run.callbacks = standard_callbacks(run, callbacks)
@@ -88,15 +89,7 @@ def _train_in_folder(config: TrainConfig, callbacks: Sequence[Callback], ranks: 
 
 
 def _prepare_folder(run: Run) -> None:
-    """Take back whatever was written after the checkpoint that the run starts from."""
-    # Without a checkpoint of its own, the run may start from other weights than those that were scored at this step.
-    is_resumed = run.step in run_folder.checkpoint_folders(run.folder)
-    run_folder.forget_after(run.folder / run_folder.VALIDATION, run.step if is_resumed else run.step - 1)
-    for name in (run_folder.METRICS, run_folder.BAD_SAMPLES):
-        run_folder.forget_after(run.folder / name, run.step or -1)
-    for leftover in (run.folder / run_folder.CHECKPOINTS).glob("partial-*"):
-        shutil.rmtree(leftover, ignore_errors=True)
-    shutil.rmtree(run.folder / run_folder.STALLS, ignore_errors=True)
+    run.store.rewind(run.step)
     run.status |= {
         "step": run.step,
         "steps": run.steps,

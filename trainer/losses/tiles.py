@@ -1,4 +1,4 @@
-"""Contrastive losses over the global batch, in tiles.
+"""The arithmetic of the contrastive losses over the global batch, in tiles.
 
 A rank scores its own rows (media) against all columns (texts), once: the other direction needs only each column's
 log-sum-exp, which the ranks combine. Gradients come from their closed forms, so no tile outlives its turn.
@@ -6,7 +6,7 @@ log-sum-exp, which the ranks combine. Gradients come from their closed forms, so
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -16,9 +16,6 @@ from torch import Tensor
 from trainer.runtime.ranks import Ranks
 
 TILE_ELEMENTS = {"cpu": 1 << 22, "cuda": 1 << 25}
-# Renamed within torch 2.11 to 2.14. The forms that take lists make NCCL copy once for each rank.
-_all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
-_reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 class Pairs(NamedTuple):
@@ -98,7 +95,7 @@ def _sum_by_id(values: Tensor, ids: Tensor, wanted: Tensor, sorted_ids: Tensor) 
     return sums.index_add_(0, torch.searchsorted(sorted_ids, ids), values)[torch.searchsorted(sorted_ids, wanted)]
 
 
-def _softmax_loss(pairs: Pairs, ranks: Ranks, gradients: Gradients | None, work: TileWork) -> Tensor:
+def softmax_loss(pairs: Pairs, ranks: Ranks, gradients: Gradients | None, work: TileWork) -> Tensor:
     """Twice this rank's part of the summed loss."""
     rows, columns = pairs.rows, pairs.columns
     by_row = rows.new_full((len(rows),), -torch.inf)
@@ -134,7 +131,7 @@ def _positive_logits(pairs: Pairs, gradients: Gradients | None) -> Tensor:
     return pairs.scale * (rows * positives).sum()
 
 
-def _sigmoid_loss(pairs: Pairs, gradients: Gradients | None, work: TileWork) -> Tensor:
+def sigmoid_loss(pairs: Pairs, gradients: Gradients | None, work: TileWork) -> Tensor:
     rows, total = pairs.rows, pairs.rows.new_zeros(())
     positives = torch.arange(pairs.own.start, pairs.own.stop, device=rows.device)
     for span in pairs.spans():
@@ -146,67 +143,3 @@ def _sigmoid_loss(pairs: Pairs, gradients: Gradients | None, work: TileWork) -> 
             gradients.add(span, *parts[:2])
             gradients.bias += parts[2]
     return total
-
-
-def rank_loss(
-    kind: str, pairs: Pairs, ranks: Ranks, gradients: Gradients | None = None, work: TileWork | None = None
-) -> tuple[Tensor, float]:
-    """A sum, and the factor that makes the ranks' mean of it the global loss."""
-    if kind == "siglip":
-        return _sigmoid_loss(pairs, gradients, work or TileWork()), ranks.size / len(pairs.columns)
-    return _softmax_loss(pairs, ranks, gradients, work or TileWork()), ranks.size / len(pairs.columns) / 2
-
-
-def all_gather(tensor: Tensor, ranks: Ranks) -> Tensor:
-    if ranks.size == 1:
-        return tensor
-    gathered = tensor.new_empty(ranks.size * len(tensor), *tensor.shape[1:])
-    _all_gather_single(gathered, tensor.contiguous())
-    return gathered
-
-
-def _reduce_scatter(tensor: Tensor, ranks: Ranks) -> Tensor:
-    if ranks.size == 1:
-        return tensor
-    own = tensor.new_empty(len(tensor) // ranks.size, *tensor.shape[1:])
-    _reduce_scatter_single(own, tensor)
-    return own
-
-
-class _ContrastiveLoss(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        media: Tensor,
-        text: Tensor,
-        scale: Tensor,
-        bias: Tensor,
-        ids: Tensor | None,
-        kind: str,
-        ranks: Ranks,
-        work: TileWork,
-    ) -> Tensor:
-        media, text, scale, bias = (tensor.detach() for tensor in (media, text, scale, bias))
-        columns = all_gather(text, ranks)
-        ids = None if ids is None else all_gather(ids, ranks)
-        pairs = Pairs(media, columns, ranks.rank * len(media), ids, scale, bias)
-        gradients = Gradients.zeros(pairs)
-        total, factor = rank_loss(kind, pairs, ranks, gradients, work)
-        by_scale = (gradients.rows * media).sum()
-        by_text = _reduce_scatter(gradients.columns, ranks)
-        ctx.save_for_backward(gradients.rows.mul_(scale), by_text.mul_(scale), by_scale, gradients.bias)
-        ctx.factor = factor
-        return total * factor
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        factor = upstream * ctx.factor
-        return *(gradient * factor for gradient in ctx.saved_tensors), None, None, None, None
-
-
-def contrastive_loss(
-    kind: str, media: Tensor, text: Tensor, scale: Tensor, bias: Tensor, pair_ids: Tensor, ranks: Ranks, work: TileWork
-) -> Tensor:
-    """This rank's loss. Averaged over ranks, it and the parameters' gradients are those of the one global loss."""
-    ids = pair_ids if kind == "multi-positive" else None
-    return _ContrastiveLoss.apply(media, text, scale, bias, ids, kind, ranks, work)

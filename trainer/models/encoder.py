@@ -1,6 +1,5 @@
 """The one face that every two-tower model shows to tasks, evaluation and export."""
 
-import re
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -12,17 +11,12 @@ from dali_pipe.batch import Batch
 from dali_pipe.errors import InputError
 from dali_pipe.image_transform import ImageTransform
 from dali_pipe.packing import Packing, RowPacker
+from trainer.losses.classification import mix_with_mirror
 from trainer.models.spec import ModelSpec
+from trainer.models.tower import Tower
 from trainer.models.weights import fit_weights
 
-_BLOCK_LISTS = re.compile(r"(.*\.)?(resblocks|blocks|layers|layer\d*|block)")
 _NO_LENGTHS = np.empty(0)
-_MEDIA_PREFIXES = ("visual", "vision_model", "image_model", "audio")
-
-
-def mix_with_mirror(rows: Tensor, shares: Tensor) -> Tensor:
-    """Mixup: row i keeps its share of itself, and takes the rest from the row as far from the other end."""
-    return torch.lerp(rows.flip(0), rows, shares.view(-1, *[1] * (rows.ndim - 1)))
 
 
 class Encoder(nn.Module):
@@ -32,9 +26,9 @@ class Encoder(nn.Module):
     pixel_scale: Tensor
     pixel_shift: Tensor
 
-    def __init__(self, spec: ModelSpec, net: nn.Module) -> None:
+    def __init__(self, spec: ModelSpec, net: nn.Module, media: Tower, text: Tower) -> None:
         super().__init__()
-        self.spec = spec
+        self.spec, self.towers = spec, {"media": media, "text": text}
         self.net: Any = net
         if spec.modality == "image":
             transform = ImageTransform(**spec.preprocess)
@@ -132,26 +126,15 @@ class Encoder(nn.Module):
     def is_new(self, name: str) -> bool:
         return ".lora_" in name or name in self.spec.new
 
-    @staticmethod
-    def tower_of(name: str) -> str | None:
-        if name.startswith("logit_"):
-            return None
-        return "media" if name.startswith(_MEDIA_PREFIXES) else "text"
+    def tower_of(self, name: str) -> str | None:
+        """None for what neither tower has, such as the logit scale."""
+        return next((side for side, tower in self.towers.items() if tower.owns(name)), None)
 
-    def named_blocks(self, tower: str) -> dict[str, nn.Module]:
-        """A tower's repeated units, from input to output."""
-        lists = {
-            name: module
-            for name, module in self.net.named_modules()
-            if _BLOCK_LISTS.fullmatch(name)
-            and isinstance(module, nn.ModuleList | nn.Sequential)
-            and self.tower_of(name) == tower
+    def layers(self, *towers: str) -> dict[str, nn.Module]:
+        """The blocks of these towers, or of both, from input to output."""
+        return {
+            name: self.net.get_submodule(name) for side in towers or self.towers for name in self.towers[side].layers
         }
-        innermost = [name for name in lists if not any(other.startswith(f"{name}.") for other in lists)]
-        return {f"{name}.{child}": block for name in innermost for child, block in lists[name].named_children()}
-
-    def blocks(self, tower: str) -> list[nn.Module]:
-        return list(self.named_blocks(tower).values())
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)

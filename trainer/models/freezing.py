@@ -2,6 +2,7 @@
 
 from dali_pipe.errors import InputError
 from trainer.models.encoder import Encoder
+from trainer.models.tower import lineage
 from trainer.models.use_order import order_of_use
 from trainer.settings.config import TuningSettings
 
@@ -14,7 +15,7 @@ def frozen_names(encoder: Encoder, settings: TuningSettings) -> list[str]:
         if tower in settings.freeze:
             frozen += names
         elif depth:
-            blocks = [f"{name}." for name in encoder.named_blocks(tower)]
+            blocks = [f"{name}." for name in encoder.layers(tower)]
             if depth > len(blocks):
                 raise InputError(f"--freeze-{tower}-blocks {depth}: that tower has {len(blocks)} blocks")
             frozen += _up_to(tuple(blocks[:depth]), names, order_of_use(encoder, tower))
@@ -24,16 +25,11 @@ def frozen_names(encoder: Encoder, settings: TuningSettings) -> list[str]:
 def _up_to(blocks: tuple[str, ...], names: list[str], used: list[str]) -> list[str]:
     """The blocks, and all that the input meets before it leaves them: a stem, and what sits between stages."""
     last = max((at for at, name in enumerate(used) if name.startswith(blocks)), default=-1)
-    early, late = ({part for name in side for part in _lineage(name)} for side in (used[: last + 1], used[last + 1 :]))
+    early, late = ({part for name in side for part in lineage(name)} for side in (used[: last + 1], used[last + 1 :]))
 
     def is_early(name: str) -> bool:
         # What the trial did not use, such as the branch for long clips, goes with the nearest module that it did.
-        nearest = next((part for part in _lineage(name) if part in early or part in late), None)
+        nearest = next((part for part in lineage(name) if part in early or part in late), None)
         return nearest in early and nearest not in late
 
     return [name for name in names if name.startswith(blocks) or is_early(name)]
-
-
-def _lineage(name: str) -> list[str]:
-    """A weight's name, and then those of the modules around it."""
-    return [name.rsplit(".", cut)[0] for cut in range(name.count(".") + 1)]

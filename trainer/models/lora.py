@@ -30,16 +30,14 @@ def _matches(layer: str, target: str) -> bool:
 
 def choose_adapters(encoder: Encoder, settings: TuningSettings, frozen_from_start: bool) -> None:
     """Record in the spec which layers get adapters: the targets, inside the blocks that are not frozen."""
-    if not encoder.spec.base:
-        raise InputError("--lora-rank adapts pretrained weights, and this model has none. Give --pretrained.")
+    assert encoder.spec.base
     encoder.prepare_for_lora()
     frozen = set(frozen_names(encoder, settings)) if frozen_from_start else set()
     weights = encoder.weights()
     frozen_tensors = {id(weights[name]) for name in frozen}
-    blocks = encoder.named_blocks("media") | encoder.named_blocks("text")
     layers = [
         name
-        for prefix, block in blocks.items()
+        for prefix, block in encoder.layers().items()
         for name, module in block.named_modules(prefix=prefix)
         if isinstance(module, nn.Linear) and id(module.weight) not in frozen_tensors
     ]
@@ -66,7 +64,7 @@ def choose_adapters(encoder: Encoder, settings: TuningSettings, frozen_from_star
         encoder.spec.lora["exclude_modules"] = lookalikes
     encoder.spec.base |= _checksums(encoder)
     for tower in ("media", "text"):
-        own = [tensor for block in encoder.blocks(tower) for tensor in block.parameters()]
+        own = [tensor for block in encoder.layers(tower).values() for tensor in block.parameters()]
         is_frozen = tower in settings.freeze or (own and frozen_tensors.issuperset(map(id, own)))
         if not is_frozen and not any(encoder.tower_of(layer) == tower for layer in chosen):
             log.warning(

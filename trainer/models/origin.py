@@ -6,7 +6,6 @@ import json
 import logging
 import os
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from dali_pipe.audio_transform import AudioTransform
 from dali_pipe.errors import InputError
 from dali_pipe.image_transform import ImageTransform
-from trainer.models.spec import HEADER_KEY, ModelSpec
+from trainer.models.spec import HEADER_KEY, ModelSpec, flattened
 from trainer.store.checkpoint import Damaged, open_checkpoint
 
 log = logging.getLogger("daliclip")
@@ -52,7 +51,7 @@ def _adopt_activation(spec: ModelSpec, origin: ModelSpec, family: Any, what: str
     """Any other difference is refused, since not all of them show in the shapes: the count of heads does not."""
     if origin.config == spec.config:
         return []
-    ours, theirs = (dict(_flatten(family.full_config(each))) for each in (spec, origin))
+    ours, theirs = (flattened(family.full_config(each)) for each in (spec, origin))
     changes = []
     for keys in [keys for keys in theirs if keys in ours and ours[keys] != theirs[keys]]:
         name = ".".join(keys)
@@ -67,11 +66,6 @@ def _adopt_activation(spec: ModelSpec, origin: ModelSpec, family: Any, what: str
     return changes
 
 
-def _flatten(config: dict[str, Any], above: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
-    for key, value in json.loads(json.dumps(config)).items():
-        yield from _flatten(value, (*above, key)) if isinstance(value, dict) else [((*above, key), value)]
-
-
 def _transform(spec: ModelSpec, preprocess: dict[str, Any]) -> dict[str, Any]:
     kind = AudioTransform if spec.modality == "audio" else ImageTransform
     return json.loads(json.dumps(dataclasses.asdict(kind(**preprocess))))
@@ -82,7 +76,7 @@ def _describe(path: str, family: Any) -> ModelSpec | None:
         with contextlib.suppress(Damaged):  # or no checkpoint at all
             checkpoint = open_checkpoint(file.parent, for_training=False)
             if file.name in checkpoint.state["checksums"]:
-                return checkpoint.spec()
+                return ModelSpec.of(checkpoint)
         if name := family.owner_of(file):
             try:
                 return family.resolve(name, None)[0]

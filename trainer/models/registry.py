@@ -23,7 +23,7 @@ _FAMILIES = {"transformers:": "transformers", "RWKV-CLIP": "rwkv", "rwkv:": "rwk
 
 
 def family_of(name: str) -> Any:
-    """A module with `resolve`, `resize`, `add_logit_bias`, `tokenizer`, `build` and `read_file`.
+    """A module with `resolve`, `resize`, `has_logit_bias`, `add_logit_bias`, `tokenizer`, `build` and `read_file`.
 
     For a file of weights that is given alone, it also has `owner_of` and `full_config`.
     """
@@ -89,7 +89,7 @@ def resolve_model(settings: ModelSettings) -> Blueprint:
     name = _with_scheme(name)
     if os.path.isdir(name):
         checkpoint = open_run(Path(name), pretrained)
-        blueprint, name = Blueprint(checkpoint.spec(), checkpoint), str(checkpoint.folder)
+        blueprint, name = Blueprint(ModelSpec.of(checkpoint), checkpoint), str(checkpoint.folder)
         blueprint.spec.lora, blueprint.spec.new = None, []
     else:
         family = next((family for prefix, family in _FAMILIES.items() if name.startswith(prefix)), "open_clip")
@@ -125,7 +125,7 @@ def base_of(spec: ModelSpec) -> Blueprint:
 def _base_weights(model: str, pretrained: str | None) -> str | Checkpoint:
     """The run describes the model itself, so a file or folder in `pretrained` is enough, even if `model` is gone."""
     # A base that is a LoRA run too passes `pretrained` on to its own base.
-    is_lora_run = pretrained and os.path.isdir(_with_scheme(model)) and find_checkpoint(Path(model)).spec().lora
+    is_lora_run = pretrained and os.path.isdir(_with_scheme(model)) and ModelSpec.of(find_checkpoint(Path(model))).lora
     if pretrained and not is_lora_run:
         if os.path.isfile(pretrained):
             return pretrained
@@ -137,15 +137,14 @@ def _base_weights(model: str, pretrained: str | None) -> str | Checkpoint:
 
 
 def _load_checkpoint(encoder: Encoder, checkpoint: Checkpoint, averaged: bool) -> None:
-    stored = checkpoint.weights(averaged)
-    spec = checkpoint.spec()
+    stored = checkpoint.weights(averaged, but=checkpoint.task_weights)
+    spec = ModelSpec.of(checkpoint)
     if spec.lora:
         from trainer.models.lora import merged_weights
 
         stored = merged_weights(adapted_model(spec, stored))
     encoder.spec.stored_positions = spec.stored_positions if spec.lora else describe_positions(stored)
-    owned = checkpoint.state["task_weights"]
-    encoder.load_weights({name: tensor for name, tensor in stored.items() if name not in owned}, str(checkpoint.folder))
+    encoder.load_weights(stored, str(checkpoint.folder))
 
 
 def adapted_model(spec: ModelSpec, adapters: dict[str, torch.Tensor]) -> Encoder:

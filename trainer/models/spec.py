@@ -1,12 +1,15 @@
 """Everything about a model except its weights. It travels with them through checkpoints and exports."""
 
 import contextlib
+import copy
 import json
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
+
+from trainer.store.checkpoint import Checkpoint, StoredModel
 
 HEADER_KEY = "daliclip"
 
@@ -20,12 +23,18 @@ class ModelSpec:
     base: dict[str, Any] | None = None  # the pretrained weights that it started from
     lora: dict[str, Any] | None = None
     new: list[str] = field(default_factory=list)  # parameters that the base lacks
+    # The rest is not part of a checkpoint's description.
     files: dict[str, bytes] = field(default_factory=dict, repr=False)  # the tokenizer's
     # The size and checksum of each position table as it was loaded, before any resizing.
     stored_positions: list[tuple[int, int]] = field(default_factory=list, repr=False, compare=False)
 
-    def to_json(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("files", "stored_positions")}
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "ModelSpec":
+        return cls(**copy.deepcopy(checkpoint.state["model"]), files=checkpoint.tokenizer_files())
+
+    def stored(self) -> StoredModel:
+        description = {item.name: getattr(self, item.name) for item in fields(self) if item.repr}
+        return StoredModel(description, self.header(), self.files)
 
     def header(self) -> dict[str, str]:
         """Metadata for a safetensors file, so that it still describes its model when it is copied alone."""
@@ -50,3 +59,11 @@ def saved_files(*owners: Any) -> dict[str, bytes]:
         for owner in owners:
             owner.save_pretrained(folder)
         return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
+
+
+def flattened(config: dict[str, Any], above: tuple[str, ...] = ()) -> dict[tuple[str, ...], Any]:
+    """A nested configuration's values, as JSON would give them back, by the keys that lead to each."""
+    flat: dict[tuple[str, ...], Any] = {}
+    for key, value in json.loads(json.dumps(config)).items():
+        flat |= flattened(value, (*above, key)) if isinstance(value, dict) else {(*above, key): value}
+    return flat

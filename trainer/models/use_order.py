@@ -10,9 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from dali_pipe.tokens import TokenCodec
-from trainer.data.synthetic import synthetic_media
 from trainer.models.encoder import Encoder
 from trainer.models.registry import Blueprint
+from trainer.models.trial_input import synthetic_media
 
 
 class _Recorder(TorchDispatchMode):

@@ -1,6 +1,8 @@
 """Importing optional packages."""
 
+import contextlib
 import importlib
+from collections.abc import Iterator
 from typing import Any
 
 from dali_pipe.errors import InputError
@@ -14,13 +16,17 @@ EXTRAS = {
 }
 
 
-def missing_extra(extra: str, error: ImportError) -> InputError:
-    cause = str(error).strip().partition("\n")[0]
-    return InputError(f"this needs daliclip's '{extra}' extra ({cause}). Run: pip install {EXTRAS[extra]}")
+@contextlib.contextmanager
+def needing_extra(extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"this needs daliclip's '{extra}' extra ({cause}). Run: pip install {EXTRAS[extra]}"
+        ) from error
 
 
 def import_extra(package: str, extra: str) -> Any:
-    try:
+    with needing_extra(extra):
         return importlib.import_module(package)
-    except ImportError as error:
-        raise missing_extra(extra, error) from error

@@ -65,11 +65,22 @@ class Ranks:
             raise box[1]
         return box[0]
 
-    def first_then_all(self, work: Callable[[], T]) -> T:
-        """Every rank's own result, with rank 0 going first: it fills a shared cache, or complains for all."""
+    def first_then_all(self, work: Callable[[Any], T], hint: Callable[[T], Any] = lambda result: None) -> T:
+        """Every rank's own result. Rank 0 goes first, with None, and may fill a shared cache. The others get `hint`."""
         own: list[T] = []
-        self.on_first(lambda: own.append(work()))
-        return own[0] if own else work()
+
+        def lead() -> Any:
+            own.append(work(None))
+            return hint(own[0])
+
+        given, problem = self.on_first(lead), None
+        try:
+            own = own or [work(given)]
+        except InputError as error:
+            problem = f"on rank {self.rank}: {error}"
+        if problem := next(filter(None, self.gather(problem)), None):
+            raise InputError(problem)
+        return own[0]
 
     def is_first_to_say(self, message: str) -> bool:
         """True on one of the ranks that have this message. The others may never come, so it waits only a moment."""

@@ -19,7 +19,6 @@ from trainer.runtime import sentinel
 from trainer.runtime.activity import HOUSEKEEPING, Activity
 from trainer.runtime.outcome import CRASHED
 from trainer.runtime.stalls import GATHER_SECONDS, Stalls, is_waiting
-from trainer.store.run_folder import STALLS
 
 log = logging.getLogger("daliclip")
 _TICK_SECONDS = 0.5
@@ -30,12 +29,12 @@ _COMPILERS = ("torch/_dynamo/convert_frame.py", "torch/_inductor/compile_fx.py",
 class Watchdog:
     """Progress is a call of `progress`. Before the first, and while a compiler runs, it is any work on any rank.
 
-    It watches the thread that enters it, and may be entered again inside.
+    It watches the thread that enters it.
     """
 
     def __init__(
         self,
-        run: Path | None,
+        reports: Path | None,
         rank: int,
         size: int,
         timeout: float,
@@ -43,20 +42,16 @@ class Watchdog:
         device: torch.device | None = None,
         doing: str = "starting",
     ) -> None:
-        self._folder, self._rank, self._size, self._timeout = run and run / STALLS, rank, size, timeout
+        self._folder, self._rank, self._size, self._timeout = reports, rank, size, timeout
         self._store, self._device = store, device or torch.device("cpu")
         self._place: tuple[int | None, str] = (None, doing)
         self._silent_since = self._now = 0.0
         self._positions: set[tuple[object, int]] = set()  # of the watched thread, since the last look for work
-        self._depth = 0
 
     def progress(self, step: int, doing: str) -> None:
         self._place, self._silent_since = (step, doing), self._now
 
     def __enter__(self) -> None:
-        self._depth += 1
-        if self._depth > 1:
-            return
         self._watched, self._done = threading.get_ident(), threading.Event()
         self._silent_since = self._now = 0.0
         self._stalls = Stalls(self._folder, self._rank, self._size)
@@ -74,9 +69,6 @@ class Watchdog:
         ).start()
 
     def __exit__(self, *error: object) -> None:
-        self._depth -= 1
-        if self._depth:
-            return
         self._done.set()
         self._thread.join()
         with self._sentinel:

@@ -26,6 +26,7 @@ from trainer.settings.setting import (
     SHARE,
     Needs,
     Range,
+    changeable,
     check_settings,
     setting,
 )
@@ -38,25 +39,22 @@ _SEEDS = Range("0 or more and below 2**64", lambda value: 0 <= value < 2**64)
 class SourceSettings:
     """Reading data"""
 
-    media_column: str | None = setting(None, "the column with images or audio", free=True, needs=REAL_DATA)
-    caption_column: str | None = setting(
-        None, "the column or JSON field with captions; commas join several", free=True, needs=REAL_DATA
+    media_column: str | None = changeable(None, "the column with images or audio", needs=REAL_DATA)
+    caption_column: str | None = changeable(
+        None, "the column or JSON field with captions; commas join several", needs=REAL_DATA
     )
-    label_column: str | None = setting(None, "the column or JSON field with class labels", free=True, needs=REAL_DATA)
-    separator: str | None = setting(None, "a table's separator: one character, or 'tab'", free=True, needs=REAL_DATA)
-    encoding: str | None = setting(None, "the encoding of tables and caption files", free=True, needs=REAL_DATA)
-    media_root: str | None = setting(None, "the folder that a table's paths start from", free=True, needs=REAL_DATA)
-    caption_template: str | None = setting(
-        None, "makes missing captions from labels, as in 'a photo of a {}.'", free=True, needs=REAL_DATA
+    label_column: str | None = changeable(None, "the column or JSON field with class labels", needs=REAL_DATA)
+    separator: str | None = changeable(None, "a table's separator: one character, or 'tab'", needs=REAL_DATA)
+    encoding: str | None = changeable(None, "the encoding of tables and caption files", needs=REAL_DATA)
+    media_root: str | None = changeable(None, "the folder that a table's paths start from", needs=REAL_DATA)
+    caption_template: str | None = changeable(
+        None, "makes missing captions from labels, as in 'a photo of a {}.'", needs=REAL_DATA
     )
     max_pixels: int = setting(
         64_000_000, "larger images are refused from their header", POSITIVE, needs=REAL_DATA, idle=when.ON_AUDIO
     )
-    index_dir: str | None = setting(
-        None,
-        "the index cache (default: $DALICLIP_INDEX_DIR or ~/.cache/daliclip)",
-        free=True,
-        idle=when.NOTHING_INDEXED,
+    index_dir: str | None = changeable(
+        None, "the index cache (default: $DALICLIP_INDEX_DIR or ~/.cache/daliclip)", idle=when.NOTHING_INDEXED
     )
 
 
@@ -103,13 +101,13 @@ class AugmentationSettings:
 class DeviceSettings:
     """Devices and processes"""
 
-    nproc: int | None = setting(None, "processes to start on this node, one per GPU", POSITIVE, free=True)
-    device: Literal["auto", "cuda", "cpu"] = setting("auto", "auto takes a GPU where there is one", free=True)
-    precision: Literal["auto", "bf16", "fp16", "tf32", "fp32"] = setting(
-        "auto", "auto is bf16 on a GPU (fp16 before Ampere) and fp32 on a CPU", free=True, idle=when.TF32_ON_CPU
+    nproc: int | None = changeable(None, "processes to start on this node, one per GPU", POSITIVE)
+    device: Literal["auto", "cuda", "cpu"] = changeable("auto", "auto takes a GPU where there is one")
+    precision: Literal["auto", "bf16", "fp16", "tf32", "fp32"] = changeable(
+        "auto", "auto is bf16 on a GPU (fp16 before Ampere) and fp32 on a CPU", idle=when.TF32_ON_CPU
     )
-    decode_threads: int | None = setting(
-        None, "DALI's threads on each rank (default: its share of the cores)", POSITIVE, free=True, needs=REAL_DATA
+    decode_threads: int | None = changeable(
+        None, "DALI's threads on each rank (default: its share of the cores)", POSITIVE, needs=REAL_DATA
     )
 
 
@@ -137,10 +135,8 @@ class ModelSettings:
 class JobSettings:
     """The job"""
 
-    train_data: tuple[str, ...] = setting(
-        REQUIRED, "files, folders, globs, brace patterns or URLs, or 'synthetic'", free=True
-    )
-    output: str = setting(REQUIRED, "the run folder; the same command resumes from it", free=True)
+    train_data: tuple[str, ...] = changeable(REQUIRED, "files, folders, globs, brace patterns or URLs, or 'synthetic'")
+    output: str = changeable(REQUIRED, "the run folder; the same command resumes from it")
     task: Literal["contrastive", "probe", "perturbation"] = setting("contrastive", "what to train")
     loss: Literal["clip", "siglip", "multi-positive", "ce", "bce", "mse"] | None = setting(
         None, "default: clip; siglip for a model with a logit bias; bce for a probe", idle=when.NO_GROUPS
@@ -148,19 +144,18 @@ class JobSettings:
     train_weights: tuple[float, ...] = setting(
         (), "each source's share of the draws (default: its size)", POSITIVE, needs=REAL_DATA, idle=when.ONE_SOURCE
     )
-    batch_size: int | Literal["auto"] | None = setting(
+    batch_size: int | Literal["auto"] | None = changeable(
         None,
         "samples on one device at a time, or auto (default: its whole share, or 64); it shapes batch norm, mixup "
         "and the perturbation loss",
         POSITIVE,
-        free=True,
     )
     global_batch_size: int | None = setting(
         None, "samples per step, all contrasted with each other (default: batch size x ranks)", POSITIVE
     )
     steps: int | None = setting(None, "the length of the run", POSITIVE)
-    epochs: float | None = setting(
-        None, "its length in passes over the data (default: 32)", POSITIVE, free=True, needs=REAL_DATA
+    epochs: float | None = changeable(
+        None, "its length in passes over the data (default: 32)", POSITIVE, needs=REAL_DATA
     )
     seed: int = setting(0, "decides initial weights, order, augmentation and dropout", _SEEDS)
 
@@ -329,37 +324,33 @@ class TaskSettings:
 class SpeedSettings:
     """Speed and memory"""
 
-    compile: bool | None = setting(None, "compile the towers and the loss (default: on a GPU)", free=True)
-    cuda_graphs: bool = setting(
+    compile: bool | None = changeable(None, "compile the towers and the loss (default: on a GPU)")
+    cuda_graphs: bool = changeable(
         False,
         "replay the compiled towers as CUDA graphs",
-        free=True,
         needs=Needs("--compile on a GPU", lambda c: c.compile is not False and c.device != "cpu"),
         idle=when.ON_CPU,
     )
-    activation_checkpointing: bool = setting(
-        False, "recompute each block in the backward pass, to save memory", free=True, idle=when.FROZEN_PROBE
+    activation_checkpointing: bool = changeable(
+        False, "recompute each block in the backward pass, to save memory", idle=when.FROZEN_PROBE
     )
-    fsdp: bool = setting(
-        False, "shard weights, gradients and optimizer state over the ranks", free=True, idle=when.ONE_RANK
-    )
+    fsdp: bool = changeable(False, "shard weights, gradients and optimizer state over the ranks", idle=when.ONE_RANK)
     bf16_gradients: bool = setting(False, "exchange gradients in bf16, which rounds them", idle=when.ONE_RANK)
     float8: bool = setting(
         False,
         "round the blocks' matrix products to float8 (Ada, Hopper or later; a CPU imitates it)",
         needs=Needs("--task contrastive and no LoRA", lambda c: CONTRASTIVE.holds(c) and not c.lora_rank),
     )
-    prefetch: int = setting(3, "decoded batches kept ready, up to 512 MiB", POSITIVE, free=True, needs=REAL_DATA)
-    hardware_decoder_share: float | None = setting(
+    prefetch: int = changeable(3, "decoded batches kept ready, up to 512 MiB", POSITIVE, needs=REAL_DATA)
+    hardware_decoder_share: float | None = changeable(
         None,
         "the share of JPEGs for the GPU's fixed decoder (default: by the threads)",
         SHARE,
-        free=True,
         needs=Needs("real data on a GPU", lambda c: REAL_DATA.holds(c) and c.device != "cpu"),
         idle=(when.ON_CPU, when.ON_AUDIO),
     )
-    read_buffer_gb: float = setting(
-        2.0, "memory on each rank for blocks that were read ahead", POSITIVE, free=True, needs=REAL_DATA
+    read_buffer_gb: float = changeable(
+        2.0, "memory on each rank for blocks that were read ahead", POSITIVE, needs=REAL_DATA
     )
 
 
@@ -367,77 +358,63 @@ class SpeedSettings:
 class WatchingSettings:
     """Logs and validation"""
 
-    log_every: int = setting(10, "steps between log lines", POSITIVE, free=True)
-    val_data: tuple[str, ...] = setting((), "validation sets, each as SRC or NAME=SRC", free=True)
-    val_every: int = setting(1000, "steps between validations", POSITIVE, free=True, needs=VALIDATION)
-    template: tuple[str, ...] = setting(
-        (),
-        "zero-shot prompts, with {} for the class",
-        free=True,
-        needs=VALIDATION,
-        idle=(when.NO_PROMPTS, when.NO_LABELS),
+    log_every: int = changeable(10, "steps between log lines", POSITIVE)
+    val_data: tuple[str, ...] = changeable((), "validation sets, each as SRC or NAME=SRC")
+    val_every: int = changeable(1000, "steps between validations", POSITIVE, needs=VALIDATION)
+    template: tuple[str, ...] = changeable(
+        (), "zero-shot prompts, with {} for the class", needs=VALIDATION, idle=(when.NO_PROMPTS, when.NO_LABELS)
     )
-    tensorboard: bool = setting(True, "write RUN/tensorboard", free=True)
-    wandb_project: str | None = setting(None, "also log to this Weights & Biases project", free=True)
-    peak_tflops: float | None = setting(
-        None, "one device's peak, for MFU (default: known for common GPUs)", POSITIVE, free=True
+    tensorboard: bool = changeable(True, "write RUN/tensorboard")
+    wandb_project: str | None = changeable(None, "also log to this Weights & Biases project")
+    peak_tflops: float | None = changeable(
+        None, "one device's peak, for MFU (default: known for common GPUs)", POSITIVE
     )
-    profile: bool = setting(False, "write a trace of three steps to RUN/profile", free=True)
+    profile: bool = changeable(False, "write a trace of three steps to RUN/profile")
 
 
 @dataclass(frozen=True, kw_only=True)
 class RecoverySettings:
     """Checkpoints and faults"""
 
-    checkpoint_every: int | None = setting(
-        None, "steps between checkpoints", POSITIVE, free=True, idle=when.beyond_last_step("checkpoint_every")
+    checkpoint_every: int | None = changeable(
+        None, "steps between checkpoints", POSITIVE, idle=when.beyond_last_step("checkpoint_every")
     )
-    checkpoint_minutes: float = setting(30.0, "the longest time between checkpoints", POSITIVE, free=True)
-    keep_last: int = setting(3, "recent checkpoints to keep", POSITIVE, free=True)
-    keep_every: int | None = setting(
+    checkpoint_minutes: float = changeable(30.0, "the longest time between checkpoints", POSITIVE)
+    keep_last: int = changeable(3, "recent checkpoints to keep", POSITIVE)
+    keep_every: int | None = changeable(
         None,
         "save at multiples of this step, and keep those for good",
         POSITIVE,
-        free=True,
         idle=when.beyond_last_step("keep_every"),
     )
-    keep_best: int = setting(
-        1, "checkpoints to keep for their validation score", NOT_NEGATIVE, free=True, needs=VALIDATION
-    )
-    best_metric: str | None = setting(
+    keep_best: int = changeable(1, "checkpoints to keep for their validation score", NOT_NEGATIVE, needs=VALIDATION)
+    best_metric: str | None = changeable(
         None,
         "that score, as METRIC or SET/METRIC (default: the first set's loss, or top1 for class folders)",
-        free=True,
         needs=VALIDATION,
     )
-    resume_from: str | None = setting(
-        None, "start a new --output from another run's checkpoint, with all its state", free=True
-    )
-    skip_batches: int = setting(
+    resume_from: str | None = changeable(None, "start a new --output from another run's checkpoint, with all its state")
+    skip_batches: int = changeable(
         0,
         "global batches to pass over at that point",
         NOT_NEGATIVE,
-        free=True,
         needs=Needs("--resume-from", lambda c: c.resume_from),
     )
-    allow_change: tuple[str, ...] = setting(
-        (), "settings that may differ from the checkpoint's, as in: lr train_data", free=True, idle=when.NO_CHECKPOINT
+    allow_change: tuple[str, ...] = changeable(
+        (), "settings that may differ from the checkpoint's, as in: lr train_data", idle=when.NO_CHECKPOINT
     )
-    new_schedule: bool = setting(
+    new_schedule: bool = changeable(
         False,
         "begin the given schedule at the checkpoint, and run it until --steps",
-        free=True,
         idle=(when.NO_CHECKPOINT, when.SAME_SCHEDULE),
     )
-    time_limit: float | None = setting(None, "save and exit 75 after this many minutes", POSITIVE, free=True)
-    hang_timeout: float = setting(900.0, "seconds without progress after which the job ends", POSITIVE, free=True)
-    max_restarts: int = setting(
-        0, "times to carry on from the last checkpoint after a rank dies or hangs", NOT_NEGATIVE, free=True
+    time_limit: float | None = changeable(None, "save and exit 75 after this many minutes", POSITIVE)
+    hang_timeout: float = changeable(900.0, "seconds without progress after which the job ends", POSITIVE)
+    max_restarts: int = changeable(
+        0, "times to carry on from the last checkpoint after a rank dies or hangs", NOT_NEGATIVE
     )
-    max_skipped_steps: int = setting(25, "non-finite steps in a row that stop the run", POSITIVE, free=True)
-    max_bad_share: float = setting(
-        0.1, "a greater share of unusable samples stops the run", SHARE, free=True, needs=REAL_DATA
-    )
+    max_skipped_steps: int = changeable(25, "non-finite steps in a row that stop the run", POSITIVE)
+    max_bad_share: float = changeable(0.1, "a greater share of unusable samples stops the run", SHARE, needs=REAL_DATA)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -48,13 +48,17 @@ def setting(
     *,
     needs: Needs | None = None,
     idle: Idle | tuple[Idle, ...] = (),
-    free: bool = False,
+    may_change_on_resume: bool = False,
     count: int | None = None,
 ) -> Any:
-    """A dataclass field. A `free` one does not shape the result, so a resumed run may change it."""
+    """A dataclass field. A resumed run may change only what does not shape the result."""
     idle = (idle,) if isinstance(idle, Idle) else idle
-    metadata = {"help": help, "within": within, "needs": needs, "idle": idle, "free": free, "count": count}
-    return dataclasses.field(default=default, metadata=metadata)
+    rules = {"help": help, "within": within, "needs": needs, "idle": idle, "count": count}
+    return dataclasses.field(default=default, metadata=rules | {"may_change_on_resume": may_change_on_resume})
+
+
+def changeable(default: Any, help: str, within: Range | None = None, **rules: Any) -> Any:
+    return setting(default, help, within, may_change_on_resume=True, **rules)
 
 
 def flag(name: str) -> str:

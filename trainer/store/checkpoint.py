@@ -3,22 +3,22 @@
 import json
 import logging
 import os
-import re
 import shutil
 import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
 from dali_pipe.errors import InputError
-from trainer.models.spec import ModelSpec
 from trainer.runtime.outcome import CannotContinue
-from trainer.store.run_folder import CHECKPOINTS, checkpoint_folders
+from trainer.settings.config import TrainConfig
+from trainer.settings.stored import config_of
+from trainer.store.run_folder import RunFolder, step_of
 
 VERSION = 1
 _STATE = "state.json"
@@ -39,22 +39,56 @@ class Checkpoint:
     def step(self) -> int:
         return self.state["step"]
 
-    def spec(self) -> ModelSpec:
+    @property
+    def run(self) -> RunFolder:
+        return RunFolder(self.folder.parent.parent)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.state["config"]
+
+    @property
+    def config(self) -> TrainConfig:
+        return config_of(self.settings)
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        return self.state["facts"]
+
+    @property
+    def task_weights(self) -> list[str]:
+        """The names of the tensors that are the task's own, such as a probe's head."""
+        return self.state["task_weights"]
+
+    def tokenizer_files(self) -> dict[str, bytes]:
         names = [Path(name) for name in self.state["checksums"] if name.startswith(f"{_TOKENIZER}/")]
-        files = {name.name: (self.folder / name).read_bytes() for name in names}
-        return ModelSpec(**json.loads(json.dumps(self.state["model"])), files=files)
+        return {name.name: (self.folder / name).read_bytes() for name in names}
 
     def with_base_at(self, place: str) -> "Checkpoint":
         """This LoRA checkpoint, looking for its base's weights in a file, a folder or a tag of the user's choice."""
         model = self.state["model"]
         return Checkpoint(self.folder, self.state | {"model": model | {"base": model["base"] | {"pretrained": place}}})
 
-    def tensors(self, file: str) -> dict[str, Tensor]:
-        name = f"{file}.safetensors"
-        return load_file(self.folder / name) if name in self.state["checksums"] else {}
+    def tensors(self, file: str, only: Collection[str] | None = None, but: Collection[str] = ()) -> dict[str, Tensor]:
+        if f"{file}.safetensors" not in self.state["checksums"]:
+            return {}
+        with safe_open(self.folder / f"{file}.safetensors", "pt") as stored:
+            names = [name for name in stored.offset_keys() if (only is None or name in only) and name not in but]
+            return {name: stored.get_tensor(name) for name in names}
 
-    def weights(self, averaged: bool = True) -> dict[str, Tensor]:
-        return self.tensors("model") | (self.tensors("ema") if averaged else {})
+    def weights(
+        self, averaged: bool = True, only: Collection[str] | None = None, but: Collection[str] = ()
+    ) -> dict[str, Tensor]:
+        average = self.tensors("ema", only, but) if averaged else {}
+        return self.tensors("model", only, {*but, *average}) | average
+
+
+class StoredModel(NamedTuple):
+    """What a checkpoint says of its model."""
+
+    description: dict[str, Any]
+    header: dict[str, str]  # for each file of tensors
+    tokenizer_files: Mapping[str, bytes]
 
 
 def _checksum(path: Path) -> int:
@@ -89,10 +123,14 @@ def open_checkpoint(folder: Path, for_training: bool) -> Checkpoint:
     return Checkpoint(folder, state)
 
 
-def latest_checkpoint(run: Path, for_training: bool) -> Checkpoint | None:
+def unverified_settings(folder: Path) -> dict[str, Any]:
+    return json.loads((folder / _STATE).read_bytes())["config"]
+
+
+def latest_checkpoint(run: RunFolder, for_training: bool) -> Checkpoint | None:
     """The newest one that is intact. Training sets damaged ones aside, as it will write their steps again."""
     damaged = []
-    for _, folder in sorted(checkpoint_folders(run).items(), reverse=True):
+    for _, folder in sorted(run.checkpoints().items(), reverse=True):
         try:
             checkpoint = open_checkpoint(folder, for_training)
         except Damaged as reason:
@@ -106,19 +144,19 @@ def latest_checkpoint(run: Path, for_training: bool) -> Checkpoint | None:
         return checkpoint
     if damaged:
         raise InputError(
-            f"{run / CHECKPOINTS}: every checkpoint is damaged. Restore one, or move them away to start again."
+            f"{run.checkpoint_root}: every checkpoint is damaged. Restore one, or move them away to start again."
         )
     return None
 
 
 def find_checkpoint(path: Path, for_training: bool = False) -> Checkpoint:
     """`path` is a checkpoint, or a run folder."""
-    if (path / _STATE).exists() or re.fullmatch(r"step-\d+", path.name) and path.is_dir():
+    if (path / _STATE).exists() or step_of(path) is not None and path.is_dir():
         try:
             return open_checkpoint(path.resolve(), for_training)
         except Damaged as reason:
             raise InputError(f"{path}: this checkpoint is damaged: {reason}") from reason
-    if checkpoint := latest_checkpoint(path.resolve(), for_training=False):
+    if checkpoint := latest_checkpoint(RunFolder(path.resolve()), for_training=False):
         return find_checkpoint(checkpoint.folder, True) if for_training else checkpoint
     raise InputError(f"{path}: is neither a checkpoint nor a run folder that has one")
 
@@ -131,22 +169,26 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_checkpoint(run: Path, state: dict[str, Any], spec: ModelSpec, files: Mapping[str, dict[str, Tensor]]) -> Path:
+def write_checkpoint(
+    run: RunFolder, state: dict[str, Any], model: StoredModel, files: Mapping[str, dict[str, Tensor]]
+) -> Path:
     """Write, sync, and only then rename, so that a checkpoint with its final name is complete."""
-    folder = run / CHECKPOINTS / f"step-{state['step']:09d}"
+    folder = run.checkpoint(state["step"])
     partial = folder.with_name(f"partial-{folder.name}")
     try:
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir(parents=True)
         for name, tensors in files.items():
-            save_file(tensors, partial / f"{name}.safetensors", spec.header())
-        if spec.files:
-            (partial / _TOKENIZER).mkdir()
-            spec.write_files(partial / _TOKENIZER)
+            save_file(tensors, partial / f"{name}.safetensors", model.header)
+        for name, content in model.tokenizer_files.items():
+            (partial / _TOKENIZER).mkdir(exist_ok=True)
+            (partial / _TOKENIZER / name).write_bytes(content)
         checksums = {
             str(path.relative_to(partial)): _checksum(path) for path in sorted(partial.rglob("*")) if path.is_file()
         }
-        state = json.loads(json.dumps({"version": VERSION, **state, "model": spec.to_json(), "checksums": checksums}))
+        state = json.loads(
+            json.dumps({"version": VERSION, **state, "model": model.description, "checksums": checksums})
+        )
         (partial / _STATE).write_text(json.dumps(state | {"checksum": _state_checksum(state)}, indent=1))
         for path in (*partial.rglob("*"), partial):
             if path.suffix == ".safetensors":  # safetensors ignores the umask, which locks a team out

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.models.spec import ModelSpec
 from trainer.runtime.outcome import CannotContinue
-from trainer.store.checkpoint import write_checkpoint
+from trainer.store.checkpoint import StoredModel, write_checkpoint
+from trainer.store.run_folder import RunFolder
 
 
 class CheckpointWriter:
-    def __init__(self, run: Path, spec: ModelSpec) -> None:
-        self._run, self._spec = run, spec
+    def __init__(self, run: RunFolder, model: StoredModel) -> None:
+        self._run, self._model = run, model
         self._snapshot: dict[str, dict[str, Tensor]] = {}  # reused, because fresh memory is slower to fill than to copy
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future | None = None
@@ -45,7 +45,7 @@ class CheckpointWriter:
                         f"step {state['step']} was not saved, because {name} is not finite. Earlier checkpoints are "
                         "intact: carry on from one with --resume-from and a lower --lr."
                     )
-        then(write_checkpoint(self._run, state, self._spec, self._snapshot))
+        then(write_checkpoint(self._run, state, self._model, self._snapshot))
 
     @property
     def is_busy(self) -> bool:

@@ -6,7 +6,6 @@ import json
 import logging
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from dali_pipe.dataset import split_sources
@@ -14,11 +13,11 @@ from dali_pipe.errors import InputError
 from dali_pipe.hashing import digest
 from dali_pipe.storage import atomic_write
 from trainer.settings.validation_names import named_sources, ranking_set
-from trainer.store.run_folder import VALIDATION, checkpoint_folders, read_lines
+from trainer.store.checkpoint import unverified_settings
+from trainer.store.lines import read_lines
+from trainer.store.run_folder import RunFolder
 
 log = logging.getLogger("daliclip")
-RECORD = "kept_checkpoints.json"
-BEST = "best"
 # The setting, besides the data, that a metric's values must share to be compared.
 _DEPENDS_ON = {"loss": "loss", "top1": "template", "top5": "template", "mean_per_class": "template"}
 _READING = "media_column caption_column label_column separator encoding media_root caption_template".split()
@@ -92,9 +91,9 @@ class Record:
         others = [old for old in self.rankings if old.criterion != ranking.criterion or old.keep > ranking.keep]
         self.rankings = [*others, ranking]
 
-    def write(self, run: Path) -> None:
+    def write(self, run: RunFolder) -> None:
         named = {name: [row._asdict() for row in getattr(self, name)] for name in ("scores", "rankings")}
-        with atomic_write(run / RECORD) as file:
+        with atomic_write(run.retention) as file:
             file.write(json.dumps(dataclasses.asdict(self) | named).encode())
 
 
@@ -107,19 +106,18 @@ def source_key(source: str, settings: Mapping[str, Any]) -> str:
     return digest(split_sources(source), [settings.get(name) for name in _READING])
 
 
-def read_record(output: str | Path, keys: Mapping[str, str]) -> Record:
+def read_record(run: RunFolder, keys: Mapping[str, str]) -> Record:
     """`keys` gives the keys of today's sets by their `source_key`."""
-    run = Path(output)
-    if not checkpoint_folders(run):
+    if not run.checkpoints():
         return Record()
     try:
-        record = Record(**json.loads((run / RECORD).read_bytes()))
+        record = Record(**json.loads(run.retention.read_bytes()))
         record.scores = [Score(**row) for row in vars(record)["scores"]]
         record.rankings = [Ranking(**row) for row in vars(record)["rankings"]]
     except FileNotFoundError:
         record = _from_checkpoints(run)
     except (OSError, ValueError, TypeError) as error:
-        log.warning(f"{run / RECORD} cannot be read ({error}); going by the settings in the checkpoints")
+        log.warning(f"{run.retention} cannot be read ({error}); going by the settings in the checkpoints")
         record = _from_checkpoints(run)
     record.names = {name: keys.get(key, key) for name, key in record.names.items()}
     record.scores = [score._replace(data=keys.get(score.data, score.data)) for score in record.scores]
@@ -127,13 +125,13 @@ def read_record(output: str | Path, keys: Mapping[str, str]) -> Record:
     return record
 
 
-def _from_checkpoints(run: Path) -> Record:
+def _from_checkpoints(run: RunFolder) -> Record:
     """Release 0.1 kept no record, but each of its checkpoints has the settings that it was scored and kept under."""
-    record, folders = Record(), checkpoint_folders(run)
-    lines = {(line["step"], line["set"]): line for line in read_lines(run / VALIDATION)}
+    record, folders = Record(), run.checkpoints()
+    lines = {(line["step"], line["set"]): line for line in read_lines(run.validation)}
     for step, folder in sorted(folders.items()):
         with contextlib.suppress(OSError, ValueError, KeyError, InputError):  # a damaged checkpoint tells nothing
-            settings = json.loads((folder / "state.json").read_bytes())["config"]
+            settings = unverified_settings(folder)
             record.keep_every, record.keep_last = settings["keep_every"], settings["keep_last"]
             if every := record.keep_every:
                 record.for_good = sorted(
@@ -148,6 +146,6 @@ def _from_checkpoints(run: Path) -> Record:
                 key = list(keys.values())[ranking_set(settings["best_metric"], settings["val_data"], list(keys))]
                 lead = next((score.lead for score in record.scores if score.data == key), "loss")
                 record.rank_by(Ranking.of(step, key, lead, settings))
-    linked = {step for step, folder in folders.items() if folder.resolve() == (run / BEST).resolve()}
+    linked = {step for step, folder in folders.items() if folder.resolve() == run.best.resolve()}
     record.for_good += linked - record.winners(folders)
     return record

@@ -1,178 +1,69 @@
-"""A run's folder: its files, and the lock that keeps a second job out. Imports no torch."""
+"""Where each of a run's files is. Imports no torch."""
 
-import contextlib
-import errno
-import fcntl
-import json
-import math
 import os
 import re
-import socket
-import threading
-import time
-from collections.abc import Iterator
+import shutil
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-from dali_pipe.errors import InputError
-from dali_pipe.storage import atomic_write
-from trainer.runtime.activity import HOUSEKEEPING
-
-CHECKPOINTS = "checkpoints"
-METRICS = "metrics.jsonl"
-VALIDATION = "validation.jsonl"
-BAD_SAMPLES = "bad_samples.jsonl"
-STATUS = "status.json"
-LOG = "train.log"
-STARTS = "starts.jsonl"
-RESOLVED = "resolved.yaml"
-STALLS = "stalls"
-_LOCK = "lock"
-BEAT_SECONDS = 3.0
-LEASE_SECONDS = 20.0
+from trainer.store.lines import forget_after, read_lines
 
 
-def checkpoint_folders(run: Path) -> dict[int, Path]:
-    found = ((re.fullmatch(r"step-(\d+)", path.name), path) for path in (run / CHECKPOINTS).glob("step-*"))
-    return {int(match[1]): path for match, path in found if match}
+class RunFolder:
+    def __init__(self, path: str | os.PathLike) -> None:
+        path = self.path = Path(path)
+        self.checkpoint_root = path / "checkpoints"
+        self.best = path / "best"
+        self.retention = path / "kept_checkpoints.json"
+        self.metrics = path / "metrics.jsonl"
+        self.validation = path / "validation.jsonl"
+        self.bad_samples = path / "bad_samples.jsonl"
+        self.examples = path / "examples"
+        self.tensorboard = path / "tensorboard"
+        self.profile = path / "profile"
+        self.log = path / "train.log"
+        self.starts = path / "starts.jsonl"
+        self.resolved = path / "resolved.yaml"
+        self.status = path / "status.json"
+        self.lock = path / "lock"
+        self.stalls = path / "stalls"
+        self.submitted = path / "submitted"
+        self.requeues = path / "requeues.json"
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoint_root / f"step-{step:09d}"
+
+    def checkpoints(self) -> dict[int, Path]:
+        return {step: path for path in self.checkpoint_root.glob("*") if (step := step_of(path)) is not None}
+
+    def read_status(self) -> dict[str, Any]:
+        return next(read_lines(self.status), {})
+
+    def rewind(self, step: int) -> None:
+        """Take back whatever was written after the checkpoint that a run starts from."""
+        # Without a checkpoint of its own, the run may start from other weights than those scored at this step.
+        forget_after(self.validation, step if step in self.checkpoints() else step - 1)
+        for path in (self.metrics, self.bad_samples):
+            forget_after(path, step or -1)
+        for leftover in (*self.checkpoint_root.glob("partial-*"), self.stalls):
+            shutil.rmtree(leftover, ignore_errors=True)
+
+    def link_best(self, checkpoint: Path | None) -> None:
+        if checkpoint:
+            temporary = self.best.with_name(f".{self.best.name}")
+            temporary.unlink(missing_ok=True)
+            temporary.symlink_to(checkpoint.relative_to(self.path))
+            temporary.replace(self.best)
+        elif self.best.is_symlink():
+            self.best.unlink()
 
 
-def read_lines(path: Path) -> Iterator[dict[str, Any]]:
-    """The objects in a JSON Lines file, less a line that a crash cut short."""
-    with contextlib.suppress(FileNotFoundError), open(path, encoding="utf-8", errors="replace") as file:
-        for line in file:
-            with contextlib.suppress(ValueError):
-                yield json.loads(line)
+def step_of(path: Path) -> int | None:
+    """If the path is named like a checkpoint."""
+    named = re.fullmatch(r"step-(\d+)", path.name)
+    return int(named[1]) if named else None
 
 
-def json_line(record: dict[str, Any]) -> str:
-    """Strict JSON has no NaN, so such values become null."""
-    finite = {
-        key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in record.items()
-    }
-    return json.dumps(finite) + "\n"
-
-
-def forget_after(path: Path, step: int) -> None:
-    """Drop the lines of steps that will be run again."""
-    if path.exists():
-        with atomic_write(path) as file:
-            file.writelines(json_line(record).encode() for record in read_lines(path) if record["step"] <= step)
-
-
-def read_status(run: Path) -> dict[str, Any]:
-    return next(read_lines(run / STATUS), {})
-
-
-def _try_lock(descriptor: int, kind: int) -> bool | None:
-    """None where the file system has no locks."""
-    try:
-        fcntl.lockf(descriptor, kind | fcntl.LOCK_NB)
-    except OSError as error:
-        return False if error.errno in (errno.EACCES, errno.EAGAIN) else None
-    return True
-
-
-def is_alive(run: Path) -> bool:
-    status = read_status(run)
-    if status.get("state") != "running":
-        return False
-    with contextlib.suppress(OSError), open(run / _LOCK, "rb") as file:
-        free = _try_lock(file.fileno(), fcntl.LOCK_SH)
-        if free is False or (free and status["host"] == socket.gethostname()):
-            return not free
-    return time.time() - status["time"] < 2 * LEASE_SECONDS
-
-
-class RunLock:
-    """A kernel lock, which dies with its holder, and a heartbeat for file systems whose locks stop at the node."""
-
-    _file: IO[bytes]
-    _made: list[Path]  # what did not exist before, innermost first
-
-    def __init__(self, run: Path) -> None:
-        self._run = run
-        is_ours = (run / _LOCK).exists() or checkpoint_folders(run)
-        if not is_ours and (taken := [name for name in (METRICS, VALIDATION, STATUS) if (run / name).exists()]):
-            raise InputError(f"--output {run}: is not a run folder, and a run would overwrite its {taken[0]}")
-        self._take()
-        while not os.fstat(self._file.fileno()).st_nlink:  # its holder has withdrawn, and removed the file
-            self._file.close()
-            self._take()
-        before = read_status(run)
-        self.finished_at: int | None = before.get("step") if before.get("state") == "finished" else None
-        self._made = [run / name for name in (STATUS, RESOLVED, LOG, STARTS) if not (run / name).exists()] + self._made
-        self._contents = {path: path.read_bytes() for path in (run / STATUS, run / RESOLVED) if path.exists()}
-        self._lengths = {path: path.stat().st_size for path in (run / LOG, run / STARTS) if path.exists()}
-        self.status: dict[str, Any] = {"state": "running", "host": socket.gethostname(), "pid": os.getpid()}
-        self._released = threading.Event()
-        self._write()
-        self._heart = threading.Thread(target=self._beat, name=f"{HOUSEKEEPING} heartbeat", daemon=True)
-        self._heart.start()
-
-    def _take(self) -> None:
-        path = self._run / _LOCK
-        try:
-            self._made = [made for made in (path, *path.parents) if not made.exists()]
-            self._run.mkdir(parents=True, exist_ok=True)
-            self._file = open(path, "a+b")  # noqa: SIM115 (held until release)
-        except OSError as error:
-            raise InputError(f"--output {self._run}: cannot be written: {error.strerror}") from error
-        try:
-            self._wait_for_others()
-        except InputError:
-            self._file.close()
-            raise
-
-    def _wait_for_others(self) -> None:
-        patience = time.monotonic() + 3  # a killed job takes a moment to go
-        while (locked := _try_lock(self._file.fileno(), fcntl.LOCK_EX)) is False and time.monotonic() < patience:
-            time.sleep(0.1)
-        before = read_status(self._run)
-        taken = locked is False
-        if not taken and before.get("state") == "running" and not (locked and before["host"] == socket.gethostname()):
-            # Watch for a beat, because the two hosts' clocks may disagree by more than a lease.
-            patience = time.monotonic() + (LEASE_SECONDS if abs(time.time() - before["time"]) < 3600 else 0)
-            while not taken and time.monotonic() < patience:
-                time.sleep(0.5)
-                now = read_status(self._run)
-                taken = now != before and now.get("state") == "running"
-        if taken:
-            raise InputError(
-                f"{self._run}: another job is using this run folder (process {before.get('pid')} on "
-                f"{before.get('host')}). Stop that one, or choose another --output."
-            )
-
-    def _write(self) -> None:
-        with contextlib.suppress(OSError):  # a full disk is the checkpoint's to report
-            temporary = self._run / f".{STATUS}"
-            temporary.write_text(json_line(self.status | {"time": time.time()}))
-            temporary.replace(self._run / STATUS)
-
-    def _beat(self) -> None:
-        while not self._released.wait(BEAT_SECONDS):
-            self._write()
-
-    def release(self, state: str, message: str) -> None:
-        self._released.set()
-        self._heart.join()
-        self.status |= {"state": state, "message": message}
-        self._write()
-        self._file.close()
-
-    def withdraw(self) -> None:
-        """Release, and leave no trace of a command that did nothing."""
-        self._released.set()
-        self._heart.join()
-        with contextlib.suppress(OSError), self._file:
-            for path, content in self._contents.items():
-                if path.read_bytes() != content:
-                    with atomic_write(path) as file:
-                        file.write(content)
-            for path, length in self._lengths.items():
-                os.truncate(path, length)
-            for path in self._made:
-                if path.is_dir():
-                    path.rmdir()  # fails if anything else has been put there
-                else:
-                    path.unlink(missing_ok=True)
+def place_in_its_run(path: Path) -> tuple[str, ...]:
+    """The end of a run's or a checkpoint's path that stays the same when the run is moved."""
+    return path.parts[-1 if step_of(path) is None else -3 :]

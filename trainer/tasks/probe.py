@@ -12,18 +12,21 @@ from torch import Tensor, nn
 from dali_pipe.batch import Batch, to_device
 from dali_pipe.dataset import Dataset
 from dali_pipe.errors import InputError
-from trainer.data.synthetic import feature_width
 from trainer.data.training import TrainData
 from trainer.evaluation.classification import classification_metrics
 from trainer.evaluation.report import Evaluation, Report
-from trainer.models.encoder import Encoder, mix_with_mirror
-from trainer.models.freezing import frozen_names
+from trainer.losses.classification import PROBE_LOSSES
+from trainer.losses.loss import Outputs
+from trainer.models.encoder import Encoder
+from trainer.models.spec import ModelSpec
+from trainer.models.trial_input import feature_width
 from trainer.runtime.precision import Precision
 from trainer.runtime.ranks import Ranks
 from trainer.settings.config import TrainConfig
+from trainer.settings.plan import Defaults
 from trainer.tasks.classes import multi_hot, read_classes
 from trainer.tasks.features import Features
-from trainer.tasks.task import Defaults, Outputs, Task
+from trainer.tasks.task import Task
 
 log = logging.getLogger("daliclip")
 
@@ -41,38 +44,32 @@ def _head(config: TrainConfig, width: int, classes: int) -> nn.Sequential:
     return nn.Sequential(*hidden, nn.Linear(2 * width if hidden else width, classes), *last)
 
 
-def probe_loss(kind: str | None, outputs: Tensor, targets: Tensor, shares: Tensor | None = None) -> Tensor:
-    """`shares` are mixup's: how much of each sample is itself."""
-    if kind == "ce":  # the first label counts, and a sample with none counts for nothing
-        targets = torch.zeros_like(targets).scatter_(1, targets.argmax(1, keepdim=True), 1) * targets
-    targets = targets if shares is None else mix_with_mirror(targets, shares)
-    if kind == "ce":
-        return F.cross_entropy(outputs, targets)
-    return F.mse_loss(outputs, targets) if kind == "mse" else F.binary_cross_entropy_with_logits(outputs, targets)
-
-
 class Probe(Task):
-    def __init__(self, config: TrainConfig, encoder: Encoder, ranks: Ranks, facts: dict[str, Any]) -> None:
-        super().__init__(config, encoder, ranks, facts)
-        self._columns = {name: column for column, name in enumerate(facts["classes"])}
+    kind = "probe"
+    needs_captions = False
+    needs_labels = True
+
+    def __init__(self, config: TrainConfig, encoder: Encoder, ranks: Ranks, metadata: dict[str, Any]) -> None:
+        super().__init__(config, encoder, ranks, metadata)
+        self._columns = {name: column for column, name in enumerate(metadata["classes"])}
         self._is_frozen = "media" in config.freeze
         self._training_features: Features | None = None
         # By the opened set itself: its fingerprint leaves out the media, and two sets may share it.
         self._validation_features: weakref.WeakKeyDictionary[Dataset, Features] = weakref.WeakKeyDictionary()
-        frozen = set(frozen_names(encoder, config))
+        self.loss = PROBE_LOSSES[config.loss or "bce"]()
         for name, tensor in encoder.weights().items():
-            if name in frozen or encoder.tower_of(name) != "media":
+            if encoder.tower_of(name) != "media":
                 tensor.requires_grad_(False)
         self.head = _head(config, feature_width(encoder), len(self._columns))
 
     @staticmethod
-    def defaults(config: TrainConfig, encoder: Encoder) -> Defaults:
-        lr = 1e-3 if "media" in config.freeze else 1e-5 if encoder.spec.base else 5e-4
+    def defaults(config: TrainConfig, spec: ModelSpec) -> Defaults:
+        lr = 1e-3 if "media" in config.freeze else 1e-5 if spec.base else 5e-4
         return Defaults("bce", lr, weight_decay=0.01 if "media" in config.freeze else 0.2)
 
     @staticmethod
-    def learn_facts(config: TrainConfig, data: TrainData) -> dict[str, Any]:
-        found = data.dataset.labels() if data.dataset else []
+    def learn_metadata(config: TrainConfig, dataset: Dataset | None) -> dict[str, Any]:
+        found = dataset.labels() if dataset else []
         classes = read_classes(config.classes) if config.classes else found
         if len(classes) < 2 or not set(classes) & set(found):
             raise InputError(
@@ -92,7 +89,7 @@ class Probe(Task):
     def prepare(self, data: TrainData, precision: Precision) -> None:
         config = self.config
         if self._is_frozen and not config.augment and not config.mixup:
-            assert data.dataset and isinstance(config.batch_size, int)
+            assert data.dataset
             log.info(f"computing the features of {len(data.dataset):,} samples, once")
             # A fixed batch size, because a feature's last bits depend on it and a resumed run may choose another.
             evaluation = Evaluation(data.dataset, data.spec, data.tokenizer, config, self.ranks, precision, 32)
@@ -106,10 +103,9 @@ class Probe(Task):
         return features
 
     def batches(self, data: TrainData, start: int) -> Generator[Batch, None, None]:
-        loader = data.loader(start, needs_captions=False, describe=True)
         if self._training_features is None:
-            return iter(loader)
-        plan = loader.plan
+            return super().batches(data, start)
+        plan = data.loader(start, needs_captions=False).plan
         assert plan.order
         return self._training_features.batches(plan.order, plan.span, plan.batch_size, start, self.ranks.device)
 
@@ -117,29 +113,28 @@ class Probe(Task):
         return self.head(F.normalize(features.float(), dim=-1) if self.config.normalize_features else features).float()
 
     def forward(self, batch: Batch) -> Outputs:
+        device, labels = self.ranks.device, [info.labels for info in batch.info]
+        outputs = {"targets": to_device(multi_hot(labels, self._columns), device)}
         if isinstance(batch.media, dict) and "features" in batch.media:
-            return (self._classify(batch.media["features"]),)
-        if not self.config.mixup:
-            return (self._classify(self.encoder.encode_media(batch.media)),)
-        drawn = torch.distributions.Beta(self.config.mixup, self.config.mixup).sample((len(batch),))
-        shares = to_device(drawn.numpy(), self.ranks.device)
-        return self._classify(self.encoder.encode_mixed(batch.media, shares)), shares
+            features = batch.media["features"]
+        elif self.config.mixup:
+            drawn = torch.distributions.Beta(self.config.mixup, self.config.mixup).sample((len(batch),))
+            outputs["shares"] = to_device(drawn.numpy(), device)
+            features = self.encoder.encode_mixed(batch.media, outputs["shares"])
+        else:
+            features = self.encoder.encode_media(batch.media)
+        return outputs | {"scores": self._classify(features)}
 
     def flops(self, batch: Batch) -> float | None:
         is_cached = isinstance(batch.media, dict) and "features" in batch.media
         return 4 * len(batch) * sum(tensor.numel() for tensor in self.head.parameters()) if is_cached else None
-
-    def loss(self, outputs: list[Outputs], batches: list[Batch]) -> Tensor:
-        ((scores, *shares),), (batch,) = outputs, batches
-        targets = to_device(multi_hot([info.labels for info in batch.info], self._columns), scores.device)
-        return probe_loss(self.config.loss, scores, targets, *shares)
 
     @torch.no_grad()
     def evaluate(self, evaluation: Evaluation) -> Report:
         if not set(evaluation.dataset.labels()) & set(self._columns):
             raise InputError(
                 f"{evaluation.dataset.sources[0]}: has none of this probe's classes, "
-                f"such as {self.facts['classes'][0]!r}"
+                f"such as {self.metadata['classes'][0]!r}"
             )
         features = self._features(evaluation)
         scores = torch.cat([self._classify(part.to(self.ranks.device)).cpu() for part in features.vectors.split(4096)])
@@ -149,7 +144,7 @@ class Probe(Task):
                 f"top1 leaves out {unlabelled:,} of {len(targets):,} samples, which have none of the probe's classes"
             )
         metrics: dict[str, Any] = classification_metrics(scores.numpy(), targets)
-        metrics["loss"] = probe_loss(self.config.loss, scores, torch.from_numpy(targets)).item()
+        metrics["loss"] = self.loss({"scores": scores, "targets": torch.from_numpy(targets)}, [], self.ranks).item()
         length = "unit-length" if self.config.normalize_features else "unnormalised"
         metrics["features"] = (
             f"{'frozen' if self._is_frozen else 'fine-tuned'} {length} projected {self.encoder.spec.modality} embedding"

@@ -1,51 +1,48 @@
 """What the loop needs from a job: a model, and a function from batches to a loss."""
 
-from collections.abc import Callable, Generator, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from dali_pipe.batch import Batch
+from dali_pipe.dataset import Dataset
 from trainer.data.training import TrainData
 from trainer.evaluation.report import Evaluation, Report
+from trainer.losses.loss import Loss, Outputs
 from trainer.models.encoder import Encoder
+from trainer.models.freezing import frozen_names
+from trainer.models.spec import ModelSpec
 from trainer.runtime.precision import Precision
 from trainer.runtime.ranks import Ranks
 from trainer.settings.config import TrainConfig
-
-Outputs = tuple[Tensor, ...]
-
-
-@dataclass(frozen=True)
-class Defaults:
-    """What a task would have for the settings that the user left open."""
-
-    loss: str | None
-    lr: float
-    weight_decay: float
+from trainer.settings.plan import Defaults
 
 
 class Task(nn.Module):
-    # Whether a sample's loss depends on the rest of the global batch. If so, accumulation replays micro-batches.
-    couples_samples = False
-    needs_captions = False
+    kind = "contrastive"  # the built-in task whose settings apply
+    needs_captions = True
+    needs_labels = False  # whether `forward` or the loss reads `batch.info`
     always_autocasts = False  # whether every product in the blocks runs under the step's autocast
     normalises_pixels = False  # whether `forward` takes the loader's 8-bit pixels, and not floats
+    loss: Loss
 
-    def __init__(self, config: TrainConfig, encoder: Encoder, ranks: Ranks, facts: dict[str, Any]) -> None:
-        """`facts` are what `learn_facts` found when the run began; checkpoints keep them."""
+    def __init__(self, config: TrainConfig, encoder: Encoder, ranks: Ranks, metadata: dict[str, Any]) -> None:
+        """`metadata` is what `learn_metadata` found when the run began; checkpoints keep it."""
         super().__init__()
-        self.config, self.encoder, self.facts = config, encoder, facts
-        self.ranks = ranks
+        self.config, self.encoder, self.ranks, self.metadata = config, encoder, ranks, metadata
+        self._to_freeze = frozen_names(encoder, config)
 
     @staticmethod
-    def defaults(config: TrainConfig, encoder: Encoder) -> Defaults:
-        raise NotImplementedError
+    def defaults(config: TrainConfig, spec: ModelSpec) -> Defaults:
+        if config.lora_rank:
+            return Defaults(lr=1e-4, weight_decay=0.01)
+        return Defaults(lr=1e-5) if spec.base else Defaults()
 
     @staticmethod
-    def learn_facts(config: TrainConfig, data: TrainData) -> dict[str, Any]:
-        return {}
+    def learn_metadata(config: TrainConfig, dataset: Dataset | None) -> dict[str, Any]:
+        return {"epoch_size": len(dataset or ())}
 
     def initialise(self) -> None:
         """Called once, when a run begins afresh."""
@@ -57,21 +54,26 @@ class Task(nn.Module):
         """Runs under autocast, and holds every use of a parameter."""
         raise NotImplementedError
 
-    def loss(self, outputs: list[Outputs], batches: list[Batch]) -> Tensor:
-        """This rank's loss, in float32, from its micro-batches. The mean over ranks is the step's loss."""
-        raise NotImplementedError
-
     def evaluate(self, evaluation: Evaluation) -> Report:
         raise NotImplementedError
 
     def batches(self, data: TrainData, start: int) -> Generator[Batch, None, None]:
         """This rank's micro-batches, from global batch `start` on."""
         packer = self.encoder.row_packer(self.ranks.device, training=True) if self.needs_captions else None
-        return data.batches(start, needs_captions=self.needs_captions, packer=packer)
+        return data.batches(start, needs_captions=self.needs_captions, describe=self.needs_labels, packer=packer)
 
-    def begin_step(self, step: int) -> bool:
-        """Returns whether this changed which parameters train."""
-        return False
+    def freeze(self) -> bool:
+        """Apply the --freeze flags. Returns whether that changed which parameters train."""
+        names, self._to_freeze = self._to_freeze, []
+        if names:
+            weights = self.encoder.weights()
+            for name in names:
+                weights[name].requires_grad_(False)
+            self.train(self.training)
+        return bool(names)
+
+    def begin_step(self, step: int) -> None:
+        """Steps count from 1."""
 
     def end_step(self) -> None:
         """Called after each update, without gradient."""
@@ -80,20 +82,25 @@ class Task(nn.Module):
         """Figures to log beside the loss."""
         return {}
 
-    def chance_loss(self) -> float | None:
-        """The loss of a model that has learned nothing."""
-        return None
-
     def flops(self, batch: Batch) -> float | None:
         """The arithmetic really done for a batch, forward and backward, where the task can count it."""
         return None
 
+    def own_weights(self) -> dict[str, Tensor]:
+        """The parameters and buffers that the task adds to its encoder."""
+        weights = self.state_dict(keep_vars=True)
+        return {name: tensor for name, tensor in weights.items() if not name.startswith("encoder.")}
+
     def weights(self) -> dict[str, Tensor]:
         """All parameters and buffers, live, under the names that checkpoints use."""
-        own = {
-            name: tensor for name, tensor in self.state_dict(keep_vars=True).items() if not name.startswith("encoder.")
-        }
-        return self.encoder.weights() | own
+        return self.encoder.weights() | self.own_weights()
+
+    @torch.no_grad()
+    def load(self, stored: Mapping[str, Tensor]) -> None:
+        """Some of the weights, from a checkpoint."""
+        weights = self.weights()
+        for name, tensor in stored.items():
+            weights[name].copy_(tensor)
 
     def is_saved(self, name: str) -> bool:
         return self.encoder.spec.lora is None or self.encoder.is_new(name)
@@ -105,15 +112,14 @@ class Task(nn.Module):
         tower = self.encoder.tower_of(name)
         return ["new"] * self.encoder.is_new(name) + ([tower] if tower else [])
 
-    def is_undecayed(self, name: str) -> bool:
-        return name in self.encoder.undecayed()
+    def decayed(self) -> set[str]:
+        weights = self.weights()
+        matrices = {name for name, w in weights.items() if w.ndim == 2 or sum(size > 1 for size in w.shape) > 1}
+        return set(weights) if self.config.decay_all else matrices - self.encoder.undecayed()
 
-    def blocks(self) -> Iterable[nn.Module]:
-        """The repeated units, which FSDP shards one by one."""
-        return self.encoder.blocks("media") + self.encoder.blocks("text")
+    def layers(self) -> list[nn.Module]:
+        """The blocks that this task runs, which FSDP shards one by one."""
+        return list(self.encoder.layers().values())
 
     def compile_towers(self, compile: Callable[[Callable], Callable]) -> None:
         self.encoder.encode_media = compile(self.encoder.encode_media)  # type: ignore[method-assign]
-
-    def compile_loss(self, compile: Callable[[Callable], Callable]) -> None:
-        """For a loss with enough arithmetic to gain from it."""

@@ -1,6 +1,7 @@
 """Any other open_clip architecture, run by open_clip's own code."""
 
 import logging
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,21 @@ from dali_pipe.errors import InputError
 from trainer.models.encoder import Encoder
 from trainer.models.open_clip.transformer import SelfAttention
 from trainer.models.spec import ModelSpec
+from trainer.models.tower import Tower
+
+# open_clip's towers may come from timm or Transformers. Those say nothing of their blocks, but agree on these names.
+_STACK = re.compile(r"(.*\.)?(resblocks|blocks|layers|layer\d*|block)")
+
+
+def _tower(net: nn.Module, parts: set[str]) -> Tower:
+    stacks = [
+        name
+        for name, module in net.named_modules()
+        if name.partition(".")[0] in parts
+        and _STACK.fullmatch(name)
+        and isinstance(module, nn.ModuleList | nn.Sequential)
+    ]
+    return Tower.of(net, parts, [name for name in stacks if not any(inner.startswith(f"{name}.") for inner in stacks)])
 
 
 class _AdaptableAttention(SelfAttention):
@@ -40,7 +56,9 @@ class OpenClipAdapter(Encoder):
             net = open_clip.create_model(f"local-dir:{folder}", load_weights=False, pretrained_text=from_scratch)
         except (TypeError, ValueError, OSError, ImportError, RuntimeError) as error:
             raise InputError(f"--model: open_clip cannot build this configuration: {error}") from error
-        super().__init__(spec, net)
+        parts = {name.partition(".")[0] for name in net.state_dict()} - {"logit_scale", "logit_bias"}
+        media = "audio" if spec.modality == "audio" else "visual"
+        super().__init__(spec, net, _tower(net, {media}), _tower(net, parts - {media}))
 
     def encode_media(self, media: Any) -> Tensor:
         return self.net.encode_image(media, normalize=False)
@@ -67,7 +85,7 @@ class OpenClipAdapter(Encoder):
 
     def prepare_for_lora(self) -> None:
         block: Any
-        for block in self.blocks("media") + self.blocks("text"):
+        for block in self.layers().values():
             attention: Any = getattr(block, "attn", None)
             plain = {"in_proj_weight", "in_proj_bias", "out_proj.weight", "out_proj.bias"}
             is_plain = type(attention) is Attention and set(attention.state_dict()) == plain

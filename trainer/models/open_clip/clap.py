@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dali_pipe.audio_features import log_mel
 from dali_pipe.audio_transform import AudioTransform
-from trainer.models.encoder import mix_with_mirror
+from trainer.losses.classification import mix_with_mirror
 from trainer.models.open_clip.adapter import OpenClipAdapter
 from trainer.models.spec import ModelSpec
 

@@ -17,11 +17,11 @@ from dali_pipe.audio_transform import AudioTransform
 from dali_pipe.errors import InputError
 from dali_pipe.tokens import Tokenizer
 from trainer.models.encoder import Encoder
-from trainer.models.open_clip import files as open_clip_files
+from trainer.models.open_clip import files
 from trainer.models.open_clip.fast_clip import FastClip, is_plain
 from trainer.models.spec import ModelSpec, saved_files
 from trainer.models.weights import read_weights
-from trainer.runtime.extras import missing_extra
+from trainer.runtime.extras import needing_extra
 
 CONFIG_FILE = "open_clip_config.json"
 _PREPROCESS = ("mean", "std", "interpolation", "resize_mode", "fill_color")
@@ -58,7 +58,7 @@ def resolve(name: str, pretrained: str | None) -> tuple[ModelSpec, str | None]:
         config, preprocess, weights = _from_folder(name[10:]) if name.startswith("local") else _from_hub(name[7:])
     else:
         name = _builtin_name(name)
-        config = copy.deepcopy(_OWN_SIZES[name]) if name in _OWN_SIZES else open_clip_files.builtin_config(name)
+        config = copy.deepcopy(_OWN_SIZES[name]) if name in _OWN_SIZES else files.builtin_config(name)
         preprocess, weights = {}, None
         if pretrained and not is_file:
             preprocess, weights = _from_tag(name, pretrained)
@@ -80,7 +80,7 @@ def resolve(name: str, pretrained: str | None) -> tuple[ModelSpec, str | None]:
     else:
         spec.preprocess["size"] = config["vision_cfg"].get("image_size", 224)
     if _text_config(spec).get("hf_tokenizer_name"):
-        spec.files = saved_files(_download(name, "its tokenizer", lambda library: library.get_tokenizer(name)))
+        spec.files = saved_files(_load_tokenizer(name, name))
     return spec, pretrained if is_file else weights
 
 
@@ -100,7 +100,7 @@ def full_config(spec: ModelSpec) -> dict[str, Any]:
 
 
 def _builtin_name(given: str) -> str:
-    name, known = given.replace("/", "-"), [*open_clip_files.builtin_names(), *_OWN_SIZES]
+    name, known = given.replace("/", "-"), [*files.builtin_names(), *_OWN_SIZES]
     if name in known:
         return name
     if os.path.isfile(given):
@@ -146,13 +146,18 @@ def _read_config(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
         raise InputError(f"{path}: must be JSON with a 'model_cfg' object ({error})") from error
 
 
+def _load_tokenizer(name: str, shown: str) -> Tokenizer:
+    return _download(shown, "its tokenizer", lambda library: library.get_tokenizer(name))
+
+
 def _download(name: str, what: str, fetch: Any) -> Any:
     import open_clip
 
     try:
-        return fetch(open_clip)
-    except ImportError as error:  # open_clip takes other tokenizers from Transformers
-        raise missing_extra("transformers", error) from error
+        with needing_extra("transformers"):  # open_clip takes other tokenizers from there
+            return fetch(open_clip)
+    except InputError:
+        raise
     except Exception as error:  # the hub's client has many exceptions
         raise InputError(f"{name}: could not get {what}: {str(error).splitlines()[0]}") from error
 
@@ -184,8 +189,12 @@ def resize(spec: ModelSpec, image_size: int | None, context_length: int | None) 
             spec.config[section]["context_length"] = context_length
 
 
+def has_logit_bias(spec: ModelSpec) -> bool:
+    return spec.config.get("init_logit_bias") is not None
+
+
 def add_logit_bias(spec: ModelSpec) -> None:
-    if spec.config.get("init_logit_bias") is None:
+    if not has_logit_bias(spec):
         spec.config |= {"init_logit_scale": math.log(10), "init_logit_bias": -10.0}
         spec.new.append("logit_bias")
 
@@ -198,10 +207,10 @@ def write_config(spec: ModelSpec, folder: Path) -> None:
 def tokenizer(spec: ModelSpec) -> Tokenizer:
     text = _text_config(spec)
     if not _TOKENIZER_KEYS & set(text):
-        return open_clip_files.clip_tokenizer(text.get("context_length", 77))
+        return files.clip_tokenizer(text.get("context_length", 77))
     with spec.as_folder() as folder:
         write_config(spec, folder)
-        return _download("--model", "its tokenizer", lambda library: library.get_tokenizer(f"local-dir:{folder}"))
+        return _load_tokenizer(f"local-dir:{folder}", "--model")
 
 
 def build(spec: ModelSpec, from_scratch: bool) -> Encoder:

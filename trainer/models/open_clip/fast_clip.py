@@ -12,6 +12,7 @@ from dali_pipe.packing import Packing, RowPacker
 from trainer.models.encoder import Encoder
 from trainer.models.open_clip.transformer import Transformer
 from trainer.models.spec import ModelSpec
+from trainer.models.tower import Tower
 
 _MODEL = {"quick_gelu": False, "init_logit_scale": np.log(1 / 0.07), "init_logit_bias": None}
 _VISION = {
@@ -104,7 +105,10 @@ class Clip(nn.Module):
 
 class FastClip(Encoder):
     def __init__(self, spec: ModelSpec) -> None:
-        super().__init__(spec, Clip(with_defaults(spec.config)))
+        net = Clip(with_defaults(spec.config))
+        text = ["token_embedding", "positional_embedding", "transformer", "ln_final", "text_projection"]
+        image = Tower.of(net, ["visual"], ["visual.transformer.resblocks"])
+        super().__init__(spec, net, image, Tower.of(net, text, ["transformer.resblocks"]))
 
     def encode_media(self, media: Tensor) -> Tensor:
         return self.net.visual(media)

@@ -13,6 +13,7 @@ from trainer.models.encoder import Encoder
 from trainer.models.rwkv.block import BlockShape, RwkvBlock
 from trainer.models.rwkv.wkv import Wkv, choose_wkv
 from trainer.models.spec import ModelSpec
+from trainer.models.tower import Tower
 
 
 class _Stack(nn.ModuleList):
@@ -79,7 +80,9 @@ class _Towers(nn.Module):
 
 class RwkvClip(Encoder):
     def __init__(self, spec: ModelSpec) -> None:
-        super().__init__(spec, _Towers(spec.config))
+        net = _Towers(spec.config)
+        image = Tower.of(net, ["image_model"], ["image_model.layers"])
+        super().__init__(spec, net, image, Tower.of(net, ["text_model"], ["text_model.blocks"]))
 
     def encode_media(self, media: Tensor) -> Tensor:
         return self.net.image_model(media)

@@ -88,8 +88,12 @@ def resize(spec: ModelSpec, image_size: int | None, context_length: int | None) 
     }
 
 
+def has_logit_bias(spec: ModelSpec) -> bool:
+    return bool(spec.config["logit_bias"])
+
+
 def add_logit_bias(spec: ModelSpec) -> None:
-    if not spec.config["logit_bias"]:
+    if not has_logit_bias(spec):
         spec.config["logit_bias"] = True
         spec.new.append("logit_bias")
 

@@ -14,8 +14,9 @@ from dali_pipe.errors import InputError
 from dali_pipe.hashing import digest
 from trainer.models.encoder import Encoder
 from trainer.models.spec import ModelSpec, saved_files
+from trainer.models.tower import Tower
 from trainer.models.weights import read_weights
-from trainer.runtime.extras import import_extra, missing_extra
+from trainer.runtime.extras import import_extra, needing_extra
 
 PROCESSOR_FILE = "preprocessor_config.json"
 _FILTERS = {2: "bilinear", 3: "bicubic"}
@@ -34,9 +35,8 @@ def resolve(name: str, pretrained: str | None) -> tuple[ModelSpec, str | None]:
         config = transformers.AutoConfig.from_pretrained(source)
         if config.model_type not in ("clip", "siglip"):
             raise InputError(f"{source}: is a {config.model_type} model; from Transformers, CLIP and SigLIP work")
-        processor = transformers.AutoProcessor.from_pretrained(source)
-    except ImportError as error:  # SigLIP's tokenizer
-        raise missing_extra("transformers", error) from error
+        with needing_extra("transformers"):  # for SigLIP's tokenizer
+            processor = transformers.AutoProcessor.from_pretrained(source)
     except (OSError, ValueError) as error:
         raise InputError(f"--model {name}: cannot be loaded: {str(error).splitlines()[0]}") from error
     if pretrained and not os.path.isfile(pretrained):
@@ -85,8 +85,12 @@ def resize(spec: ModelSpec, image_size: int | None, context_length: int | None) 
         spec.files["tokenizer_config.json"] = json.dumps(settings, indent=2).encode()
 
 
+def has_logit_bias(spec: ModelSpec) -> bool:
+    return spec.config["model_type"] == "siglip"
+
+
 def add_logit_bias(spec: ModelSpec) -> None:
-    if spec.config["model_type"] != "siglip":
+    if not has_logit_bias(spec):
         raise InputError("--loss siglip needs a logit bias, and Transformers' CLIP has no place for one")
 
 
@@ -137,7 +141,10 @@ class TransformersAdapter(Encoder):
 
 
 def build(spec: ModelSpec, from_scratch: bool) -> Encoder:
-    return TransformersAdapter(spec, library().AutoModel.from_config(model_config(spec), dtype=torch.float32))
+    net = library().AutoModel.from_config(model_config(spec), dtype=torch.float32)
+    image = Tower.of(net, ["vision_model", "visual_projection"], ["vision_model.encoder.layers"])
+    text = Tower.of(net, ["text_model", "text_projection"], ["text_model.encoder.layers"])
+    return TransformersAdapter(spec, net, image, text)
 
 
 def read_file(encoder: Encoder, path: str) -> dict[str, Tensor]:

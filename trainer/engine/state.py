@@ -1,0 +1,85 @@
+"""Everything that a step changes, as the ranks hold it and as a checkpoint does."""
+
+import contextlib
+import copy
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+from trainer.engine.compiling import compile_task, compiler, compiles
+from trainer.engine.parallel import Replicated, Sharded
+from trainer.optim.average import MovingAverage
+from trainer.optim.groups import Trained, build_optimizer
+from trainer.optim.loss_scale import LossScaler
+from trainer.runtime.precision import Precision
+from trainer.settings.config import TrainConfig
+from trainer.tasks.task import Task
+
+
+class TrainingState:
+    def __init__(self, config: TrainConfig, task: Task, precision: Precision) -> None:
+        self.task, self.ranks, self.precision = task, task.ranks, precision
+        sharded, compiled = config.fsdp and self.ranks.size > 1, compiles(config, self.ranks.device)
+        self._spare = copy.deepcopy(task).cpu() if config.val_data and (sharded or config.ema_decay) else None
+        if compiled:
+            compile_task(task, config.cuda_graphs, sharded)
+        self.parallel = (
+            Sharded(task, self.ranks, config.bf16_gradients, precision.name == "bf16")
+            if sharded
+            else Replicated(task, self.ranks, config.bf16_gradients)
+        )
+        self.weights = task.weights()
+        self.trained = {name: self.parallel.own_part(w) for name, w in self.weights.items() if w.requires_grad}
+        decayed = task.decayed()
+        self.parameters = [Trained(name, own, task.roles(name), name in decayed) for name, own in self.trained.items()]
+        self.optimizer = build_optimizer(config, self.parameters)
+        if compiled:
+            self.optimizer.compile(compiler())
+        self.scaler = LossScaler(config, self.ranks.device, precision.name == "fp16")
+        self.average = MovingAverage(self.trained, config.ema_decay)
+        self.statistics = [
+            buffer for name, buffer in task.named_buffers() if "running_" in name or "num_batches" in name
+        ]
+
+    def _beside_weights(self) -> Iterator[tuple[str, str, Tensor, Tensor]]:
+        """Each tensor's file and name, this rank's part of it, and the weight that it is divided like."""
+        for name, kind, tensor in self.optimizer.tensors():
+            yield "optimizer", f"{name}/{kind}", tensor, self.weights[name]
+        for name, tensor in self.average.tensors.items():
+            yield "ema", name, tensor, self.weights[name]
+
+    def whole_tensors(self) -> Iterator[tuple[str, str, Tensor]]:
+        """What a checkpoint holds, one whole tensor at a time, after its file and name. All ranks must walk through."""
+        for name, weight in self.weights.items():
+            if self.task.is_saved(name):
+                yield "model", name, self.parallel.whole(self.parallel.own_part(weight).detach(), weight)
+        for file, name, own, weight in self._beside_weights():
+            yield file, name, self.parallel.whole(own, weight)
+
+    def load(self, files: Mapping[str, Mapping[str, Tensor]], scaler: dict) -> None:
+        """All but the weights, which the task came with. What is missing after an allowed change starts afresh."""
+        for file, name, own, weight in self._beside_weights():
+            if name in files[file]:
+                own.copy_(self.parallel.divide(files[file][name], weight))
+        self.scaler.load_state_dict(scaler)
+
+    @contextlib.contextmanager
+    def evaluated_task(self) -> Iterator[Task]:
+        """The task in evaluation mode, whole, the same on all ranks, and with averaged weights if there are any."""
+        task = self._spare or self.task
+        with torch.no_grad():
+            if self.ranks.size > 1:
+                for buffer in self.statistics:
+                    torch.distributed.broadcast(buffer, 0)
+            if self._spare:
+                for name, tensor in self._spare.to(self.ranks.device).weights().items():
+                    own = self.average.tensors.get(name, self.parallel.own_part(self.weights[name]))
+                    tensor.copy_(self.parallel.whole(own, self.weights[name]))
+        try:
+            with torch.compiler.set_stance("force_eager"):  # evaluation's ragged batches would each compile anew
+                yield task.eval()
+        finally:
+            task.train()
+            if self._spare:
+                self._spare.cpu()

@@ -1,0 +1,121 @@
+"""Settling a request, and refusing what is wrong with it, before any model is built."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from dali_pipe.errors import InputError
+from trainer.data.training import TrainData, open_training_set
+from trainer.data.validation import ValidationSet, open_validation_sets
+from trainer.jobs.cautions import micro_batch_effects
+from trainer.jobs.forking import starting_point, with_origin
+from trainer.jobs.resume import check_classes, check_regrouping, check_resumable, check_same_kind
+from trainer.jobs.resumed_model import resumed_blueprint
+from trainer.models.float8 import check_float8
+from trainer.models.image_size import check_patch_fits
+from trainer.models.registry import Blueprint, absolute_model_name, family_of, resolve_model
+from trainer.runtime.precision import Precision
+from trainer.runtime.ranks import Ranks
+from trainer.settings.config import AugmentationSettings, TrainConfig
+from trainer.settings.plan import Plan, make_plan
+from trainer.settings.setting import flag
+from trainer.store.checkpoint import Checkpoint
+from trainer.tasks import TASKS
+from trainer.tasks.task import Task
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that a run is built from."""
+
+    asked: TrainConfig
+    data: TrainData
+    validation_sets: list[ValidationSet]
+    blueprint: Blueprint
+    task: type[Task]
+    metadata: dict[str, Any]
+    precision: Precision
+    checkpoint: Checkpoint | None
+    is_fork: bool
+
+    @property
+    def plan(self) -> Plan:
+        return self.data.plan
+
+    def with_batch(self, fitting: int) -> "Job":
+        """For --batch-size auto, which only the built model can settle."""
+        data = self.data
+        plan = _plan(
+            self.asked, self.task, self.blueprint, data.size, self.metadata, data.ranks, self.checkpoint, fitting
+        )
+        plan = dataclasses.replace(plan, schedule_start=self.plan.schedule_start)
+        return dataclasses.replace(self, data=dataclasses.replace(data, plan=plan))
+
+
+def plan_job(asked: TrainConfig, ranks: Ranks) -> Job:
+    precision = Precision(asked.precision, ranks.device)
+    if asked.fsdp and ranks.size > 1 and precision.name == "fp16":
+        raise InputError("--fsdp does not work with fp16. Use --precision bf16.")
+    if asked.float8:
+        check_float8(ranks.device)
+    checkpoint, is_fork = ranks.on_first(lambda: starting_point(asked))
+    if checkpoint:
+        check_same_kind(asked, checkpoint)
+    task = TASKS[asked.task]
+    blueprint = ranks.first_then_all(  # one rank downloads
+        lambda _: resumed_blueprint(asked, checkpoint) if checkpoint else _new_blueprint(asked, task)
+    )
+    spec, tokenizer = blueprint.spec, blueprint.tokenizer()
+    dataset = open_training_set(asked, spec, tokenizer, ranks)
+    # Another --freeze-after-epochs counts passes over the data as it is now.
+    if checkpoint and checkpoint.settings["freeze_after_epochs"] == asked.freeze_after_epochs:
+        metadata = checkpoint.metadata
+    else:
+        metadata = ranks.on_first(lambda: task.learn_metadata(asked, dataset))
+
+    plan = _plan(asked, task, blueprint, len(dataset or ()), metadata, ranks, checkpoint)
+    data = TrainData(plan, spec, tokenizer, ranks, dataset)
+    if checkpoint:
+        start = check_resumable(plan, data.fingerprint, checkpoint, is_fork)
+        data = dataclasses.replace(data, plan=dataclasses.replace(plan, schedule_start=start))
+        ranks.on_first(lambda: check_regrouping(plan.config, ranks.size, checkpoint, micro_batch_effects(asked, task)))
+        if task.kind == "probe":
+            ranks.on_first(lambda: check_classes(asked, dataset.labels() if dataset else [], checkpoint))
+    validation_sets = open_validation_sets(data)
+    return Job(asked, data, validation_sets, blueprint, task, metadata, precision, checkpoint, is_fork)
+
+
+def _plan(
+    asked: TrainConfig,
+    task: type[Task],
+    blueprint: Blueprint,
+    samples: int,
+    metadata: dict[str, Any],
+    ranks: Ranks,
+    checkpoint: Checkpoint | None,
+    fitting: int | None = None,
+) -> Plan:
+    config = dataclasses.replace(asked, model=absolute_model_name(asked.model))
+    if checkpoint and not config.resume_from:
+        config = with_origin(config, checkpoint)
+    defaults, saved = task.defaults(asked, blueprint.spec), checkpoint.settings if checkpoint else None
+    return make_plan(config, defaults, ranks.size, samples, metadata.get("epoch_size", samples), saved, fitting)
+
+
+def _new_blueprint(config: TrainConfig, task: type[Task]) -> Blueprint:
+    blueprint = resolve_model(config)
+    spec = blueprint.spec
+    check_patch_fits(spec)
+    if spec.modality == "audio":
+        image_only = [field for field in dataclasses.fields(AugmentationSettings) if field.name != "augment"]
+        if given := [field.name for field in image_only if getattr(config, field.name) != field.default]:
+            raise InputError(f"{flag(given[0])} has no effect on an audio model")
+    if config.loss == "siglip":
+        family_of(spec.family).add_logit_bias(spec)
+        spec.new = spec.new if blueprint.weights else []
+    if config.lora_rank and not spec.base:
+        raise InputError("--lora-rank adapts pretrained weights, and this model has none. Give --pretrained.")
+    adds_weights = spec.new or config.lora_rank or config.task != "contrastive"
+    if (config.new_lr or config.new_weight_decay) and not adds_weights:
+        raise InputError("--new-lr and --new-weight-decay have no effect: this run adds nothing to a pretrained model")
+    return blueprint
