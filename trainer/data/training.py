@@ -32,6 +32,11 @@ def open_training_set(config: TrainConfig, spec: ModelSpec, tokenizer: Tokenizer
     return dataset
 
 
+def prefetch_for(asked: int, accumulation: int) -> int:
+    """An accumulating step takes no new batch during its first pass, which is about a quarter of its time."""
+    return max(asked, -(-accumulation // 4))
+
+
 @dataclass(frozen=True)
 class TrainData:
     plan: Plan
@@ -67,7 +72,7 @@ class TrainData:
             weights=config.train_weights,
             augment=config.augment,
             threads=config.decode_threads or ranks.cores,
-            prefetch=max(config.prefetch, plan.accumulation),
+            prefetch=prefetch_for(config.prefetch, plan.accumulation),
             hardware_share=config.hardware_decoder_share,
             normalize=False,
             buffer_bytes=int(config.read_buffer_gb * 2**30),

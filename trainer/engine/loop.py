@@ -1,21 +1,18 @@
 """The one training loop. Nothing else calls the callbacks' hooks."""
 
 import contextlib
-import itertools
 import logging
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from numbers import Real
 
-from dali_pipe.batch import Batch
-from dali_pipe.errors import InputError, StorageError
 from trainer.data.validation import ValidationSet
 from trainer.engine.checkpointing import Checkpointing
+from trainer.engine.fetching import Fetcher
 from trainer.engine.retention import Retention
 from trainer.engine.run import Run, gravity
 from trainer.engine.speed import Speedometer
 from trainer.engine.validation import score, sets_due
-from trainer.runtime.outcome import DONE, RUN_AGAIN, WRONG_INPUT, Outcome
+from trainer.runtime.outcome import DONE, RUN_AGAIN, Outcome
 
 log = logging.getLogger("daliclip")
 
@@ -27,7 +24,7 @@ def run_loop(run: Run) -> Outcome:
             stack.callback(callback.close)
             callback.on_start(run)
 
-        retention = Retention(run)
+        retention, fetcher = Retention(run), Fetcher(run, batches)
         checkpointing, speedometer = Checkpointing(run, retention), Speedometer(run)
         # Step 0 is validated too, and a stop may have cut a later step's validation short.
         validated = _validate(run, retention.unscored(sets_due(run)), retention, speedometer)
@@ -37,13 +34,13 @@ def run_loop(run: Run) -> Outcome:
         stop = None
         while run.step < run.steps:
             run.watchdog.progress(run.step + 1, "waiting for data")
-            _fetch(run, batches)
+            fetcher.fetch()
             run.watchdog.progress(run.step + 1, "waiting for the other ranks")
             if stop := _vote(run):
                 break
 
             run.watchdog.progress(run.step + 1, "computing")
-            run.result = run.stepper.step(run.batches, run.step + 1)
+            run.result = run.stepper.step(run.batches, run.step + 1, fetcher.replace)
             run.step = run.status["step"] = run.step + 1
             speedometer.count_step()
 
@@ -68,17 +65,6 @@ def run_loop(run: Run) -> Outcome:
     if late and (stop or late.status != RUN_AGAIN or not validated):
         return late
     return stop or Outcome(DONE, ", but ".join([f"finished at step {run.steps}", *run.caveats]))
-
-
-def _fetch(run: Run, batches: Iterator[Batch]) -> None:
-    run.batches, started = [], time.perf_counter()  # the last step's go first, or both would be held at once
-    try:
-        run.batches = list(itertools.islice(batches, run.plan.accumulation))
-    except StorageError as error:
-        run.request_stop(RUN_AGAIN, str(error))
-    except InputError as error:
-        run.request_stop(WRONG_INPUT, str(error))
-    run.seconds_waited += time.perf_counter() - started
 
 
 def _vote(run: Run) -> Outcome | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -15,6 +16,8 @@ from trainer.optim.optimizers import Update
 from trainer.optim.schedules import Schedule
 from trainer.runtime.stopwatch import Stopwatch
 from trainer.settings.plan import Plan
+
+Done = Callable[[int], None]  # hears the index of each micro-batch that the step has finished with
 
 
 class StepResult(NamedTuple):
@@ -38,13 +41,13 @@ class Stepper:
         self.first_forward = Stopwatch(self.ranks.device)
         self._pairs = [(state.weights[name], own) for name, own in state.trained.items()]
 
-    def step(self, batches: list[Batch], step: int) -> StepResult:
+    def step(self, batches: list[Batch], step: int, done: Done = lambda index: None) -> StepResult:
         state = self.state
         if step >= self.plan.freeze_step and self.task.freeze():
             state.parallel.wrap()
         self.task.begin_step(step)
         statistics = [buffer.clone() for buffer in state.statistics]
-        loss = self.backward(batches, step)
+        loss = self.backward(batches, step, done)
         state.scaler.unscale_(state.optimizer)  # type: ignore[arg-type]
         norm = state.parallel.gradient_norm(self._pairs)
         # The norm is the same on all ranks, so they all skip together.
@@ -54,14 +57,14 @@ class Stepper:
             buffer.copy_(torch.where(skipped, before, buffer))
         return StepResult(loss, norm, lr)
 
-    def backward(self, batches: list[Batch], step: int) -> Tensor:
+    def backward(self, batches: list[Batch], step: int, done: Done = lambda index: None) -> Tensor:
         """Leave the gradient of the global batch's loss, times the loss scale, on `state.trained`."""
         if self.plan.config.cuda_graphs:
             torch.compiler.cudagraph_mark_step_begin()
         accumulate = self._replay if self.task.loss.whole_batch and len(batches) > 1 else self._add_up
         # A rank has one device, so handing the backward pass to another thread would only cost.
         with torch.autograd.set_multithreading_enabled(False):
-            loss = accumulate(batches, step)
+            loss = accumulate(batches, step, done)
         self.state.parallel.finish_backward(self._pairs)
         return loss
 
@@ -79,16 +82,17 @@ class Stepper:
     def _loss(self, parts: list[Outputs], batches: list[Batch], step: int) -> Tensor:
         return self.task.loss(_joined(parts), batches, self.ranks)
 
-    def _add_up(self, batches: list[Batch], step: int) -> Tensor:
+    def _add_up(self, batches: list[Batch], step: int, done: Done) -> Tensor:
         total = torch.zeros((), device=self.ranks.device)
         for index, batch in enumerate(batches):
             with self.state.parallel.exchanging(index == len(batches) - 1):
                 loss = self._loss([self._forward(batches, index, step)], [batch], step) / len(batches)
                 self.state.scaler.scale(loss).backward()
             total = total + loss.detach()
+            done(index)
         return total
 
-    def _replay(self, batches: list[Batch], step: int) -> Tensor:
+    def _replay(self, batches: list[Batch], step: int, done: Done) -> Tensor:
         """Take the loss once, on cached outputs, and push its gradient back through each micro-batch in turn."""
         state, last = self.state, len(batches) - 1
         with state.parallel.exchanging(False):
@@ -101,6 +105,7 @@ class Stepper:
             # The last micro-batch keeps its graph, and needs no replay.
             loss = self._loss([*cached, self._forward(batches, last, step)], batches, step)
             state.scaler.scale(loss).backward()
+        done(last)
         statistics = [buffer.clone() for buffer in state.statistics]
         for index, leaves in enumerate(cached):
             with state.parallel.exchanging(index == last - 1):
@@ -109,6 +114,7 @@ class Stepper:
                 # An output that the loss ignored gets zeros, because DDP waits to hear from every parameter.
                 gradients = [torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for _, leaf in live]
                 torch.autograd.backward([output for output, _ in live], gradients)
+            done(index)
         for buffer, seen_once in zip(state.statistics, statistics, strict=True):
             buffer.copy_(seen_once)
         return loss.detach()

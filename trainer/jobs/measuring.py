@@ -14,7 +14,7 @@ from dali_pipe.errors import InputError
 from dali_pipe.memory import device_bytes
 from dali_pipe.tokens import TokenCodec, Tokenizer
 from trainer.data.synthetic import synthetic_batch
-from trainer.data.training import TrainData
+from trainer.data.training import TrainData, prefetch_for
 from trainer.models.trial_input import synthetic_media
 from trainer.runtime.precision import Precision
 from trainer.tasks.task import Task
@@ -79,7 +79,7 @@ def _data_bytes(data: TrainData, size: int, global_batch: int | None) -> int:
     """What the loader holds on the device at this batch size, and the step's own batches."""
     config, transform = data.plan.config, data.transform()
     held = max(size, (global_batch or 0) // data.ranks.size)
-    prefetch, threads = max(config.prefetch, held // size), config.decode_threads or data.ranks.cores
+    prefetch, threads = prefetch_for(config.prefetch, held // size), config.decode_threads or data.ranks.cores
     return held * transform.sample_bytes(False) + device_bytes(transform, size, prefetch, False, threads)
 
 
