@@ -19,7 +19,9 @@ from trainer.settings.config import ModelSettings
 
 
 def _blueprint(settings: DataCommand) -> Blueprint:
-    return resolve_model(ModelSettings(model=settings.model, context_length=settings.context_length))
+    return resolve_model(
+        ModelSettings(model=settings.model, context_length=settings.context_length, trust_code=settings.trust_code)
+    )
 
 
 def _open(settings: DataCommand, blueprint: Blueprint, workers: int | None = None) -> Dataset:

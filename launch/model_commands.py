@@ -24,12 +24,14 @@ def run_train(config: TrainConfig) -> int:
 
 
 def run_eval(settings: EvalSettings) -> None:
-    from trainer.jobs.evaluating import evaluate_under_noise, prepare
+    from trainer.evaluation.report import checked_report
+    from trainer.jobs.evaluating import evaluate_under_noise, prepare, trained_task
 
-    task, evaluation = prepare(settings, settings.template)
+    blueprint, evaluation = prepare(settings, settings.template)
+    task = trained_task(blueprint, settings, evaluation.ranks)
     if settings.template and not evaluation.dataset.labels():
         raise InputError(f"--template has no effect: {settings.data[0]} has no labels (see --label-column)")
-    if task.config.task == "probe" and not settings.generator:
+    if task.kind == "probe" and not settings.generator:
         if settings.template:
             evaluation.remark("--template has no effect: a probe classifies with its own head")
     elif task.config.template and not settings.template and evaluation.dataset.labels():
@@ -40,7 +42,7 @@ def run_eval(settings: EvalSettings) -> None:
     report = (
         evaluate_under_noise(task, settings.generator, settings, evaluation)
         if settings.generator
-        else task.evaluate(evaluation)
+        else checked_report(task.evaluate(evaluation))
     )
     if not evaluation.ranks.is_first:
         return
@@ -55,8 +57,8 @@ def run_embed(settings: EmbedSettings) -> None:
     from trainer.evaluation.embedding_file import write_embeddings
     from trainer.jobs.evaluating import prepare
 
-    task, evaluation = prepare(settings)
-    rows = write_embeddings(task.encoder, evaluation, Path(settings.output))
+    blueprint, evaluation = prepare(settings)
+    rows = write_embeddings(blueprint.build().to(evaluation.ranks.device).eval(), evaluation, Path(settings.output))
     if evaluation.ranks.is_first:
         print(f"wrote {rows:,} rows to {settings.output}")
 
@@ -64,7 +66,14 @@ def run_embed(settings: EmbedSettings) -> None:
 def run_export(settings: ExportSettings) -> None:
     from trainer.export import export
 
-    difference = export(Path(settings.run), settings.format, Path(settings.output), settings.ema, settings.pretrained)
+    difference = export(
+        Path(settings.run),
+        settings.format,
+        Path(settings.output),
+        settings.ema,
+        settings.pretrained,
+        settings.trust_code,
+    )
     print(f"wrote {settings.output}; reloaded as {settings.format}, its embeddings differ by at most {difference:.1e}")
 
 

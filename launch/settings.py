@@ -23,6 +23,7 @@ class DataCommand(SourceSettings):
     source: tuple[str, ...] = setting(REQUIRED, "files, folders, globs, brace patterns or URLs")
     model: str = setting("ViT-B-32", "the model whose tokenizer and preprocessing apply")
     context_length: int | None = setting(None, "another caption length, if training will use one", POSITIVE)
+    trust_code: bool = setting(False, "import the py: code that a run folder names")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,12 +81,13 @@ class ExportSettings:
     """Write a run's weights for another library, reload them there, and check the embeddings."""
 
     run: str = setting(REQUIRED, "a run folder (its latest checkpoint), RUN/best, or a checkpoint")
-    format: Literal["open_clip", "transformers", "peft", "rwkv"] = setting(
-        REQUIRED, "peft keeps LoRA adapters apart; the others merge them"
+    format: Literal["open_clip", "transformers", "peft", "rwkv", "safetensors"] = setting(
+        REQUIRED, "peft keeps LoRA adapters apart; the others merge them. safetensors is for a py: model"
     )
     output: str = setting(REQUIRED, "a new folder")
     ema: bool = setting(True, "use the averaged weights, if the run has them")
     pretrained: str | None = setting(None, "where a LoRA run's base is now, if it has moved")
+    trust_code: bool = setting(False, "import the py: code that the run names")
 
 
 @dataclass(frozen=True, kw_only=True)

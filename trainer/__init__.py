@@ -1,4 +1,4 @@
-"""From batches to weights, and from weights to embeddings. See docs/training.md and docs/fine-tuning.md."""
+"""From batches to weights, and from weights to embeddings. See docs/training.md and docs/own-code.md."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -6,16 +6,35 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from trainer.callbacks.speed import SpeedCallBack
     from trainer.engine.run import Callback
+    from trainer.evaluation.report import Report
     from trainer.jobs.inference import Model, load
     from trainer.jobs.training import train
+    from trainer.losses.loss import Loss
     from trainer.settings.config import TrainConfig
+    from trainer.tasks.contrastive import Contrastive
+    from trainer.tasks.task import Task
 
-__all__ = ["Callback", "Model", "SpeedCallBack", "TrainConfig", "load", "train"]
+__all__ = [
+    "Callback",
+    "Contrastive",
+    "Loss",
+    "Model",
+    "Report",
+    "SpeedCallBack",
+    "Task",
+    "TrainConfig",
+    "load",
+    "train",
+]
 
 _HOMES = {
     "Callback": "engine.run",
+    "Contrastive": "tasks.contrastive",
+    "Loss": "losses.loss",
     "Model": "jobs.inference",
+    "Report": "evaluation.report",
     "SpeedCallBack": "callbacks.speed",
+    "Task": "tasks.task",
     "TrainConfig": "settings.config",
     "load": "jobs.inference",
     "train": "jobs.training",

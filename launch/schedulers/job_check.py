@@ -13,6 +13,7 @@ from trainer.models.open_clip.files import builtin_config, builtin_names
 from trainer.models.registry import resolve_model
 from trainer.models.spec import ModelSpec
 from trainer.settings.config import TrainConfig
+from trainer.settings.own_code import OwnCode
 from trainer.settings.plan import batch_sizes
 from trainer.settings.validation_names import named_sources
 from trainer.store.checkpoint import find_checkpoint
@@ -45,7 +46,7 @@ def _check_model(config: TrainConfig) -> None:
     files = {"--classes": config.classes, "--generator": config.generator}
     if is_builtin:
         _check_builtin(name, config)
-    elif is_on_hub:  # only the job may be able to reach it
+    elif is_on_hub or isinstance(config.model, OwnCode):  # only the job may be able to reach it, or to build it
         files["--pretrained"] = config.pretrained
     else:
         check_patch_fits(resolve_model(config).spec)

@@ -19,6 +19,8 @@ METHODS = {
     "Batch": ["__len__"],
     "Loader": ["__iter__"],
     "Model": ["encode_image", "encode_audio", "encode_text"],
+    "Loss": ["__call__"],
+    "Task": ["forward", "evaluate", "begin_step", "end_step", "observations", "defaults", "learn_metadata"],
     "Callback": ["on_start", "on_step", "on_log", "on_validation", "on_checkpoint", "on_end", "close"],
 }
 RECORDS = [dali_pipe.Batch, BadSample, SampleInfo, Outcome]  # programs read these, and do not make them
@@ -49,7 +51,7 @@ def _api():
     for package in (dali_pipe, trainer):
         for name in package.__all__:
             value, full = getattr(package, name), f"{package.__name__}.{name}"
-            is_called = name not in ("Batch", "Model", "TrainConfig") and not name.endswith("Error")
+            is_called = name not in ("Batch", "Model", "TrainConfig", "Loss") and not name.endswith("Error")
             yield from _parameters(full, value) if is_called else [full]  # TrainConfig's fields are train's flags
             for method in METHODS.get(name, []):
                 yield from _parameters(f"{full}.{method}", getattr(value, method))

@@ -1,7 +1,8 @@
-"""Files that the first release wrote. Never make format-1.tar.gz again: a new format gets an archive beside it.
+"""Files that the first release wrote. Never make these archives again: a new format gets one beside them.
 
-It holds twelve of `tests.samples`' pictures, packed; that shard's index; step 2 of a four-step run on it, with a moving
-average; and in expected.json what that release computed from them.
+format-1.tar.gz holds twelve of `tests.samples`' pictures, packed; that shard's index; step 2 of a four-step run on it,
+with a moving average; and in expected.json what that release computed from them. format-1-tuned.tar.gz holds a base
+model, and the same of a LoRA run and of a probe on it.
 """
 
 import json
@@ -23,8 +24,9 @@ from trainer.store.checkpoint import find_checkpoint
 
 @pytest.fixture
 def stored(tmp_path):
-    with tarfile.open(Path(__file__).with_name("format-1.tar.gz")) as archive:
-        archive.extractall(tmp_path, filter="data")
+    for name in ("format-1.tar.gz", "format-1-tuned.tar.gz"):
+        with tarfile.open(Path(__file__).with_name(name)) as archive:
+            archive.extractall(tmp_path, filter="data")
     return tmp_path
 
 
@@ -82,3 +84,17 @@ def test_a_checkpoint_resumes_with_all_its_state(stored, expected, daliclip):
     last = find_checkpoint(stored / "run")
     for file, (name, values) in expected["tensors"].items():
         torch.testing.assert_close(last.tensors(file)[name], torch.tensor(values), rtol=2e-2, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["lora", "probe"])
+def test_a_tuned_run_is_scored_and_resumed_as_that_release_did(stored, daliclip, name):
+    expected, run = json.loads((stored / "tuned.json").read_text())[name], stored / name
+    moved = ["--pretrained", stored / "base"] * (name == "lora")
+    scores = daliclip("eval", "--model", run, *moved, "--data", stored / "packed", "--json").json()
+    assert scores["loss"] == pytest.approx(expected["score"], abs=2e-3)
+    daliclip("train", *(word.format(stored) for word in expected["arguments"]), "--allow-change", "model")
+    assert [line["loss"] for line in metrics(run)] == pytest.approx(expected["losses"], abs=2e-3)
+    tensor, values = expected["tensor"]
+    torch.testing.assert_close(
+        find_checkpoint(run).tensors("model")[tensor], torch.tensor(values), rtol=2e-2, atol=1e-3
+    )

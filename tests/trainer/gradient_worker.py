@@ -27,6 +27,13 @@ def measure(stepper, loss, count, layout):
 for loss, count, fsdp in itertools.product(["clip", "siglip", "multi-positive"], [1, 2], {False, ranks.size > 1}):
     measure(make_stepper(model, ranks, loss, fsdp=fsdp), loss, count, fsdp)
 
+own_losses = {"clip": "py:examples.own_loss.info_nce", "multi-positive": "py:tests.trainer.users_code.SharedPositives"}
+for (loss, own), count in itertools.product(own_losses.items(), [1, 2]):
+    measure(make_stepper(model, ranks, own, fsdp=count == 1 and loss != "clip"), loss, count, "own")
+stepper = make_stepper(model, ranks, "py:tests.trainer.users_code.unscaled")
+for step in (1, 2):  # DDP fails in the second if it never heard from the logit scale
+    stepper.step(micro_batches(ranks, 1), step)
+
 if ranks.size == 2:  # compiled, and cut into chunks as a large model is
     torch.distributed._DEFAULT_FIRST_BUCKET_BYTES, parallel.chunk_bytes = 4000, lambda task: 60_000
     stepper = make_stepper(model, ranks, compile=True, activation_checkpointing=True)

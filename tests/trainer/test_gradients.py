@@ -61,7 +61,7 @@ def test_every_layout_gives_the_gradient_of_the_one_global_loss(tiny_model, tmp_
     assert_close(rounded, in_float64(tiny_model, "clip")[1], 0.03)
     assert processes == 1 or all(gradient.equal(gradient.bfloat16().float()) for gradient in rounded.values())
     assert_close(in_bf16[-1], in_bf16[0], 1e-5)  # FSDP gathers matrices in bf16, which autocast would round anyway
-    assert len(results) == {1: 6, 2: 13, 4: 12}[processes] and skipped == [True] * processes
+    assert len(results) == {1: 10, 2: 17, 4: 16}[processes] and skipped == [True] * processes
     for (loss, _, _), (value, norm, found) in results.items():
         expected_value, expected = in_float64(tiny_model, loss)
         assert value == pytest.approx(expected_value, rel=1e-5)

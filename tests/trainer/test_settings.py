@@ -14,11 +14,11 @@ from launch.cli import COMMANDS
 from tests.samples import TINY_MODEL, metrics, write_jsonl, write_model
 from trainer import Callback, TrainConfig
 from trainer.jobs import training
-from trainer.jobs.resume import settings_of
 from trainer.settings.conditions import Situation
 from trainer.settings.conversion import alternatives, item_type
+from trainer.settings.own_code import OwnCode
 from trainer.settings.setting import flag, idle_settings
-from trainer.settings.sizes import total_steps
+from trainer.settings.stored import settings_of
 from trainer.store.checkpoint import find_checkpoint
 
 FIELDS = {field.name: field for field in dataclasses.fields(TrainConfig)}
@@ -29,6 +29,7 @@ UNCONDITIONAL = """
     train_data output task batch_size global_batch_size steps seed model pretrained image_size context_length audio_fill
     optimizer grad_clip schedule warmup ema_decay nproc device compile log_every val_data tensorboard wandb_project
     peak_tflops profile checkpoint_minutes keep_last resume_from time_limit hang_timeout max_restarts max_skipped_steps
+    trust_code
 """
 # For each `Needs`: settings that meet it, and settings that do not.
 PROBE, NOISE, SYNTHETIC = {"task": "probe"}, {"task": "perturbation"}, {"train_data": "synthetic"}
@@ -56,9 +57,13 @@ NEEDS = {
 }
 
 
+def plain_type(field):
+    return next(kind for kind in alternatives(item_type(field.type) or field.type) if kind is not OwnCode)
+
+
 def example(field):
     """A valid value that is not the default."""
-    kind = alternatives(item_type(field.type) or field.type)[0]
+    kind = plain_type(field)
     values = {bool: [not field.default], int: [7], float: [0.25], str: ["some/text"]}.get(kind) or typing.get_args(kind)
     value = next(value for value in values if value != field.default)
     return (value,) * (field.metadata["count"] or 1) if item_type(field.type) else value
@@ -74,7 +79,7 @@ def config_with(name, value, met=True, **others):
 @pytest.mark.parametrize("name", FIELDS)
 def test_python_is_checked_and_converted_as_flags_are(name):
     field, value = FIELDS[name], example(FIELDS[name])
-    many, kind = item_type(field.type), alternatives(item_type(field.type) or field.type)[0]
+    many, kind = item_type(field.type), plain_type(field)
     first = value[0] if many else value
     spellings = [first, np.array(first)[()], str(first), *[Path(str(first))] * (kind is str), *[7.0] * (kind is int)]
     if many:
@@ -107,7 +112,7 @@ def test_a_setting_without_a_condition_is_listed_on_purpose():
 def test_none_turns_off_as_it_did_in_the_first_release():
     config = TrainConfig(**NEEDED, val_data=None, lora_rank=None, grad_clip=None, fsdp=0)
     assert (config.val_data, config.lora_rank, config.grad_clip, config.fsdp) == ((), 0, 0, False)
-    with pytest.raises(InputError, match="--model: expected text"):
+    with pytest.raises(InputError, match="--model: expected .*text"):
         TrainConfig(**NEEDED | {"model": None})
 
 
@@ -189,7 +194,9 @@ def test_each_idle_rule_speaks_only_when_it_applies(name):
         settings = {"global_batch_size": 8, "weight_decay": 0.1} | {k: v for k, v in case.items() if k in FIELDS}
         value = settings.pop(name) if name in case else example(FIELDS[name])
         config = config_with(name, value, **{key: other for key, other in settings.items() if key != name})
-        situation = Situation(config, **BUSY | {key: other for key, other in case.items() if key in BUSY})
+        situation = Situation(
+            config, task=config.task, **BUSY | {key: other for key, other in case.items() if key in BUSY}
+        )
         return [line for line in idle_settings(config, situation) if line.startswith(f"{flag(name)} ")]
 
     assert said({}) == []
@@ -283,8 +290,8 @@ def test_train_weights_decide_the_draws(tiny_model, pairs, tmp_path):
 
 
 def test_epochs_round_up_to_whole_steps():
-    config = TrainConfig(**NEEDED | {"steps": None, "epochs": 1})
-    assert [total_steps(config, samples, 8) for samples in (1, 48, 50)] == [1, 6, 7]
+    config = TrainConfig(**NEEDED | {"steps": None, "epochs": 1, "batch_size": 8})
+    assert [make_plan(config, Defaults(), 1, samples, samples).steps for samples in (1, 48, 50)] == [1, 6, 7]
 
 
 def test_only_adamw_decays_by_default(train, tmp_path):

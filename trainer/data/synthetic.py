@@ -18,6 +18,7 @@ from trainer.runtime.ranks import Ranks
 from trainer.settings.plan import Plan
 
 _DISTINCT_STEPS = 32
+_SENTENCE = "a photo of two red boats in the water near a city"
 
 
 def caption_lengths(positions: np.ndarray, context: int, seed: int = 0) -> np.ndarray:
@@ -40,7 +41,12 @@ def synthetic_batch(
     media: Any, codec: TokenCodec, positions: np.ndarray, lengths: np.ndarray, device: torch.device
 ) -> Batch:
     columns = np.arange(codec.context_length)
-    tokens = 300 + below(min(codec.vocab_size or 1000, 20_000) - 300, positions[:, None], columns)
+    if (codec.vocab_size or 0) > 1000:
+        tokens = 300 + below(min(codec.vocab_size or 0, 20_000) - 300, positions[:, None], columns)
+    else:  # only ids that it has given are sure to exist
+        known = np.array(codec.encode([_SENTENCE])[0] or [codec.pad_id])
+        known = known[1:-1] if len(known) > 2 else known
+        tokens = known[below(len(known), positions[:, None], columns)]
     tokens[columns >= lengths[:, None]] = codec.pad_id
     tokens[np.arange(len(tokens)), lengths - 1] = codec.end_id
     if codec.start_id is not None:

@@ -43,6 +43,8 @@ def run_loop(run: Run) -> Outcome:
             run.result = run.stepper.step(run.batches, run.step + 1, fetcher.replace)
             run.step = run.status["step"] = run.step + 1
             speedometer.count_step()
+            if run.is_logging:
+                run.log(**run.stepper.figures)
 
             run.watchdog.progress(run.step, "logging, validating or saving")
             for callback in run.callbacks:

@@ -2,21 +2,25 @@
 
 import contextlib
 import dataclasses
+import random
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from dali_pipe.batch import Batch
 from dali_pipe.hashing import mix
 from trainer.engine.state import TrainingState
-from trainer.losses.loss import Outputs
+from trainer.losses.loss import BuiltInLoss, Outputs
+from trainer.losses.own import needs_whole_batch, take_own_loss
 from trainer.optim.optimizers import Update
 from trainer.optim.schedules import Schedule
 from trainer.runtime.stopwatch import Stopwatch
 from trainer.settings.plan import Plan
 
+_ALL_RANKS = 2**32
 Done = Callable[[int], None]  # hears the index of each micro-batch that the step has finished with
 
 
@@ -39,6 +43,8 @@ class Stepper:
         self.schedule = Schedule(plan.config, plan.steps, plan.schedule_start)
         # Free of collectives, so it tells a slow rank from a waiting one.
         self.first_forward = Stopwatch(self.ranks.device)
+        self.figures: dict[str, Any] = {}  # that a user's loss gave in the latest step
+        self._is_own = self.task.is_own or self.task.encoder.spec.own or not isinstance(self.task.loss, BuiltInLoss)
         self._pairs = [(state.weights[name], own) for name, own in state.trained.items()]
 
     def step(self, batches: list[Batch], step: int, done: Done = lambda index: None) -> StepResult:
@@ -61,18 +67,26 @@ class Stepper:
         """Leave the gradient of the global batch's loss, times the loss scale, on `state.trained`."""
         if self.plan.config.cuda_graphs:
             torch.compiler.cudagraph_mark_step_begin()
-        accumulate = self._replay if self.task.loss.whole_batch and len(batches) > 1 else self._add_up
+        self.figures = {}
+        accumulate = self._replay if needs_whole_batch(self.task.loss) and len(batches) > 1 else self._add_up
         # A rank has one device, so handing the backward pass to another thread would only cost.
         with torch.autograd.set_multithreading_enabled(False):
             loss = accumulate(batches, step, done)
         self.state.parallel.finish_backward(self._pairs)
         return loss
 
-    def _forward(self, batches: list[Batch], index: int, step: int) -> Outputs:
-        seed = int(mix(self.plan.config.seed, step, self.ranks.rank * len(batches) + index)[0] >> 1)
+    def _seed(self, step: int, number: int) -> None:
+        """So that a replayed or resumed pass draws the same."""
+        seed = int(mix(self.plan.config.seed, step, number)[0] >> 1)
         torch.default_generator.manual_seed(seed)
         if self.ranks.device.type == "cuda":
             torch.cuda.manual_seed(seed)
+        if self._is_own:
+            random.seed(seed)
+            np.random.seed(seed % 2**32)
+
+    def _forward(self, batches: list[Batch], index: int, step: int) -> Outputs:
+        self._seed(step, self.ranks.rank * len(batches) + index)
         batch = batches[index]
         if not self.task.normalises_pixels:
             batch = dataclasses.replace(batch, media=self.task.encoder.normalise(batch.media))
@@ -80,7 +94,17 @@ class Stepper:
             return self.state.parallel.module(batch)
 
     def _loss(self, parts: list[Outputs], batches: list[Batch], step: int) -> Tensor:
-        return self.task.loss(_joined(parts), batches, self.ranks)
+        loss = self.task.loss
+        if isinstance(loss, BuiltInLoss):
+            return loss(_joined(parts), batches, self.ranks)
+        if needs_whole_batch(loss):  # every rank takes this same loss, so all must draw alike
+            self._seed(step, _ALL_RANKS)
+        value, figures = take_own_loss(loss, parts, batches, self.ranks, must_learn=step == 1)
+        share = len(batches) / self.plan.accumulation
+        for name, figure in figures.items():
+            figure = figure.detach() if isinstance(figure, Tensor) else figure
+            self.figures[name] = self.figures.get(name, 0) + share * figure
+        return value
 
     def _add_up(self, batches: list[Batch], step: int, done: Done) -> Tensor:
         total = torch.zeros((), device=self.ranks.device)

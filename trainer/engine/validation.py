@@ -7,7 +7,7 @@ from dali_pipe.batch import Batch
 from dali_pipe.errors import InputError, StorageError
 from trainer.data.validation import ValidationSet
 from trainer.engine.run import Run
-from trainer.evaluation.report import Evaluation, Report
+from trainer.evaluation.report import Evaluation, Report, checked_report
 from trainer.runtime.outcome import DONE, RUN_AGAIN, WRONG_INPUT
 
 
@@ -38,7 +38,7 @@ def score(run: Run, held_out: ValidationSet) -> Report | None:
     try:
         _leave_if_any_rank_stops(run)
         with run.state.evaluated_task() as task:
-            return task.evaluate(evaluation)
+            return checked_report(task.evaluate(evaluation))
     except _Interrupted:
         return None
 

@@ -18,7 +18,7 @@ from trainer.evaluation.picture import matches_picture
 from trainer.evaluation.report import Evaluation, Report
 from trainer.evaluation.retrieval import RECALL_DEPTHS, Items, Links, rank_of_first_match, recalls
 from trainer.evaluation.zero_shot import compare_prompts, zero_shot
-from trainer.losses.contrastive import ClipLoss
+from trainer.losses.loss import SetLoss
 from trainer.models.encoder import Encoder
 
 
@@ -48,7 +48,7 @@ def scored_samples(batch: Batch) -> list[Scored]:
 
 
 @torch.no_grad()
-def evaluate_pairs(encoder: Encoder, evaluation: Evaluation, loss: ClipLoss) -> Report:
+def evaluate_pairs(encoder: Encoder, evaluation: Evaluation, loss: SetLoss) -> Report:
     parts, own = [], []
     for batch in evaluation.batches():
         parts.append(embed_media(encoder, batch.media, evaluation.precision))
@@ -63,7 +63,7 @@ def evaluate_pairs(encoder: Encoder, evaluation: Evaluation, loss: ClipLoss) -> 
 
 @torch.no_grad()
 def score_embeddings(
-    encoder: Encoder, media: Tensor, samples: Sequence[Scored], evaluation: Evaluation, loss: ClipLoss
+    encoder: Encoder, media: Tensor, samples: Sequence[Scored], evaluation: Evaluation, loss: SetLoss
 ) -> Report:
     # Rows that show the same image are one image.
     first_rows: dict[int, int] = {}
@@ -121,7 +121,7 @@ def _retrieval(
     samples: Sequence[Scored],
     first_rows: dict[int, int],
     evaluation: Evaluation,
-    loss: ClipLoss,
+    loss: SetLoss,
 ) -> Report:
     def tensor(values: list[int]) -> Tensor:
         return torch.tensor(values, device=media.device)

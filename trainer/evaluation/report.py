@@ -38,6 +38,13 @@ class Report:
         )
 
 
+def checked_report(report: object) -> Report:
+    if not isinstance(report, Report):
+        raise InputError(f"a task's evaluate must give a trainer.Report(metrics), not {type(report).__name__}")
+    report.metrics = {name: value.item() if hasattr(value, "item") else value for name, value in report.metrics.items()}
+    return report
+
+
 @dataclass
 class Evaluation:
     """One pass over one set, divided among the ranks."""

@@ -16,7 +16,7 @@ from dali_pipe.sheet import Tile, draw_sheet
 from trainer.evaluation.embedding import embed_media, gather_rows
 from trainer.evaluation.pairs import score_embeddings, scored_samples
 from trainer.evaluation.report import Evaluation, Report
-from trainer.losses.contrastive import ClipLoss
+from trainer.losses.loss import SetLoss
 from trainer.models.encoder import Encoder
 from trainer.models.spec import ModelSpec
 
@@ -60,7 +60,7 @@ def evaluate_robustness(
     noise_for: Callable[[Tensor], Tensor],
     bound: float,
     evaluation: Evaluation,
-    loss: ClipLoss,
+    loss: SetLoss,
 ) -> Report:
     """`source` is the encoder whose embeddings the generator takes, and `loss` is the victim's contrastive loss."""
     if victim.spec.preprocess.get("size") != source.spec.preprocess["size"]:

@@ -12,18 +12,21 @@ from trainer.models.registry import Blueprint, adapted_model, open_run
 from trainer.models.spec import ModelSpec
 
 
-def export(run: Path, format: str, output: Path, averaged: bool = True, base: str | None = None) -> float:
+def export(
+    run: Path, format: str, output: Path, averaged: bool = True, base: str | None = None, trust_code: bool = False
+) -> float:
     """Write, reload and compare; only then does `output` appear. Returns the greatest difference in embeddings."""
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise InputError(f"--output {output}: exists and is not an empty folder")
-    checkpoint = open_run(run, base)
+    checkpoint = open_run(run, base, trust_code)
     spec = ModelSpec.of(checkpoint)
     if format == "peft" and not spec.lora:
         raise InputError(f"{run}: was not trained with --lora-rank, so it has no adapter. Choose another --format.")
     blueprint = Blueprint(spec, checkpoint, averaged)
+    tokenizer = blueprint.tokenizer()
     # The reference is the model as it was trained, so that a mistake in merging would show.
     encoder = adapted_model(ModelSpec.of(checkpoint), checkpoint.weights(averaged)) if spec.lora else blueprint.build()
-    reference = Reference(encoder, blueprint.tokenizer())
+    reference = Reference(encoder, tokenizer)
     if spec.lora and format != "peft":
         encoder = blueprint.build()
 

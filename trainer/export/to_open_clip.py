@@ -24,7 +24,7 @@ def write(encoder: Encoder, folder: Path) -> None:
         spec = _in_open_clips_terms(spec)
         weights = clip_layouts.weights_to_open_clip(spec.config, weights)
     elif spec.family != "open_clip":
-        raise InputError(f"open_clip has no towers like this model's. Export it with --format {spec.family}.")
+        raise InputError(f"open_clip has no towers like this model's. Export it with --format {spec.home_format}.")
     spec.write_files(folder)
     write_config(spec, folder)
     save_file(

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from safetensors.torch import save_file
 
 from dali_pipe.errors import InputError
@@ -29,7 +30,7 @@ def write(encoder: Encoder, folder: Path) -> None:
     if [size for size, _ in describe_positions(encoder.weights())] != [size for size, _ in spec.stored_positions]:
         raise InputError(
             "this run resized its base's position tables, for --image-size or --context-length, so its adapters do not "
-            f"fit that base as PEFT loads it. Export the merged model, with --format {spec.family}."
+            f"fit that base as PEFT loads it. Export the merged model, with --format {spec.home_format}."
         )
     if spec.new:
         log.warning(
@@ -60,5 +61,5 @@ def reload(folder: Path, spec: ModelSpec, media: Any, captions: list[str]) -> Re
         return embed_with(adapted, library().AutoProcessor.from_pretrained(folder), media, captions)
     codec = TokenCodec(blueprint.tokenizer())
     lengths = np.array([len(ids) for ids in codec.encode(captions)])
-    text = base.eval().encode_text(codec.tokenizer(captions), lengths)
+    text = base.eval().encode_text(torch.as_tensor(codec.tokenizer(captions)), lengths)
     return Reloaded(None, base.encode_media(media), text, codec.tokenizer, base.net)

@@ -17,7 +17,7 @@ from trainer.settings.config import ModelSettings
 
 def write(encoder: Encoder, folder: Path) -> None:
     if encoder.spec.family != "rwkv":
-        raise InputError(f"this is not an RWKV-CLIP model. Export it with --format {encoder.spec.family}.")
+        raise InputError(f"this is not an RWKV-CLIP model. Export it with --format {encoder.spec.home_format}.")
     torch.save({name: tensor.detach() for name, tensor in encoder.weights().items()}, folder / "model.pt")
     (folder / "rwkv.json").write_text(json.dumps(encoder.spec.config, indent=2))
 

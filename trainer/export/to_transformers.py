@@ -31,7 +31,8 @@ def write(encoder: Encoder, folder: Path) -> None:
             else "logit bias"
         )
         raise InputError(
-            f"Transformers' CLIP has no {lack}, so it cannot hold this model. Export it with --format {spec.family}."
+            f"Transformers' CLIP has no {lack}, so it cannot hold this model. "
+            f"Export it with --format {spec.home_format}."
         )
     transformers = library()
     model = transformers.CLIPModel(transformers.CLIPConfig(**clip_layouts.config_to_transformers(spec.config)))

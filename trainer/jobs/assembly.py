@@ -4,6 +4,7 @@ import logging
 
 import torch
 
+from dali_pipe.errors import InputError
 from trainer.engine.run import Run
 from trainer.engine.state import TrainingState
 from trainer.engine.step import Stepper
@@ -18,6 +19,7 @@ from trainer.models.sync_norm import synchronise_batch_norm
 from trainer.runtime.ranks import Ranks
 from trainer.settings.config import TrainConfig
 from trainer.store.checkpoint import Checkpoint
+from trainer.tasks.own import check_own_task
 from trainer.tasks.task import Task
 
 log = logging.getLogger("daliclip")
@@ -61,9 +63,19 @@ def _task(job: Job, ranks: Ranks) -> Task:
     torch.manual_seed(config.seed)
     encoder = build_encoder(config, job.blueprint, ranks.device, is_new=checkpoint is None)
     task = job.task(config, encoder, ranks, job.metadata)
+    if task.is_own:
+        check_own_task(task)
+        task.normalises_pixels = task.always_autocasts = False  # these hold for a forward pass of ours
+    if taken := task.own_weights().keys() & encoder.weights().keys():
+        raise InputError(
+            f"the model and the task each have a weight named {min(taken)}. Rename one of the two modules."
+        )
     if job.plan.freeze_step == 1:
         task.freeze()
     task.to(ranks.device).train()
+    if encoder.spec.own and ranks.size > 1:  # each rank's script may have built its object from other random numbers
+        for tensor in task.weights().values():
+            torch.distributed.broadcast(tensor.detach(), 0)
     if not checkpoint:
         task.initialise()
     else:  # the blueprint brought the others

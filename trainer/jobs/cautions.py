@@ -8,6 +8,7 @@ from torch import nn
 from dali_pipe.dataset import Dataset
 from trainer.engine.run import Run
 from trainer.jobs.resume import unknown_allowance
+from trainer.losses.own import needs_whole_batch
 from trainer.models.image_size import smaller_than_patch
 from trainer.models.spec import ModelSpec
 from trainer.models.sync_norm import SyncedNorm
@@ -27,7 +28,7 @@ def cautions(asked: TrainConfig, run: Run) -> list[str]:
         *idle_settings(asked, situation_of(run)),
         *_about_schedule(run.config, run.stepper.schedule),
         *_about_batches(asked, run),
-        *(() if run.step else _about_random_weights(run.config, spec)),
+        *(() if run.step else _about_random_weights(run.config, run.task.kind, spec)),
         *filter(None, [smaller_than_patch(spec), unknown_allowance(asked)]),
     ]
 
@@ -39,6 +40,7 @@ def situation_of(run: Run) -> Situation:
         on_gpu=run.ranks.device.type == "cuda",
         precision=run.state.precision.name,
         ranks=run.ranks.size,
+        task=task.kind,
         modality=data.spec.modality,
         samples=task.metadata.get("epoch_size", data.size),
         sources=len(data.dataset.sources) if data.dataset else 0,
@@ -98,12 +100,12 @@ def _about_batches(asked: TrainConfig, run: Run) -> Iterator[str]:
     share = plan.global_batch // run.ranks.size
     if isinstance(asked.batch_size, int) and asked.batch_size > share:
         yield f"--batch-size {asked.batch_size} is cut to {share}, which is all that a rank has of the global batch"
-    if task.loss.whole_batch and 0 < run.data.size < plan.global_batch:
+    if needs_whole_batch(task.loss) and 0 < run.data.size < plan.global_batch:
         yield (
             f"a batch of {plan.global_batch} is larger than the data, so samples will be contrasted with their "
             f"own copies. Keep it at {run.data.size} or less."
         )
-    if task.loss.whole_batch and plan.global_batch == 1:
+    if needs_whole_batch(task.loss) and plan.global_batch == 1:
         yield "a batch of 1 has nothing to contrast a sample with. Raise --batch-size or --global-batch-size."
     if task.kind == "perturbation" and plan.micro_batch == 1:
         yield "a batch of 1 has nothing to contrast a sample with, so the loss is always 0. Raise --batch-size."
@@ -117,8 +119,8 @@ def _about_batches(asked: TrainConfig, run: Run) -> Iterator[str]:
         yield f"--sync-batch-norm reaches only {sum(synced)} of this model's {len(synced)} batch norm layers"
 
 
-def _about_random_weights(config: TrainConfig, spec: ModelSpec) -> Iterator[str]:
-    if spec.base:
+def _about_random_weights(config: TrainConfig, kind: str, spec: ModelSpec) -> Iterator[str]:
+    if spec.base or spec.own:  # a user's model may load weights itself
         return
     # open_clip lets a configuration ask for one tower's own pretrained weights.
     is_pretrained = {
@@ -126,7 +128,7 @@ def _about_random_weights(config: TrainConfig, spec: ModelSpec) -> Iterator[str]
         "text": spec.config.get("text_cfg", {}).get("hf_model_name"),
     }
     advice = "Give --pretrained, or a run folder as --model."
-    if config.task != "contrastive":
+    if kind != "contrastive":
         if not is_pretrained["media"]:
             yield f"--task {config.task} starts from an encoder with random weights. {advice}"
         return

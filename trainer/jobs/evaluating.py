@@ -13,29 +13,31 @@ from trainer.models.registry import Blueprint, resolve_model
 from trainer.runtime.precision import Precision
 from trainer.runtime.ranks import Ranks, join_ranks
 from trainer.settings.config import ModelSettings, TrainConfig
+from trainer.settings.own_code import OwnCode, untrusted
 from trainer.settings.passes import PassSettings
 from trainer.store.checkpoint import Checkpoint
-from trainer.tasks import TASKS
+from trainer.tasks import task_of
 from trainer.tasks.contrastive import Contrastive
+from trainer.tasks.own import require_evaluation
 from trainer.tasks.perturbation import Perturbation
 from trainer.tasks.task import Task
 
 log = logging.getLogger("daliclip")
 
 
-def prepare(settings: PassSettings, templates: tuple[str, ...] = ()) -> tuple[Task, Evaluation]:
-    """The model inside the task that it was trained for, and a pass over the data."""
+def prepare(settings: PassSettings, templates: tuple[str, ...] = ()) -> tuple[Blueprint, Evaluation]:
+    """The model, and a pass over the data."""
     ranks = join_ranks(settings.device)
+    torch.manual_seed(0)
     blueprint = ranks.first_then_all(lambda _: resolve_model(settings))
     blueprint.averaged = settings.ema
-    if blueprint.weights is None:
+    if blueprint.weights is None and not blueprint.spec.own:
         log.warning(f"{settings.model} has random weights; give --pretrained, or a run folder as --model")
     tokenizer = blueprint.tokenizer()
     dataset = open_dataset(settings.data, tokenizer, blueprint.spec, settings, ranks)
     torch.manual_seed(0)
-    task = _task(blueprint, settings, ranks).to(ranks.device).eval()
     total = -(-len(dataset) // ranks.size // settings.batch_size)
-    return task, Evaluation(
+    return blueprint, Evaluation(
         dataset,
         blueprint.spec,
         tokenizer,
@@ -51,22 +53,33 @@ def prepare(settings: PassSettings, templates: tuple[str, ...] = ()) -> tuple[Ta
     )
 
 
-def _task(blueprint: Blueprint, settings: PassSettings, ranks: Ranks) -> Task:
+def trained_task(blueprint: Blueprint, settings: PassSettings, ranks: Ranks) -> Task:
+    """The model inside the task that it was trained for."""
     checkpoint = blueprint.weights
     if not isinstance(checkpoint, Checkpoint):
         config = TrainConfig(model=settings.model, train_data=settings.data, output="")
-        return TASKS[config.task](config, blueprint.build(), ranks, {})
+        return Contrastive(config, blueprint.build(), ranks, {}).to(ranks.device).eval()
     config = checkpoint.config
-    task = TASKS[config.task](config, blueprint.build(), ranks, checkpoint.metadata)
+    if isinstance(config.loss, OwnCode) and not config.loss.can_be_imported:
+        log.warning(f"{config.loss} cannot be imported, so the loss here is the built-in one")
+        object.__setattr__(config, "loss", None)
+    for name in (config.task, config.loss):
+        if isinstance(name, OwnCode) and not settings.trust_code:
+            raise untrusted(name)
+    kind = task_of(config)
+    require_evaluation(kind, config.task)
+    task = kind(config, blueprint.build(), ranks, checkpoint.metadata)
     task.load(checkpoint.weights(settings.ema, only=checkpoint.task_weights))
-    return task
+    return task.to(ranks.device).eval()
 
 
 def evaluate_under_noise(victim: Task, generator: str, settings: PassSettings, evaluation: Evaluation) -> Report:
     """`generator` is a perturbation run, which brings its own encoder, or a published file made for the victim's."""
     ranks = evaluation.ranks
     if os.path.isdir(generator):
-        task = _task(resolve_model(ModelSettings(model=generator)), settings, ranks)
+        task = trained_task(
+            resolve_model(ModelSettings(model=generator, trust_code=settings.trust_code)), settings, ranks
+        )
     else:
         config = TrainConfig(
             model=settings.model, train_data=settings.data, output="", task="perturbation", generator=generator
@@ -75,5 +88,5 @@ def evaluate_under_noise(victim: Task, generator: str, settings: PassSettings, e
         task.initialise()
     if not isinstance(task, Perturbation):
         raise InputError(f"--generator {generator}: was not trained with --task perturbation")
-    loss = victim.loss if isinstance(victim, Contrastive) else None
+    loss = victim.set_loss(evaluation) if isinstance(victim, Contrastive) else None
     return task.to(ranks.device).eval().evaluate(evaluation, victim.encoder, loss)

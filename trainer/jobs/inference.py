@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -88,7 +88,13 @@ class Model:
             raise InputError(f"{item if isinstance(item, str | os.PathLike) else 'an input'}: {error}") from error
 
 
-def load(model: str | os.PathLike, pretrained: str | None = None, *, device: torch.device | str | None = None) -> Model:
+def load(
+    model: str | os.PathLike | Callable,
+    pretrained: str | None = None,
+    *,
+    device: torch.device | str | None = None,
+    trust_code: bool = False,
+) -> Model:
     """`model` is a run folder, a checkpoint, or anything else that --model takes."""
-    blueprint = resolve_model(ModelSettings(model=os.fspath(model), pretrained=pretrained))
+    blueprint = resolve_model(ModelSettings(model=model, pretrained=pretrained, trust_code=trust_code))  # type: ignore[arg-type]
     return Model(blueprint, torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu")))

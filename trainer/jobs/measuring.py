@@ -11,8 +11,9 @@ from torch import Tensor
 
 from dali_pipe.batch import Batch
 from dali_pipe.errors import InputError
+from dali_pipe.feed import describe_sample
 from dali_pipe.memory import device_bytes
-from dali_pipe.tokens import TokenCodec, Tokenizer
+from dali_pipe.tokens import TokenCodec
 from trainer.data.synthetic import synthetic_batch
 from trainer.data.training import TrainData, prefetch_for
 from trainer.models.trial_input import synthetic_media
@@ -24,10 +25,14 @@ _LARGEST_BATCH = {"cpu": 256, "cuda": 4096}
 _USABLE_MEMORY = 0.75
 
 
-def _trial_batch(task: Task, tokenizer: Tokenizer, size: int) -> Batch:
-    codec, device = TokenCodec(tokenizer), task.ranks.device
+def _trial_batch(task: Task, data: TrainData, size: int) -> Batch:
+    codec, device = TokenCodec(data.tokenizer), task.ranks.device
     media = synthetic_media(task.encoder.spec, size, device)
-    return synthetic_batch(media, codec, np.arange(size), np.full(size, codec.context_length), device)
+    batch = synthetic_batch(media, codec, np.arange(size), np.full(size, codec.context_length), device)
+    if task.needs_labels and data.dataset:
+        ((part, (entry,)),) = data.dataset.entries(0, 1)
+        batch.info = [describe_sample(data.dataset, 0, part, entry)] * size
+    return batch
 
 
 @contextlib.contextmanager
@@ -44,15 +49,19 @@ def measure_flops(task: Task, data: TrainData, precision: Precision) -> float | 
     weights = {name: tensor for name, tensor in task.weights().items() if tensor.requires_grad}
     if not weights:
         raise InputError("every parameter is frozen, so there is nothing to train")
-    batch = _trial_batch(task, data.tokenizer, 2)
-    if task.flops(batch) is not None:  # a model that can count its own work is ours, and uses all its parameters
+    batch = _trial_batch(task, data, 2)
+    if not task.is_own and task.flops(batch) is not None:  # a model that counts its own work uses all its parameters
         return None
     from torch.utils.flop_counter import FlopCounterMode
 
     with _leaving_no_trace(task), FlopCounterMode(display=False) as counter:
         with precision.autocast():
-            outputs = [output.sum() for output in task(batch).values() if output.requires_grad]
-        torch.autograd.backward(outputs)
+            outputs = task(batch)
+        if not isinstance(outputs, dict) or not all(isinstance(output, Tensor) for output in outputs.values()):
+            raise InputError(f"--task {task.config.task}: its forward must give a dict of tensors")
+        if not (live := [output.sum() for output in outputs.values() if output.requires_grad]):
+            raise InputError("nothing that the model gives depends on a parameter that trains")
+        torch.autograd.backward(live)
         unused = [name for name, tensor in weights.items() if tensor.grad is None]
     if adapters := [name for name in unused if task.encoder.is_new(name)]:
         raise InputError(f"{adapters[0]} and {len(adapters) - 1} more get no gradient. Choose other --lora-targets.")
@@ -63,7 +72,7 @@ def measure_flops(task: Task, data: TrainData, precision: Precision) -> float | 
     return counter.get_total_flops() / len(batch)
 
 
-def _activation_bytes(task: Task, tokenizer: Tokenizer, precision: Precision, size: int) -> int:
+def _activation_bytes(task: Task, data: TrainData, precision: Precision, size: int) -> int:
     kept: dict[int, int] = {}
 
     def note(tensor: Tensor) -> Tensor:
@@ -71,7 +80,7 @@ def _activation_bytes(task: Task, tokenizer: Tokenizer, precision: Precision, si
         return tensor.detach()
 
     with _leaving_no_trace(task), precision.autocast(), torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
-        task(_trial_batch(task, tokenizer, size))
+        task(_trial_batch(task, data, size))
     return sum(kept.values())
 
 
@@ -86,7 +95,7 @@ def _data_bytes(data: TrainData, size: int, global_batch: int | None) -> int:
 def largest_batch(task: Task, data: TrainData, precision: Precision, global_batch: int | None) -> int:
     """The greatest power of two that fits beside the loader, with captions at full length, on every rank."""
     device = task.ranks.device
-    small, large = (_activation_bytes(task, data.tokenizer, precision, size) for size in (2, 4))
+    small, large = (_activation_bytes(task, data, precision, size) for size in (2, 4))
     per_sample = (large - small) / 2
     if task.config.activation_checkpointing:  # the one block that is being recomputed holds about 20 of its inputs
         per_sample *= 1 + 20 / max(1, len(task.encoder.layers("media")))

@@ -4,6 +4,8 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from dali_pipe.errors import InputError
 from trainer.data.training import TrainData, open_training_set
 from trainer.data.validation import ValidationSet, open_validation_sets
@@ -13,14 +15,16 @@ from trainer.jobs.resume import check_classes, check_regrouping, check_resumable
 from trainer.jobs.resumed_model import resumed_blueprint
 from trainer.models.float8 import check_float8
 from trainer.models.image_size import check_patch_fits
+from trainer.models.own.code import OwnModel
 from trainer.models.registry import Blueprint, absolute_model_name, family_of, resolve_model
 from trainer.runtime.precision import Precision
 from trainer.runtime.ranks import Ranks
 from trainer.settings.config import AugmentationSettings, TrainConfig
+from trainer.settings.own_code import OwnCode
 from trainer.settings.plan import Plan, make_plan
 from trainer.settings.setting import flag
 from trainer.store.checkpoint import Checkpoint
-from trainer.tasks import TASKS
+from trainer.tasks import task_of
 from trainer.tasks.task import Task
 
 
@@ -61,11 +65,18 @@ def plan_job(asked: TrainConfig, ranks: Ranks) -> Job:
     checkpoint, is_fork = ranks.on_first(lambda: starting_point(asked))
     if checkpoint:
         check_same_kind(asked, checkpoint)
-    task = TASKS[asked.task]
+    task = task_of(asked)
+    if isinstance(asked.loss, OwnCode):
+        asked.loss.load()
+    torch.manual_seed(asked.seed)  # a user's model is built now, to ask it for its image size and tokenizer
     blueprint = ranks.first_then_all(  # one rank downloads
-        lambda _: resumed_blueprint(asked, checkpoint) if checkpoint else _new_blueprint(asked, task)
+        lambda _: resumed_blueprint(asked, checkpoint) if checkpoint else _new_blueprint(asked)
     )
     spec, tokenizer = blueprint.spec, blueprint.tokenizer()
+    if spec.own:
+        _check_layers_are_named(asked, spec.own)
+    if asked.lora_rank and not spec.base:
+        raise InputError("--lora-rank adapts pretrained weights, and this model has none. Give --pretrained.")
     dataset = open_training_set(asked, spec, tokenizer, ranks)
     # Another --freeze-after-epochs counts passes over the data as it is now.
     if checkpoint and checkpoint.settings["freeze_after_epochs"] == asked.freeze_after_epochs:
@@ -102,7 +113,16 @@ def _plan(
     return make_plan(config, defaults, ranks.size, samples, metadata.get("epoch_size", samples), saved, fitting)
 
 
-def _new_blueprint(config: TrainConfig, task: type[Task]) -> Blueprint:
+def _check_layers_are_named(config: TrainConfig, model: OwnModel) -> None:
+    for name in ("lora_rank", "activation_checkpointing", "float8"):
+        if getattr(config, name):
+            model.require_layers(flag(name))
+    for tower in ("media", "text"):
+        if getattr(config, name := f"freeze_{tower}_blocks"):
+            model.require_layers(flag(name), [tower])
+
+
+def _new_blueprint(config: TrainConfig) -> Blueprint:
     blueprint = resolve_model(config)
     spec = blueprint.spec
     check_patch_fits(spec)
@@ -113,8 +133,6 @@ def _new_blueprint(config: TrainConfig, task: type[Task]) -> Blueprint:
     if config.loss == "siglip":
         family_of(spec.family).add_logit_bias(spec)
         spec.new = spec.new if blueprint.weights else []
-    if config.lora_rank and not spec.base:
-        raise InputError("--lora-rank adapts pretrained weights, and this model has none. Give --pretrained.")
     adds_weights = spec.new or config.lora_rank or config.task != "contrastive"
     if (config.new_lr or config.new_weight_decay) and not adds_weights:
         raise InputError("--new-lr and --new-weight-decay have no effect: this run adds nothing to a pretrained model")

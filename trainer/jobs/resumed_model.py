@@ -1,5 +1,6 @@
 """The model of a run that carries on: always its checkpoint's, though what it started from may have moved."""
 
+import dataclasses
 import logging
 import os
 from pathlib import Path
@@ -9,19 +10,30 @@ from torch import Tensor
 
 from dali_pipe.errors import InputError
 from trainer.jobs.resume import allowed_changes, refuse_changes
-from trainer.models.registry import Blueprint, absolute_model_name, base_of, family_of, resolve_model
+from trainer.models.own.code import OwnModel
+from trainer.models.registry import Blueprint, absolute_model_name, base_of, family_of, recorded_weights, resolve_model
 from trainer.models.spec import ModelSpec, flattened
 from trainer.models.weights import read_weights
-from trainer.settings.config import ModelSettings, TrainConfig
+from trainer.settings.config import TrainConfig
+from trainer.settings.own_code import OwnCode
 from trainer.settings.setting import flag
 from trainer.store.checkpoint import Checkpoint
 
 log = logging.getLogger("daliclip")
-# What --loss siglip adds, and what a library notes about itself.
-_NOT_ARCHITECTURE = {"init_logit_scale", "init_logit_bias", "logit_bias", "transformers_version", "_name_or_path"}
+# What --loss siglip adds, what a library notes about itself, and where a user's code is.
+_NOT_ARCHITECTURE = {
+    "code",
+    "given_built",
+    "init_logit_scale",
+    "init_logit_bias",
+    "logit_bias",
+    "transformers_version",
+    "_name_or_path",
+}
 
 
 def resumed_blueprint(config: TrainConfig, checkpoint: Checkpoint) -> Blueprint:
+    checkpoint = dataclasses.replace(checkpoint, is_trusted=config.trust_code)
     spec, before = ModelSpec.of(checkpoint), checkpoint.config
     now = {"model": absolute_model_name(config.model), "pretrained": config.pretrained}
     renamed = {
@@ -29,6 +41,10 @@ def resumed_blueprint(config: TrainConfig, checkpoint: Checkpoint) -> Blueprint:
         for name, value in now.items()
         if value != getattr(before, name)
     }
+    if isinstance(config.model, OwnCode) or spec.family == "own":  # before anything is imported
+        refuse_changes(checkpoint, {name: renamed[name] for name in renamed.keys() - allowed_changes(config)})
+    if isinstance(config.model, OwnCode) and spec.family == "own":  # only loading shows whether it is the same model
+        spec.own, spec.config["code"] = OwnModel(config.model), str(config.model)
     if renamed and set(renamed) <= allowed_changes(config):
         _follow_move(config, spec, checkpoint, "; ".join(renamed.values()), "model" in renamed)
     if config.generator != before.generator and "generator" in allowed_changes(config):
@@ -133,7 +149,7 @@ def _original_weights(spec: ModelSpec) -> str | Checkpoint | None:
     if file := spec.base["pretrained"]:
         return file if os.path.isfile(file) else None
     try:
-        return resolve_model(ModelSettings(model=spec.base["model"])).weights
+        return recorded_weights(spec.base["model"], None)
     except InputError:
         return None
 

@@ -1,5 +1,6 @@
 """Moving rows between the ranks' devices."""
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -24,3 +25,17 @@ def reduce_scatter(tensor: Tensor, ranks: Ranks) -> Tensor:
     own = tensor.new_empty(len(tensor) // ranks.size, *tensor.shape[1:])
     _reduce_scatter_single(own, tensor)
     return own
+
+
+def gather_with_gradient(tensor: Tensor, ranks: Ranks) -> Tensor:
+    """For a loss that every rank takes on the whole batch, and so needs no exchange on the way back.
+
+    Each row's gradient arises on one rank only, and DDP will divide it by the number of ranks.
+    """
+    if ranks.size == 1:
+        return tensor
+    parts = list(all_gather(tensor.detach(), ranks).split(len(tensor)))
+    if tensor.requires_grad:
+        parts[ranks.rank] = own = tensor.view_as(tensor)
+        own.register_hook(lambda gradient: gradient * ranks.size)
+    return torch.cat(parts)

@@ -1,7 +1,7 @@
 """What a loss is to the step."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from torch import Tensor
 
@@ -20,6 +20,12 @@ class Loss:
     def __call__(self, outputs: Outputs, batches: Sequence[Batch], ranks: Ranks) -> Any:
         """The loss, or the loss and a dict of figures to log. `batches` are this rank's."""
         raise NotImplementedError
+
+
+@runtime_checkable
+class SetLoss(Protocol):
+    def of_set(self, outputs: Outputs, ranks: Ranks) -> float:
+        """The loss of a whole validation set."""
 
 
 class BuiltInLoss(Loss):

@@ -1,5 +1,6 @@
 """From what --model says to a model, its tokenizer and its weights."""
 
+import dataclasses
 import importlib
 import os
 from dataclasses import dataclass
@@ -16,10 +17,11 @@ from trainer.models.origin import adopt_origin
 from trainer.models.spec import ModelSpec
 from trainer.models.weights import describe_positions
 from trainer.settings.config import ModelSettings
+from trainer.settings.own_code import PREFIX, OwnCode
 from trainer.store.checkpoint import Checkpoint, find_checkpoint
 
 # By the start of --model. All other names are open_clip's.
-_FAMILIES = {"transformers:": "transformers", "RWKV-CLIP": "rwkv", "rwkv:": "rwkv"}
+_FAMILIES = {PREFIX: "own", "transformers:": "transformers", "RWKV-CLIP": "rwkv", "rwkv:": "rwkv"}
 
 
 def family_of(name: str) -> Any:
@@ -58,6 +60,8 @@ class Blueprint:
 
 def absolute_model_name(name: str) -> str:
     """The same model from any working directory."""
+    if isinstance(name, OwnCode):
+        return name
     scheme, colon, path = name.rpartition(":")
     return f"{scheme}{colon}{os.path.abspath(path)}" if scheme != "hf-hub" and os.path.exists(path) else name
 
@@ -74,9 +78,9 @@ def _with_scheme(name: str) -> str:
     return name
 
 
-def open_run(run: Path, base: str | None) -> Checkpoint:
+def open_run(run: Path, base: str | None, trust_code: bool) -> Checkpoint:
     """A run's checkpoint. `base` is what --pretrained says: where a LoRA run's base is now."""
-    checkpoint = find_checkpoint(run)
+    checkpoint = dataclasses.replace(find_checkpoint(run), is_trusted=trust_code)
     if base and not checkpoint.state["model"]["lora"]:
         raise InputError(f"--pretrained has no effect: {run} brings its own weights")
     return checkpoint.with_base_at(absolute_model_name(base)) if base else checkpoint
@@ -88,7 +92,7 @@ def resolve_model(settings: ModelSettings) -> Blueprint:
         pretrained = absolute_model_name(os.fspath(pretrained))
     name = _with_scheme(name)
     if os.path.isdir(name):
-        checkpoint = open_run(Path(name), pretrained)
+        checkpoint = open_run(Path(name), pretrained, settings.trust_code)
         blueprint, name = Blueprint(ModelSpec.of(checkpoint), checkpoint), str(checkpoint.folder)
         blueprint.spec.lora, blueprint.spec.new = None, []
     else:
@@ -97,7 +101,7 @@ def resolve_model(settings: ModelSettings) -> Blueprint:
         if pretrained and os.path.isfile(pretrained):
             adopt_origin(blueprint.spec, pretrained, family_of(family))
     spec = blueprint.spec
-    spec.base = {"model": name, "pretrained": pretrained} if blueprint.weights else None
+    spec.base = {"model": str(name), "pretrained": pretrained} if blueprint.weights else None
     if settings.image_size:
         if spec.modality != "image":
             raise InputError("--image-size has no effect on an audio model")
@@ -114,7 +118,7 @@ def base_of(spec: ModelSpec) -> Blueprint:
     """The pretrained model under a LoRA checkpoint's adapters."""
     assert spec.base
     try:
-        return Blueprint(spec, _base_weights(spec.base["model"], spec.base["pretrained"]))
+        return Blueprint(spec, _base_weights(spec.base["model"], spec.base["pretrained"], spec.own is not None))
     except InputError as error:
         raise InputError(
             f"this LoRA run holds only adapters, and needs its base model. {str(error).rstrip('.')}. "
@@ -122,7 +126,7 @@ def base_of(spec: ModelSpec) -> Blueprint:
         ) from error
 
 
-def _base_weights(model: str, pretrained: str | None) -> str | Checkpoint:
+def _base_weights(model: str, pretrained: str | None, trust_code: bool) -> str | Checkpoint:
     """The run describes the model itself, so a file or folder in `pretrained` is enough, even if `model` is gone."""
     # A base that is a LoRA run too passes `pretrained` on to its own base.
     is_lora_run = pretrained and os.path.isdir(_with_scheme(model)) and ModelSpec.of(find_checkpoint(Path(model))).lora
@@ -131,9 +135,16 @@ def _base_weights(model: str, pretrained: str | None) -> str | Checkpoint:
             return pretrained
         if ":" in pretrained or os.sep in pretrained:  # a tag has neither
             model, pretrained = pretrained, None
-    if (weights := resolve_model(ModelSettings(model=model, pretrained=pretrained)).weights) is None:
+    if (weights := recorded_weights(model, pretrained, trust_code)) is None:
         raise InputError(f"{model} has no weights")
     return weights
+
+
+def recorded_weights(model: str, pretrained: str | None, trust_code: bool = False) -> str | Checkpoint | None:
+    """For names that come from a checkpoint and not from the user, and so must never be imported."""
+    if model.startswith(PREFIX):
+        raise InputError(f"{pretrained or model}: no such file")
+    return resolve_model(ModelSettings(model=model, pretrained=pretrained, trust_code=trust_code)).weights
 
 
 def _load_checkpoint(encoder: Encoder, checkpoint: Checkpoint, averaged: bool) -> None:

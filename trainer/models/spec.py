@@ -9,6 +9,8 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from trainer.models.own.code import OwnModel
+from trainer.settings.own_code import OwnCode
 from trainer.store.checkpoint import Checkpoint, StoredModel
 
 HEADER_KEY = "daliclip"
@@ -27,10 +29,19 @@ class ModelSpec:
     files: dict[str, bytes] = field(default_factory=dict, repr=False)  # the tokenizer's
     # The size and checksum of each position table as it was loaded, before any resizing.
     stored_positions: list[tuple[int, int]] = field(default_factory=list, repr=False, compare=False)
+    own: OwnModel | None = field(default=None, repr=False, compare=False)  # None until the user trusts its code
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "ModelSpec":
-        return cls(**copy.deepcopy(checkpoint.state["model"]), files=checkpoint.tokenizer_files())
+        spec = cls(**copy.deepcopy(checkpoint.state["model"]), files=checkpoint.tokenizer_files())
+        if spec.family == "own" and checkpoint.is_trusted:
+            spec.own = OwnModel(OwnCode(spec.config["code"]))
+        return spec
+
+    @property
+    def home_format(self) -> str:
+        """The export format that can hold any model of this family."""
+        return "safetensors" if self.family == "own" else self.family
 
     def stored(self) -> StoredModel:
         description = {item.name: getattr(self, item.name) for item in fields(self) if item.repr}

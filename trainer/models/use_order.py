@@ -1,5 +1,6 @@
 """The order in which a tower uses its weights, found by running it. Libraries name and declare them in any order."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -26,22 +27,29 @@ class _Recorder(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
-@torch.no_grad()
 def order_of_use(encoder: Encoder, tower: str) -> list[str]:
-    """The names of the weights that one input meets, by first use. Leaves modes and random state as they were."""
-    device, recorder = encoder.logit_scale.device, _Recorder(encoder.weights())
+    """The names of the weights that one input meets, by first use."""
+    recorder = _Recorder(encoder.weights())
+    run_tower(encoder, tower, 2, recorder)
+    return recorder.used
+
+
+@torch.no_grad()
+def run_tower(encoder: Encoder, tower: str, samples: int, watcher: Any = None) -> Any:
+    """On made-up input. Leaves modes and random state as they were."""
+    device, watcher = encoder.logit_scale.device, watcher or contextlib.nullcontext()
     modes = {module: module.training for module in encoder.modules()}
     encoder.eval()
     with torch.random.fork_rng([]):
         if tower == "media":
-            media = tree_map(lambda part: part.to(device), synthetic_media(encoder.spec, 1, torch.device("cpu")))
-            with recorder:
-                encoder.encode_media(media)
+            media = tree_map(lambda part: part.to(device), synthetic_media(encoder.spec, samples, torch.device("cpu")))
+            with watcher:
+                features = encoder.encode_media(media)
         else:
-            codec, captions = TokenCodec(Blueprint(encoder.spec).tokenizer()), ["a caption"]
+            codec, captions = TokenCodec(Blueprint(encoder.spec).tokenizer()), ["a caption"] * samples
             tokens = torch.as_tensor(codec.tokenizer(captions), device=device)
-            with recorder:
-                encoder.encode_text(tokens, np.array([len(ids) for ids in codec.encode(captions)]))
+            with watcher:
+                features = encoder.encode_text(tokens, np.array([len(ids) for ids in codec.encode(captions)]))
     for module, mode in modes.items():
         module.training = mode
-    return recorder.used
+    return features

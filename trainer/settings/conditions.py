@@ -4,9 +4,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from trainer.settings.own_code import OwnCode
 from trainer.settings.setting import Idle, Needs
 
 SYNTHETIC = "synthetic"
+
+
+def needs_task(name: str) -> Needs:
+    """A user's own task is checked again, as the built-in one that it extends, once it is imported."""
+    return Needs(f"--task {name}", lambda c: c.task == name or isinstance(c.task, OwnCode))
+
 
 REAL_DATA = Needs("real data", lambda c: tuple(getattr(c, "train_data", ())) != (SYNTHETIC,))
 AUGMENT = Needs("--augment on real data", lambda c: c.augment and REAL_DATA.holds(c))
@@ -14,9 +21,7 @@ ADAM = Needs("an Adam --optimizer", lambda c: c.optimizer != "sgd")
 FP16 = Needs("--precision fp16 or auto", lambda c: c.precision in ("fp16", "auto"))
 LORA = Needs("--lora-rank", lambda c: c.lora_rank)
 VALIDATION = Needs("--val-data", lambda c: c.val_data)
-CONTRASTIVE = Needs("--task contrastive", lambda c: c.task == "contrastive")
-PROBE = Needs("--task probe", lambda c: c.task == "probe")
-PERTURBATION = Needs("--task perturbation", lambda c: c.task == "perturbation")
+CONTRASTIVE, PROBE, PERTURBATION = map(needs_task, ("contrastive", "probe", "perturbation"))
 TRAINS_ENCODER = Needs("a task that trains the encoder", lambda c: c.task != "perturbation")
 
 
@@ -32,6 +37,7 @@ class Situation:
     on_gpu: bool
     precision: str
     ranks: int
+    task: str  # the built-in one, or the one that the user's extends
     modality: str
     samples: int
     sources: int
@@ -92,11 +98,11 @@ NO_DECAY = Idle(
 CYCLED_MOMENTUM = Idle("--cycle-momentum sets it", lambda s: s.config.cycle_momentum)
 PROBE_HAS_NO_TEXT = Idle(
     "a probe never trains the text tower. To hold the encoder, give --freeze media",
-    lambda s: s.config.task == "probe" and "media" not in s.config.freeze,
+    lambda s: s.task == "probe" and "media" not in s.config.freeze,
 )
 FROZEN_PROBE = Idle(
     "a frozen probe has no backward pass through the encoder",
-    lambda s: s.config.task == "probe" and "media" in s.config.freeze,
+    lambda s: s.task == "probe" and "media" in s.config.freeze,
 )
 NEVER_FREEZES = Idle(
     "the run ends before then, so nothing is ever frozen",
@@ -104,7 +110,7 @@ NEVER_FREEZES = Idle(
 )
 NOTHING_TO_MIX = Idle("a sample is mixed with another of its --batch-size of 1", lambda s: s.config.batch_size == 1)
 ONE_TEMPERATURE = Idle("the two temperatures are equal", lambda s: len(set(s.config.temperature)) == 1)
-NO_PROMPTS = Idle("only --task contrastive classifies with prompts", lambda s: s.config.task != "contrastive")
+NO_PROMPTS = Idle("only --task contrastive classifies with prompts", lambda s: s.task != "contrastive")
 NO_LABELS = Idle("no validation set has labels (see --label-column)", lambda s: not s.has_validation_labels())
 NO_CHECKPOINT = Idle("there is no checkpoint to carry on from yet", lambda s: not s.has_checkpoint)
 SAME_SCHEDULE = Idle("the schedule's settings are those of the checkpoint", lambda s: not s.schedule_start)

@@ -18,6 +18,7 @@ from trainer.settings.conditions import (
     TRAINS_ENCODER,
     VALIDATION,
 )
+from trainer.settings.own_code import OwnCode
 from trainer.settings.setting import (
     BELOW_ONE,
     NOT_NEGATIVE,
@@ -32,6 +33,11 @@ from trainer.settings.setting import (
 )
 
 Tower = Literal["media", "text"]
+_LOSSES = {
+    "contrastive": ("clip", "siglip", "multi-positive", "py:NAME"),
+    "probe": ("ce", "bce", "mse"),
+    "perturbation": (),
+}
 _SEEDS = Range("0 or more and below 2**64", lambda value: 0 <= value < 2**64)
 
 
@@ -115,8 +121,9 @@ class DeviceSettings:
 class ModelSettings:
     """Model"""
 
-    model: str = setting(
-        REQUIRED, "an open_clip name, local-dir:PATH, hf-hub:ID, RWKV-CLIP-B-32, transformers:ID or a run folder"
+    model: OwnCode | str = setting(
+        REQUIRED,
+        "an open_clip name, local-dir:PATH, hf-hub:ID, RWKV-CLIP-B-32, transformers:ID, a run folder or your own code",
     )
     pretrained: str | None = setting(None, "an open_clip tag, a file of weights, or the new place of a LoRA run's base")
     image_size: int | None = setting(None, "another input size; a pretrained position table is resized", POSITIVE)
@@ -126,6 +133,7 @@ class ModelSettings:
     audio_fill: Literal["pad", "repeatpad", "repeat"] | None = setting(
         None, "how a short clip is brought to length (default: the model's)"
     )
+    trust_code: bool = changeable(False, "import the py: code that a run folder names")
 
     def __post_init__(self) -> None:
         check_settings(self)
@@ -137,8 +145,8 @@ class JobSettings:
 
     train_data: tuple[str, ...] = changeable(REQUIRED, "files, folders, globs, brace patterns or URLs, or 'synthetic'")
     output: str = changeable(REQUIRED, "the run folder; the same command resumes from it")
-    task: Literal["contrastive", "probe", "perturbation"] = setting("contrastive", "what to train")
-    loss: Literal["clip", "siglip", "multi-positive", "ce", "bce", "mse"] | None = setting(
+    task: Literal["contrastive", "probe", "perturbation"] | OwnCode = setting("contrastive", "what to train")
+    loss: Literal["clip", "siglip", "multi-positive", "ce", "bce", "mse"] | OwnCode | None = setting(
         None, "default: clip; siglip for a model with a logit bias; bce for a probe", idle=when.NO_GROUPS
     )
     train_weights: tuple[float, ...] = setting(
@@ -437,11 +445,12 @@ class TrainConfig(
         if self.grad_clip is None:  # open_clip's way to turn clipping off
             object.__setattr__(self, "grad_clip", 0.0)
         check_settings(self)
-        losses = {"contrastive": ("clip", "siglip", "multi-positive"), "probe": ("ce", "bce", "mse")}.get(self.task, ())
-        if self.loss and self.loss not in losses:
-            raise InputError(
-                f"--loss {self.loss} is not for --task {self.task}, which takes {', '.join(losses) or 'none'}"
-            )
+        if self.loss and self.task in _LOSSES:
+            losses = _LOSSES[self.task]
+            if ("py:NAME" if isinstance(self.loss, OwnCode) else self.loss) not in losses:
+                raise InputError(
+                    f"--loss {self.loss} is not for --task {self.task}, which takes {', '.join(losses) or 'none'}"
+                )
         if self.steps and self.epochs:
             raise InputError("give --steps or --epochs, not both")
         if self.is_synthetic and not self.steps:

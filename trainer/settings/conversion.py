@@ -9,10 +9,11 @@ import typing
 from typing import Any, Literal
 
 from dali_pipe.errors import InputError
+from trainer.settings.own_code import PREFIX, OwnCode
 
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_PLACEHOLDERS = {int: "N", float: "X", str: "TEXT", bool: "true|false"}
-_WORDS = {int: "a whole number", float: "a number", str: "text", bool: "true or false"}
+_PLACEHOLDERS = {int: "N", float: "X", str: "TEXT", bool: "true|false", OwnCode: "py:NAME"}
+_WORDS = {int: "a whole number", float: "a number", str: "text", bool: "true or false", OwnCode: "py:NAME"}
 
 
 def alternatives(kind: Any) -> tuple[Any, ...]:
@@ -46,6 +47,10 @@ def _convert_to(option: Any, value: Any) -> Any:
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if option is type(None) and value is None:
         return None
+    if option is OwnCode and is_text and value.startswith(PREFIX):
+        return value if isinstance(value, OwnCode) else OwnCode(value)
+    if option is OwnCode and callable(value):
+        return OwnCode.of(value)
     if option is str and isinstance(value, str | os.PathLike):
         return os.fsdecode(value)
     if typing.get_origin(option) is Literal and is_text and value in typing.get_args(option):

@@ -1,5 +1,6 @@
 """A checkpoint on disk: safetensors files, and state.json with their checksums. Nothing is pickled."""
 
+import dataclasses
 import json
 import logging
 import os
@@ -34,6 +35,7 @@ class Damaged(Exception):
 class Checkpoint:
     folder: Path
     state: dict[str, Any]
+    is_trusted: bool = False  # whether the code that it names may be imported
 
     @property
     def step(self) -> int:
@@ -67,7 +69,8 @@ class Checkpoint:
     def with_base_at(self, place: str) -> "Checkpoint":
         """This LoRA checkpoint, looking for its base's weights in a file, a folder or a tag of the user's choice."""
         model = self.state["model"]
-        return Checkpoint(self.folder, self.state | {"model": model | {"base": model["base"] | {"pretrained": place}}})
+        moved = model | {"base": model["base"] | {"pretrained": place}}
+        return dataclasses.replace(self, state=self.state | {"model": moved})
 
     def tensors(self, file: str, only: Collection[str] | None = None, but: Collection[str] = ()) -> dict[str, Tensor]:
         if f"{file}.safetensors" not in self.state["checksums"]:

@@ -1,5 +1,6 @@
 """Training two towers to agree: CLIP, SigLIP and multi-positive."""
 
+import logging
 import math
 from collections.abc import Callable
 from typing import Any
@@ -11,13 +12,15 @@ from dali_pipe.batch import Batch
 from dali_pipe.packing import Packing
 from trainer.evaluation.pairs import evaluate_pairs
 from trainer.evaluation.report import Evaluation, Report
-from trainer.losses.contrastive import CONTRASTIVE_LOSSES, ClipLoss
-from trainer.losses.loss import Outputs
+from trainer.losses.contrastive import CONTRASTIVE_LOSSES
+from trainer.losses.loss import Outputs, SetLoss
+from trainer.losses.own import load_loss
 from trainer.models.encoder import Encoder
 from trainer.models.registry import family_of
 from trainer.models.spec import ModelSpec
 from trainer.runtime.ranks import Ranks
 from trainer.settings.config import TrainConfig
+from trainer.settings.own_code import OwnCode
 from trainer.settings.plan import Defaults
 from trainer.tasks.task import Task
 
@@ -31,17 +34,20 @@ def usual_loss(spec: ModelSpec) -> str:
 class Contrastive(Task):
     always_autocasts = True
     normalises_pixels = True  # inside the compiled tower, where it costs no pass of its own
-    loss: ClipLoss
 
     def __init__(self, config: TrainConfig, encoder: Encoder, ranks: Ranks, metadata: dict[str, Any]) -> None:
         super().__init__(config, encoder, ranks, metadata)
-        self.loss = CONTRASTIVE_LOSSES[config.loss or usual_loss(encoder.spec)]()
-        if config.loss != "siglip" and encoder.logit_bias is not None:
+        loss = config.loss or usual_loss(encoder.spec)
+        self.chosen_loss = load_loss(loss, ranks.device) if isinstance(loss, OwnCode) else CONTRASTIVE_LOSSES[loss]()
+        if not hasattr(self, "loss"):  # a subclass may have it as a method
+            self.loss = self.chosen_loss
+        if loss in ("clip", "multi-positive") and encoder.logit_bias is not None:
             encoder.logit_bias.requires_grad_(False)  # a softmax ignores it
 
     @staticmethod
     def defaults(config: TrainConfig, spec: ModelSpec) -> Defaults:
-        return Task.defaults(config, spec)._replace(loss=usual_loss(spec))
+        loss = None if isinstance(config.task, OwnCode) else usual_loss(spec)  # a subclass may bring its own
+        return Task.defaults(config, spec)._replace(loss=loss)
 
     def forward(self, batch: Batch) -> Outputs:
         media, text, scale, bias = self._embed(batch.media, batch.tokens, self.encoder.packing_for(batch))
@@ -56,7 +62,14 @@ class Contrastive(Task):
         self._embed = compile(self._embed)  # type: ignore[method-assign]
 
     def evaluate(self, evaluation: Evaluation) -> Report:
-        return evaluate_pairs(self.encoder, evaluation, self.loss)
+        return evaluate_pairs(self.encoder, evaluation, self.set_loss(evaluation))
+
+    def set_loss(self, evaluation: Evaluation) -> SetLoss:
+        if isinstance(self.loss, SetLoss):
+            return self.loss
+        usual = usual_loss(self.encoder.spec)
+        evaluation.remark(f"is scored with the {usual} loss, since yours has no of_set(outputs, ranks)", logging.INFO)
+        return CONTRASTIVE_LOSSES[usual]()
 
     def end_step(self) -> None:
         scale = self.encoder.logit_scale

@@ -9,8 +9,8 @@ from dali_pipe.batch import Batch
 from dali_pipe.errors import InputError
 from trainer.evaluation.report import Evaluation, Report
 from trainer.evaluation.robustness import Pixels, evaluate_robustness
-from trainer.losses.contrastive import CONTRASTIVE_LOSSES, ClipLoss
-from trainer.losses.loss import Outputs
+from trainer.losses.contrastive import CONTRASTIVE_LOSSES
+from trainer.losses.loss import Outputs, SetLoss
 from trainer.losses.perturbation import PerturbationLoss
 from trainer.models.encoder import Encoder
 from trainer.models.noise_decoder import UPSCALING, NoiseDecoder
@@ -78,7 +78,7 @@ class Perturbation(Task):
     def layers(self) -> list[nn.Module]:
         return list(self.encoder.layers("media").values())
 
-    def evaluate(self, evaluation: Evaluation, victim: Encoder | None = None, loss: ClipLoss | None = None) -> Report:
+    def evaluate(self, evaluation: Evaluation, victim: Encoder | None = None, loss: SetLoss | None = None) -> Report:
         victim, bound = victim or self.encoder, self.config.noise_bound / 255
         loss = loss or CONTRASTIVE_LOSSES[usual_loss(victim.spec)]()
         return evaluate_robustness(victim, self.encoder, self.noise_for, bound, evaluation, loss)

@@ -1,5 +1,6 @@
 """What the loop needs from a job: a model, and a function from batches to a loss."""
 
+import functools
 from collections.abc import Callable, Generator, Mapping
 from typing import Any
 
@@ -17,6 +18,7 @@ from trainer.models.spec import ModelSpec
 from trainer.runtime.precision import Precision
 from trainer.runtime.ranks import Ranks
 from trainer.settings.config import TrainConfig
+from trainer.settings.own_code import OwnCode
 from trainer.settings.plan import Defaults
 
 
@@ -51,7 +53,7 @@ class Task(nn.Module):
         """Long work that each start needs, done before the loop and its watchdog begin."""
 
     def forward(self, batch: Batch) -> Outputs:
-        """Runs under autocast, and holds every use of a parameter."""
+        """Runs under autocast, and holds every use of a parameter. Gives tensors by name, for the loss."""
         raise NotImplementedError
 
     def evaluate(self, evaluation: Evaluation) -> Report:
@@ -86,6 +88,10 @@ class Task(nn.Module):
         """The arithmetic really done for a batch, forward and backward, where the task can count it."""
         return None
 
+    @property
+    def is_own(self) -> bool:
+        return isinstance(self.config.task, OwnCode)
+
     def own_weights(self) -> dict[str, Tensor]:
         """The parameters and buffers that the task adds to its encoder."""
         weights = self.state_dict(keep_vars=True)
@@ -107,10 +113,14 @@ class Task(nn.Module):
 
     def roles(self, name: str) -> list[str]:
         """The prefixes of the settings that may give this parameter its learning rate and decay, in order."""
-        if name.partition(".")[0] in self._modules:
+        if name in self._own_names:
             return ["new"]
         tower = self.encoder.tower_of(name)
         return ["new"] * self.encoder.is_new(name) + ([tower] if tower else [])
+
+    @functools.cached_property
+    def _own_names(self) -> set[str]:
+        return set(self.own_weights())
 
     def decayed(self) -> set[str]:
         weights = self.weights()

@@ -1,0 +1,97 @@
+"""A user's module as an `Encoder`. Its towers are found by running them."""
+
+import functools
+import logging
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from dali_pipe.errors import InputError
+from trainer.models.encoder import Encoder
+from trainer.models.own.code import LAYER_METHODS
+from trainer.models.spec import ModelSpec
+from trainer.models.tower import Tower
+from trainer.models.use_order import order_of_use, run_tower
+
+log = logging.getLogger("daliclip")
+_UNKNOWN = Tower(frozenset(), ())
+_TRIED = 3  # samples; few models are so wide, so transposed features show
+
+
+class OwnAdapter(Encoder):
+    def __init__(self, spec: ModelSpec, net: Any) -> None:
+        super().__init__(spec, net, _UNKNOWN, _UNKNOWN)
+        self._name, has_bias = spec.config["code"], spec.config["logit_bias"]
+        starts = {"logit_scale": math.log(10 if has_bias else 1 / 0.07)} | ({"logit_bias": -10.0} if has_bias else {})
+        # The user's module stays as it is, so what it lacks is kept here.
+        lacking = {name: start for name, start in starts.items() if getattr(net, name, None) is None}
+        self.added = nn.ParameterDict({name: nn.Parameter(torch.tensor(start)) for name, start in lacking.items()})
+        self._check_logit_terms()
+        self.cpu()._check_features()
+        used = {side: set(order_of_use(self, side)) for side in self.towers}
+        shared = used["media"] & used["text"]
+        for side, names in used.items():
+            layers = self._named_layers(side)
+            self.towers[side] = Tower(frozenset({*names - shared, *layers}), layers)
+
+    def _check_logit_terms(self) -> None:
+        for name in ("logit_scale", "logit_bias"):
+            term = getattr(self, name)
+            if term is not None and not (any(term is own for own in self.weights().values()) and term.numel() == 1):
+                raise InputError(f"{self._name}: its {name} must be an nn.Parameter or a buffer of one element")
+        if (start := self.logit_scale.item()) > math.log(150):
+            log.warning(f"{self._name}: logit_scale is a logarithm, as in open_clip, so {start:g} means e^{start:g}")
+
+    def _check_features(self) -> None:
+        found = {"encode_image": run_tower(self, "media", _TRIED), "encode_text": run_tower(self, "text", _TRIED)}
+        for method, features in found.items():
+            is_tensor = isinstance(features, Tensor)
+            if not (is_tensor and features.ndim == 2 and len(features) == _TRIED and features.is_floating_point()):
+                given = (
+                    f"{features.dtype} of the shape {list(features.shape)}" if is_tensor else type(features).__name__
+                )
+                raise InputError(
+                    f"{self._name}: {method} must give floats of the shape [batch, width]. For a batch of {_TRIED} it "
+                    f"gave {given}."
+                )
+        image, text = (features.shape[1] for features in found.values())
+        if image != text:
+            raise InputError(
+                f"{self._name}: encode_image gives a width of {image} and encode_text of {text}. They must agree."
+            )
+
+    def _named_layers(self, side: str) -> tuple[str, ...]:
+        names = {id(module): name for name, module in self.net.named_modules() if name}
+        listed = getattr(self.net, LAYER_METHODS[side], ())
+        layers = list(listed if isinstance(listed, nn.Module) or not callable(listed) else listed())  # type: ignore[arg-type]
+        if not all(id(layer) in names for layer in layers):
+            raise InputError(f"{self._name}: {LAYER_METHODS[side]}() must list modules that are part of the model")
+        return tuple(dict.fromkeys(names[id(layer)] for layer in layers))
+
+    def encode_media(self, media: Tensor) -> Tensor:
+        return self.net.encode_image(media.contiguous())  # the loader's are channels last, on which `view` fails
+
+    def encode_text(self, tokens: Tensor, lengths: np.ndarray) -> Tensor:
+        return self.net.encode_text(tokens)
+
+    @property
+    def logit_scale(self) -> Tensor:
+        return self.added.logit_scale if "logit_scale" in self.added else self.net.logit_scale
+
+    @property
+    def logit_bias(self) -> Tensor | None:
+        return self.added.logit_bias if "logit_bias" in self.added else super().logit_bias
+
+    def weights(self) -> dict[str, Tensor]:
+        return super().weights() | dict(self.added.items())
+
+    def use_activation_checkpointing(self) -> None:
+        for layer in self.layers().values():
+            layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+
+    def use_patch_dropout(self, share: float) -> None:
+        raise InputError(f"--patch-dropout: drop the patches in the encode_image of {self._name}, while it trains")

@@ -1,0 +1,36 @@
+"""A user's own `Task`: importing it, and saying what it lacks before the first step."""
+
+import dataclasses
+import inspect
+
+from dali_pipe.errors import InputError
+from trainer.losses.own import refuse_parameters
+from trainer.settings.config import TrainConfig
+from trainer.settings.own_code import OwnCode
+from trainer.tasks.task import Task
+
+
+def load_task(code: OwnCode, config: TrainConfig) -> type[Task]:
+    task = code.load()
+    if not (inspect.isclass(task) and issubclass(task, Task)):
+        raise InputError(f"--task {code}: must be a subclass of trainer.Task, and not an instance or a function")
+    dataclasses.replace(config, task=task.kind)  # type: ignore[arg-type]  # refuses other tasks' settings
+    if task.forward is Task.forward:
+        raise InputError(f"--task {code}: needs a method forward(batch) that gives a dict of tensors")
+    if config.val_data:
+        require_evaluation(task, code)
+    return task
+
+
+def require_evaluation(task: type[Task], name: str) -> None:
+    if task.evaluate is Task.evaluate:
+        raise InputError(f"{name} cannot be scored. Add a method evaluate(evaluation) that gives a trainer.Report.")
+
+
+def check_own_task(task: Task) -> None:
+    name = task.config.task
+    if not callable(getattr(task, "loss", None)):
+        raise InputError(f"--task {name}: needs a method loss(outputs, batches, ranks), or a trainer.Loss as self.loss")
+    if task.kind == "contrastive" and task.config.loss and task.loss is not getattr(task, "chosen_loss", None):
+        raise InputError(f"--loss has no effect: {name} brings its own")
+    refuse_parameters(task.loss, name)
