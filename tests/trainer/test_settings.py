@@ -17,6 +17,7 @@ from trainer.jobs import training
 from trainer.settings.conditions import Situation
 from trainer.settings.conversion import alternatives, item_type
 from trainer.settings.own_code import OwnCode
+from trainer.settings.plan import Defaults, make_plan
 from trainer.settings.setting import flag, idle_settings
 from trainer.settings.stored import settings_of
 from trainer.store.checkpoint import find_checkpoint

@@ -25,7 +25,11 @@ def export(
     blueprint = Blueprint(spec, checkpoint, averaged)
     tokenizer = blueprint.tokenizer()
     # The reference is the model as it was trained, so that a mistake in merging would show.
-    encoder = adapted_model(ModelSpec.of(checkpoint), checkpoint.weights(averaged)) if spec.lora else blueprint.build()
+    encoder = (
+        adapted_model(ModelSpec.of(checkpoint), checkpoint.weights(averaged, but=checkpoint.task_weights))
+        if spec.lora
+        else blueprint.build()
+    )
     reference = Reference(encoder, tokenizer)
     if spec.lora and format != "peft":
         encoder = blueprint.build()

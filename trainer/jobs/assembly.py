@@ -79,7 +79,9 @@ def _task(job: Job, ranks: Ranks) -> Task:
     if not checkpoint:
         task.initialise()
     else:  # the blueprint brought the others
-        task.load(checkpoint.tensors("model", None if encoder.spec.lora else checkpoint.task_weights))
+        task.load(
+            checkpoint.tensors("model", None if encoder.spec.lora else checkpoint.task_weights), str(checkpoint.folder)
+        )
     return task
 
 

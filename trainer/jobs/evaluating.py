@@ -69,7 +69,7 @@ def trained_task(blueprint: Blueprint, settings: PassSettings, ranks: Ranks) -> 
     kind = task_of(config)
     require_evaluation(kind, config.task)
     task = kind(config, blueprint.build(), ranks, checkpoint.metadata)
-    task.load(checkpoint.weights(settings.ema, only=checkpoint.task_weights))
+    task.load(checkpoint.weights(settings.ema, only=checkpoint.task_weights), str(checkpoint.folder))
     return task.to(ranks.device).eval()
 
 

@@ -9,6 +9,7 @@ import os
 from dali_pipe import order
 from dali_pipe.errors import InputError
 from trainer.settings.config import TrainConfig
+from trainer.settings.own_code import OwnCode
 from trainer.settings.plan import Plan
 from trainer.settings.setting import flag
 from trainer.settings.stored import settings_of
@@ -78,6 +79,8 @@ def check_same_kind(config: TrainConfig, checkpoint: Checkpoint) -> None:
         raise InputError(complaint)
     before = checkpoint.config
     fixed = _FIXED - (set() if config.global_batch_size else {"global_batch_size"})
+    if isinstance(config.task, OwnCode) and isinstance(before.task, OwnCode):  # it may only have moved
+        fixed -= {"task"}
     if _thaws_layers_without_adapters(config, before):
         fixed |= {"freeze", "freeze_media_blocks", "freeze_text_blocks", "freeze_after_epochs"}
     if refused := [text for name, text in _changes(config, before).items() if name in fixed]:

@@ -15,6 +15,7 @@ from trainer.losses.loss import Loss, Outputs
 from trainer.models.encoder import Encoder
 from trainer.models.freezing import frozen_names
 from trainer.models.spec import ModelSpec
+from trainer.models.weights import fit_weights
 from trainer.runtime.precision import Precision
 from trainer.runtime.ranks import Ranks
 from trainer.settings.config import TrainConfig
@@ -102,14 +103,15 @@ class Task(nn.Module):
         return self.encoder.weights() | self.own_weights()
 
     @torch.no_grad()
-    def load(self, stored: Mapping[str, Tensor]) -> None:
-        """Some of the weights, from a checkpoint."""
+    def load(self, stored: Mapping[str, Tensor], origin: str) -> None:
+        """The task's own weights, and any adapters, from a checkpoint."""
         weights = self.weights()
-        for name, tensor in stored.items():
+        wanted = self.own_weights() | {name: weights[name] for name in stored if name in weights}
+        for name, tensor in fit_weights(stored, wanted, origin).items():
             weights[name].copy_(tensor)
 
     def is_saved(self, name: str) -> bool:
-        return self.encoder.spec.lora is None or self.encoder.is_new(name)
+        return self.encoder.spec.lora is None or self.encoder.is_new(name) or name in self._own_names
 
     def roles(self, name: str) -> list[str]:
         """The prefixes of the settings that may give this parameter its learning rate and decay, in order."""

@@ -80,11 +80,11 @@ class OwnAdapter(Encoder):
 
     @property
     def logit_scale(self) -> Tensor:
-        return self.added.logit_scale if "logit_scale" in self.added else self.net.logit_scale
+        return self.added["logit_scale"] if "logit_scale" in self.added else super().logit_scale
 
     @property
     def logit_bias(self) -> Tensor | None:
-        return self.added.logit_bias if "logit_bias" in self.added else super().logit_bias
+        return self.added["logit_bias"] if "logit_bias" in self.added else super().logit_bias
 
     def weights(self) -> dict[str, Tensor]:
         return super().weights() | dict(self.added.items())
