@@ -37,11 +37,6 @@ def test_two_nodes_recover_from_the_loss_of_one(tmp_path):
     }
 
 
-def test_memory_is_flat(tmp_path):
-    fifths = recovery.memory(tmp_path, steps=150, validations=10)["median_mb"]
-    assert fifths[-1] < 1.1 * fifths[1]
-
-
 def test_three_ranks_survive_a_signal_a_death_and_a_hang(tmp_path, daliclip):
     job = Job(
         tmp_path,

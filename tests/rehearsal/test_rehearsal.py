@@ -25,6 +25,8 @@ ALONE = [
         "--optimizer adamw8bit",
         "lora": "eager train --model {clip} --pretrained {weights} --lora-rank 2 --loss multi-positive --optimizer sgd",
         "transformers": f"eager train --model transformers:{{transformers}} {VALIDATED}",
+        "own": "eager train --model py:examples.own_model.SmallClip --loss py:examples.own_loss.with_alignment "
+        f"--global-batch-size 16 --ema-decay 0.9 {VALIDATED}",
         "automatic": "eager train --model {clip} --no-compile --batch-size auto --global-batch-size 16",
         "eval": "- eval --model {folder}/clip --data {pairs}",
         "embed": "- embed --model {folder}/clip --data {pairs} --output {folder}/embedded.npz",
