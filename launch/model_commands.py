@@ -39,6 +39,7 @@ def run_eval(settings: EvalSettings) -> None:
             f"the run validated with --template {shlex.join(task.config.template)}. "
             "Without it, these zero-shot scores use other prompts."
         )
+    task.requires_grad_(False)
     report = (
         evaluate_under_noise(task, settings.generator, settings, evaluation)
         if settings.generator

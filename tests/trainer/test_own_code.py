@@ -1,6 +1,9 @@
 """--model, --loss and --task py:..., and objects in their place."""
 
+import functools
 import json
+import os
+import re
 import runpy
 import shutil
 import subprocess
@@ -16,6 +19,7 @@ from safetensors.torch import load_file, save_file
 
 import trainer
 from dali_pipe import InputError
+from tests.processes import torchrun
 from tests.samples import encode, metrics, picture, same_weights, weights
 from tests.trainer import users_code
 from trainer.store.checkpoint import _state_checksum, find_checkpoint
@@ -30,7 +34,7 @@ def losses(run):
 
 def test_a_plain_module_resumes_exactly_and_is_scored_only_when_trusted(train, daliclip, pairs, tmp_path):
     options = "--global-batch-size", 16, "--ema-decay", 0.9, "--val-data", pairs, "--checkpoint-every", 3
-    assert "2 tensors take no part" in train(*options, "--precision", "bf16", model=f"{CODE}Plain").err
+    assert "2 tensors got no gradient" in train(*options, "--precision", "bf16", model=f"{CODE}Plain").err
     run, earlier = tmp_path / "run", tmp_path / "run/checkpoints/step-000000003"
     train(*options, "--precision", "bf16", "--resume-from", earlier, model=f"{CODE}Plain", run="again")
     assert all(same_weights(run, tmp_path / "again", file) for file in ("model", "ema", "optimizer"))
@@ -62,17 +66,69 @@ def test_a_plain_module_resumes_exactly_and_is_scored_only_when_trusted(train, d
     )
 
 
-def test_replayed_micro_batches_draw_as_they_did(train, monkeypatch):
-    seen, encode_image = [], users_code.Plain.encode_image
-    monkeypatch.setattr(users_code.Plain, "encode_image", lambda *x: seen.append(encode_image(*x)) or seen[-1])
-    train("--global-batch-size", 16, model=f"{CODE}Plain", steps=1)
-    assert seen[-3].equal(seen[-1]) and not seen[-3].requires_grad
+def test_a_replayed_micro_batch_meets_the_same_buffers_and_dice(pairs, tmp_path):
+    net, job = users_code.Stateful(), {"batch_size": 8, "global_batch_size": 16, "tensorboard": False, "device": "cpu"}
+    rare, first_layer = net.rare.weight.detach().clone(), net.encoder[0].weight
+    trainer.train(trainer.TrainConfig(model=net, train_data=pairs, output=tmp_path, steps=3, freeze="media", **job))
+    cached, _, replayed = net.calls[-3:]
+    assert cached.equal(replayed) and net.center.any() and weights(tmp_path)["center"].equal(net.center)
+    assert not net.rare.weight.equal(rare) and first_layer.requires_grad
+
+
+def test_a_stateful_model_resumes_exactly_on_two_compiled_ranks(pairs, tmp_path):
+    job = f"train --model {CODE}Stateful --train-data {pairs} --steps 4 --batch-size 4 --global-batch-size 16".split()
+    job += f"--ema-decay 0.9 --val-data {pairs} --checkpoint-every 2 --no-tensorboard --device cpu".split()
+    commands = [
+        [*job, "--output", f"{tmp_path}/run"],
+        [*job, "--output", f"{tmp_path}/again", "--resume-from", f"{tmp_path}/run/checkpoints/step-000000002"],
+        [*job, "--output", f"{tmp_path}/compiled", "--model", "py:examples.own_model.SmallClip", "--compile", "--fsdp"],
+        [*job, "--output", f"{tmp_path}/failing", "--loss", f"{CODE}fails_on_the_last_rank"],
+    ]
+    (tmp_path / "script.py").write_text(
+        "import torch\nfrom launch import cli, exits\ntorch.compiler.set_stance(force_backend='eager')\n"
+        f"exits.leave(next(filter(None, map(cli.run, {commands!r})), 0))\n"
+    )
+    environment = os.environ | {"PYTHONPATH": str(EXAMPLES.parent)}
+    ran = subprocess.run(
+        [*torchrun(2), tmp_path / "script.py"], capture_output=True, text=True, timeout=200, env=environment
+    )
+    assert all(same_weights(tmp_path / "run", tmp_path / "again", file) for file in ("model", "ema")), ran.stderr
+    assert find_checkpoint(tmp_path / "compiled").step == 4
+    # An error in the user's code shows on the rank where it happened, and ends both.
+    assert ran.returncode and "rank 0 failed" not in ran.stderr
+    assert re.search(r"rank 1 failed:\nTraceback.*users_code.py.*the user's mistake", ran.stderr, re.S)
+
+
+def test_adapters_count_in_validation_of_torchs_own_transformer(train, daliclip, pairs, tmp_path):
+    save_file(users_code.Attending().state_dict(), tmp_path / "base")
+    lora = "--pretrained", tmp_path / "base", "--lora-rank", 2, "--lora-targets", "linear1", "linear2", "--lr", 0.3
+    train(*lora, "--val-data", pairs, model=f"{CODE}Attending")
+    merged = daliclip("eval", "--model", tmp_path / "run", "--data", pairs, "--trust-code", "--json").json()
+    assert merged["loss"] == pytest.approx(metrics(tmp_path / "run", "validation.jsonl")[-1]["loss"], rel=1e-4)
+
+
+def test_a_second_name_for_a_weight_changes_nothing(train, tmp_path):
+    for name in ("IsRed", "Aliased"):
+        train("--task", CODE + name, run=name, steps=2)
+    assert same_weights(tmp_path / "IsRed", tmp_path / "Aliased")
+
+
+def test_moved_code_resumes_when_allowed(train):
+    train(model=f"{CODE}Layered", steps=1)
+    assert "--allow-change model" in train("--new-schedule", model=f"{CODE}Moved", steps=2, expect=2).err
+    assert "resuming" in train("--new-schedule", "--allow-change", "model", model=f"{CODE}Moved", steps=2).err
+
+
+def test_eval_does_not_rebuild_a_loss_without_its_arguments(daliclip, tiny_model, pairs, tmp_path):
+    loss = functools.partial(lambda factor, *inputs: factor * users_code.info_nce(*inputs), 2)
+    trainer.train(trainer.TrainConfig(model=tiny_model, loss=loss, train_data=pairs, output=tmp_path, steps=1))
+    assert "the built-in one" in daliclip("eval", "--model", tmp_path, "--data", pairs).err
 
 
 def test_towers_are_found_by_use_and_not_by_name(train, tmp_path):
     train("--freeze", "media", "--text-lr", 0.1, "--lr", 1e-9, "--optimizer", "sgd", model=f"{CODE}Plain", steps=2)
     assert {name.partition(".")[0] for name in weights(tmp_path / "run", "optimizer")} == {
-        "words", "mixer", "shared", "logit_scale/momentum_buffer"
+        "words", "mixer", "shared", "spare", "logit_scale/momentum_buffer"
     }  # fmt: skip
     torch.manual_seed(0)
     before, after = users_code.Plain().state_dict(), weights(tmp_path / "run")
@@ -223,14 +279,6 @@ def test_no_name_in_a_checkpoint_is_imported_unasked(train, daliclip, module_her
         daliclip("export", folder, "--format", "open_clip", "--output", "export", expect=2)
         train(model="ViT-B-32", run=f"{number}", expect=2)
     assert not (tmp_path / "imported").exists()
-
-
-def test_an_error_on_one_rank_shows_its_traceback_and_ends_all(pairs, tmp_path):
-    job = ["--model", f"{CODE}Plain", "--loss", f"{CODE}fails_on_the_last_rank", "--train-data", pairs, "--steps", "2"]
-    command = [sys.executable, "-m", "launch", "train", *job, "--output", tmp_path, "--nproc", "2", "--device", "cpu"]
-    ran = subprocess.run(command, capture_output=True, text=True, timeout=120)
-    assert ran.returncode == 1 and ran.stderr.count("Traceback") == 1
-    assert "rank 1 failed" in ran.stderr and "users_code.py" in ran.stderr and "the user's mistake" in ran.stderr
 
 
 def run_example(monkeypatch, name, *arguments):

@@ -48,6 +48,35 @@ class Layered(Plain):
         return self.mixer
 
 
+class Stateful(Plain):
+    """Reassigns a buffer that it reads, keeps an activation, and uses one layer only now and then."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("center", torch.zeros(8))
+        self.calls, self.rare = [], nn.Linear(8, 8)
+
+    def encode_image(self, images):
+        self.last = features = super().encode_image(images)
+        features = features - self.center
+        if self.training:
+            self.center = 0.5 * self.center + 0.5 * self.last.detach().mean(0)
+            self.calls.append(features.detach())
+        return self.rare(features) if self.training and len(images) > 2 and random.random() < 0.7 else features
+
+
+class Attending(Plain):
+    def __init__(self):
+        super().__init__()
+        self.attention = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, 0, batch_first=True), 1)
+
+    def encode_text(self, tokens):
+        return self.shared(self.mixer(self.attention(self.words(tokens[:, :8])).mean(1)))
+
+    def text_layers(self):
+        return self.attention.layers
+
+
 class Unpooled(Plain):
     def encode_text(self, tokens):
         return self.words(tokens)
@@ -66,6 +95,10 @@ class Ragged(Plain):
 class Deaf(nn.Module):
     def encode_image(self, images):
         return images
+
+
+class Moved(Layered):
+    pass
 
 
 def needs_a_width(width):
@@ -133,6 +166,12 @@ class ScoredIsRed(IsRed):
         outputs = [self(batch) for batch in evaluation.batches()]
         right = torch.cat([(output["score"] > 0) == output["is_red"] for output in outputs])
         return trainer.Report({"top1": right.float().mean()})
+
+
+class Aliased(IsRed):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.image_tower = self.encoder.net.visual
 
 
 class Bare(IsRed):

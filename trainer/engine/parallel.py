@@ -35,6 +35,7 @@ class Replicated:
         # Batch norm's statistics are exchanged only for evaluation. The argument was renamed within torch 2.11 to 2.14.
         is_new = "forward_sync_buffers" in inspect.signature(DistributedDataParallel.__init__).parameters
         options: dict[str, Any] = {"forward_sync_buffers" if is_new else "broadcast_buffers": False}
+        options["find_unused_parameters"] = self.task.has_own_forward  # as with experts, or dropped layers
         self.module = DistributedDataParallel(self.task, gradient_as_bucket_view=True, **options)
         # DDP times every hundredth step for its own statistics, and waits for the device to do so.
         self.module._set_ddp_runtime_logging_sample_rate(2**31 - 1)

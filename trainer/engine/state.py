@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
+from trainer.engine.buffers import Buffers
 from trainer.engine.compiling import compile_task, compiler, compiles
 from trainer.engine.parallel import Replicated, Sharded
 from trainer.optim.average import MovingAverage
@@ -17,11 +18,17 @@ from trainer.settings.config import TrainConfig
 from trainer.tasks.task import Task
 
 
+def _whole_copy(task: Task) -> Task:
+    # An activation that a module has kept cannot be copied with its graph.
+    kept = (value for module in task.modules() for value in vars(module).values() if isinstance(value, Tensor))
+    return copy.deepcopy(task, {id(value): value.detach() for value in kept if not value.is_leaf}).cpu()
+
+
 class TrainingState:
     def __init__(self, config: TrainConfig, task: Task, precision: Precision) -> None:
         self.task, self.ranks, self.precision = task, task.ranks, precision
         sharded, compiled = config.fsdp and self.ranks.size > 1, compiles(config, self.ranks.device)
-        self._spare = copy.deepcopy(task).cpu() if config.val_data and (sharded or config.ema_decay) else None
+        self._spare = _whole_copy(task) if config.val_data and sharded else None
         if compiled:
             compile_task(task, config.cuda_graphs, sharded)
         self.parallel = (
@@ -38,9 +45,7 @@ class TrainingState:
             self.optimizer.compile(compiler())
         self.scaler = LossScaler(config, self.ranks.device, precision.name == "fp16")
         self.average = MovingAverage(self.trained, config.ema_decay)
-        self.statistics = [
-            buffer for name, buffer in task.named_buffers() if "running_" in name or "num_batches" in name
-        ]
+        self.buffers = Buffers(task)
 
     def _beside_weights(self) -> Iterator[tuple[str, str, Tensor, Tensor]]:
         """Each tensor's file and name, this rank's part of it, and the weight that it is divided like."""
@@ -67,19 +72,17 @@ class TrainingState:
     @contextlib.contextmanager
     def evaluated_task(self) -> Iterator[Task]:
         """The task in evaluation mode, whole, the same on all ranks, and with averaged weights if there are any."""
-        task = self._spare or self.task
-        with torch.no_grad():
-            if self.ranks.size > 1:
-                for buffer in self.statistics:
-                    torch.distributed.broadcast(buffer, 0)
-            if self._spare:
-                for name, tensor in self._spare.to(self.ranks.device).weights().items():
+        if self.ranks.size > 1:
+            self.buffers.share(statistics=True)
+        with contextlib.ExitStack() as stack, torch.no_grad():
+            if (task := self._spare) is not None:
+                stack.callback(task.cpu)
+                for name, tensor in task.to(self.ranks.device).weights().items():
                     own = self.average.tensors.get(name, self.parallel.own_part(self.weights[name]))
                     tensor.copy_(self.parallel.whole(own, self.weights[name]))
-        try:
+            else:
+                task = self.task
+                stack.enter_context(self.average.in_place_of_weights())
+            stack.callback(task.train)
             with torch.compiler.set_stance("force_eager"):  # evaluation's ragged batches would each compile anew
                 yield task.eval()
-        finally:
-            task.train()
-            if self._spare:
-                self._spare.cpu()

@@ -44,7 +44,7 @@ class Stepper:
         # Free of collectives, so it tells a slow rank from a waiting one.
         self.first_forward = Stopwatch(self.ranks.device)
         self.figures: dict[str, Any] = {}  # that a user's loss gave in the latest step
-        self._is_own = self.task.is_own or self.task.encoder.spec.own or not isinstance(self.task.loss, BuiltInLoss)
+        self._is_own = self.task.has_own_forward or not isinstance(self.task.loss, BuiltInLoss)
         self._pairs = [(state.weights[name], own) for name, own in state.trained.items()]
 
     def step(self, batches: list[Batch], step: int, done: Done = lambda index: None) -> StepResult:
@@ -52,15 +52,16 @@ class Stepper:
         if step >= self.plan.freeze_step and self.task.freeze():
             state.parallel.wrap()
         self.task.begin_step(step)
-        statistics = [buffer.clone() for buffer in state.statistics]
+        buffers = state.buffers.snapshot()
         loss = self.backward(batches, step, done)
         state.scaler.unscale_(state.optimizer)  # type: ignore[arg-type]
         norm = state.parallel.gradient_norm(self._pairs)
         # The norm is the same on all ranks, so they all skip together.
         skipped = ~norm.isfinite()
         lr = self._update(step, norm, skipped)
-        for buffer, before in zip(state.statistics, statistics, strict=True):
-            buffer.copy_(torch.where(skipped, before, buffer))
+        state.buffers.end_step(buffers, skipped)
+        if self.ranks.size > 1:
+            state.buffers.share(statistics=False)
         return StepResult(loss, norm, lr)
 
     def backward(self, batches: list[Batch], step: int, done: Done = lambda index: None) -> Tensor:
@@ -119,28 +120,30 @@ class Stepper:
     def _replay(self, batches: list[Batch], step: int, done: Done) -> Tensor:
         """Take the loss once, on cached outputs, and push its gradient back through each micro-batch in turn."""
         state, last = self.state, len(batches) - 1
+        cached: list[Outputs] = []
+        buffers: list[list[Tensor]] = []  # as each cached pass found them
         with state.parallel.exchanging(False):
-            with torch.no_grad():
-                cached = [self._forward(batches, index, step) for index in range(last)]
-            cached = [
-                {name: output.clone().requires_grad_(output.is_floating_point()) for name, output in outputs.items()}
-                for outputs in cached
-            ]
+            for index in range(last):
+                buffers += [state.buffers.snapshot()] if state.buffers.shape_outputs else []
+                with torch.no_grad():
+                    outputs = self._forward(batches, index, step)
+                cached.append({name: x.clone().requires_grad_(x.is_floating_point()) for name, x in outputs.items()})
             # The last micro-batch keeps its graph, and needs no replay.
             loss = self._loss([*cached, self._forward(batches, last, step)], batches, step)
             state.scaler.scale(loss).backward()
         done(last)
-        statistics = [buffer.clone() for buffer in state.statistics]
+        seen_once = state.buffers.snapshot()
         for index, leaves in enumerate(cached):
             with state.parallel.exchanging(index == last - 1):
+                if buffers:
+                    state.buffers.restore(buffers[index])
                 outputs = self._forward(batches, index, step)
                 live = [(output, leaves[name]) for name, output in outputs.items() if output.requires_grad]
                 # An output that the loss ignored gets zeros, because DDP waits to hear from every parameter.
                 gradients = [torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for _, leaf in live]
                 torch.autograd.backward([output for output, _ in live], gradients)
             done(index)
-        for buffer, seen_once in zip(state.statistics, statistics, strict=True):
-            buffer.copy_(seen_once)
+        state.buffers.restore(seen_once)
         return loss.detach()
 
     @torch.no_grad()

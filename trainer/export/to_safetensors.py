@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_model, save_model
+from safetensors.torch import load_file, save_file
 
 from dali_pipe.errors import InputError
 from dali_pipe.image_transform import ImageTransform
@@ -21,7 +21,8 @@ def write(encoder: Encoder, folder: Path) -> None:
     spec = encoder.spec
     if spec.family != "own":
         raise InputError(f"--format safetensors is for py: models. Export this one with --format {spec.home_format}.")
-    save_model(encoder.net, str(folder / _WEIGHTS), spec.header())
+    weights = {name: tensor.contiguous().clone() for name, tensor in encoder.net.state_dict().items()}  # tied ones too
+    save_file(weights, folder / _WEIGHTS, spec.header())
     transform = ImageTransform(**spec.preprocess)
     preprocess = {name: getattr(transform, name) for name in ("size", "mean", "std", "interpolation", "resize_mode")}
     terms = dict(zip(("logit_factor", "logit_offset"), map(float, encoder.logit_terms()), strict=True))
@@ -31,6 +32,6 @@ def write(encoder: Encoder, folder: Path) -> None:
 def reload(folder: Path, spec: ModelSpec, media: Any, captions: list[str]) -> Reloaded:
     assert spec.own
     net, tokenizer = spec.own.take().eval(), Blueprint(spec).tokenizer()
-    load_model(net, folder / _WEIGHTS)
+    net.load_state_dict(load_file(folder / _WEIGHTS))
     text = net.encode_text(torch.as_tensor(tokenizer(captions)))
     return Reloaded(None, net.encode_image(media.contiguous()), text, tokenizer, net)

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from dali_pipe.memory import device_bytes
 from dali_pipe.tokens import TokenCodec
 from trainer.data.synthetic import synthetic_batch
 from trainer.data.training import TrainData, prefetch_for
+from trainer.engine.buffers import Buffers
 from trainer.models.trial_input import synthetic_media
 from trainer.runtime.precision import Precision
 from trainer.tasks.task import Task
@@ -37,11 +38,11 @@ def _trial_batch(task: Task, data: TrainData, size: int) -> Batch:
 
 @contextlib.contextmanager
 def _leaving_no_trace(task: Task) -> Iterator[None]:
-    buffers = [(buffer, buffer.clone()) for buffer in task.buffers()]
+    buffers = Buffers(task)
+    before = buffers.snapshot()
     yield
     task.zero_grad()
-    for buffer, before in buffers:
-        buffer.copy_(before)
+    buffers.restore(before)
 
 
 def measure_flops(task: Task, data: TrainData, precision: Precision) -> float | None:
@@ -65,11 +66,27 @@ def measure_flops(task: Task, data: TrainData, precision: Precision) -> float | 
         unused = [name for name, tensor in weights.items() if tensor.grad is None]
     if adapters := [name for name in unused if task.encoder.is_new(name)]:
         raise InputError(f"{adapters[0]} and {len(adapters) - 1} more get no gradient. Choose other --lora-targets.")
+    if task.has_own_forward:
+        unused = _surely_unused(task, weights.keys(), unused)
     if unused:
         log.info(f"{len(unused)} tensors take no part in this task and stay as they are, such as {unused[0]}")
     for name in unused:
         weights[name].requires_grad_(False)
     return counter.get_total_flops() / len(batch)
+
+
+def _surely_unused(task: Task, trained: Collection[str], unused: list[str]) -> list[str]:
+    """A user's code may take another path on other samples, so only our own weights and whole towers are frozen."""
+    encoder = task.encoder
+    idle_towers = set(encoder.towers) - {encoder.tower_of(name) for name in {*trained} - {*unused}}
+    ours = () if encoder.spec.own else encoder.weights()
+    sure = [name for name in unused if name in ours or encoder.tower_of(name) in idle_towers]
+    if doubtful := sorted({*unused} - {*sure}):
+        log.warning(
+            f"{len(doubtful)} tensors got no gradient in a trial, such as {doubtful[0]}. They train only in steps "
+            "whose forward pass uses them."
+        )
+    return sure
 
 
 def _activation_bytes(task: Task, data: TrainData, precision: Precision, size: int) -> int:

@@ -1,10 +1,13 @@
 """Training from start to end: take the run folder, assemble the run, and loop."""
 
+import contextlib
 import dataclasses
 import gc
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+
+import torch
 
 from dali_pipe.errors import InputError
 from trainer.callbacks import standard_callbacks
@@ -39,8 +42,21 @@ def train(config: TrainConfig, callbacks: Sequence[Callback] = ()) -> Outcome:
         watchdog = Watchdog(
             RunFolder(config.output).stalls, ranks.rank, ranks.size, config.hang_timeout, ranks.store, ranks.device
         )
-        with watchdog:
+        with watchdog, _thawing_afterwards(getattr(config.model, "given", None)):
             return _train_in_folder(config, callbacks, ranks, watchdog)
+
+
+@contextlib.contextmanager
+def _thawing_afterwards(model: object) -> Iterator[None]:
+    """A user's object may be trained again, with other --freeze flags."""
+    trainable = (
+        [tensor for tensor in model.parameters() if tensor.requires_grad] if isinstance(model, torch.nn.Module) else []
+    )
+    try:
+        yield
+    finally:
+        for tensor in trainable:
+            tensor.requires_grad_(True)
 
 
 def _train_in_folder(config: TrainConfig, callbacks: Sequence[Callback], ranks: Ranks, watchdog: Watchdog) -> Outcome:

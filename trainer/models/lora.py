@@ -39,7 +39,11 @@ def choose_adapters(encoder: Encoder, settings: TuningSettings, frozen_from_star
         name
         for prefix, block in encoder.layers().items()
         for name, module in block.named_modules(prefix=prefix)
-        if isinstance(module, nn.Linear) and id(module.weight) not in frozen_tensors
+        if isinstance(module, nn.Linear)
+        and id(module.weight) not in frozen_tensors
+        and not isinstance(
+            module, nn.modules.linear.NonDynamicallyQuantizableLinear
+        )  # MultiheadAttention never calls it
     ]
     targets = settings.lora_targets or _ATTENTION
     chosen = [layer for layer in layers if any(_matches(layer, target) for target in targets)]

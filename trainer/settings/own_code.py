@@ -20,12 +20,14 @@ class OwnCode(str):
 
     @classmethod
     def of(cls, given: Any) -> "OwnCode":
-        """An instance goes by its class, and a script's own definitions by the script's name."""
-        named = given if hasattr(given, "__qualname__") else type(given)
+        """A model goes by its class. Any other object has arguments that a name cannot carry, and is marked."""
+        is_plain = inspect.isclass(given) or inspect.isroutine(given) and not inspect.ismethod(given)
+        named = given if is_plain else type(given)
+        name = named.__qualname__ if is_plain or hasattr(given, "encode_image") else f"<{named.__qualname__}>"
         module, script = named.__module__, sys.modules["__main__"]
         if module == "__main__" and hasattr(script, "__file__"):
             module = script.__spec__.name if script.__spec__ else Path(str(script.__file__)).stem
-        code = cls(f"{PREFIX}{module}.{named.__qualname__}")
+        code = cls(f"{PREFIX}{module}.{name}")
         code.given = given
         return code
 
@@ -37,7 +39,7 @@ class OwnCode(str):
 
     @property
     def can_be_imported(self) -> bool:
-        """False for a lambda, and for what was defined inside a function."""
+        """False for a lambda, a marked object, and what was defined inside a function."""
         return "<" not in self
 
     def load(self) -> Any:

@@ -126,7 +126,7 @@ class Probe(Task):
         return outputs | {"scores": self._classify(features)}
 
     def flops(self, batch: Batch) -> float | None:
-        is_cached = isinstance(batch.media, dict) and "features" in batch.media
+        is_cached = self._training_features is not None
         return 4 * len(batch) * sum(tensor.numel() for tensor in self.head.parameters()) if is_cached else None
 
     @torch.no_grad()

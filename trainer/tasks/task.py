@@ -93,10 +93,19 @@ class Task(nn.Module):
     def is_own(self) -> bool:
         return isinstance(self.config.task, OwnCode)
 
+    @property
+    def has_own_forward(self) -> bool:
+        """Whether a user's code runs in the forward pass, which may then do what ours never does."""
+        return self.is_own or self.encoder.spec.own is not None
+
     def own_weights(self) -> dict[str, Tensor]:
         """The parameters and buffers that the task adds to its encoder."""
-        weights = self.state_dict(keep_vars=True)
-        return {name: tensor for name, tensor in weights.items() if not name.startswith("encoder.")}
+        own, seen = {}, {id(tensor) for tensor in self.encoder.state_dict(keep_vars=True).values()}
+        for name, tensor in self.state_dict(keep_vars=True).items():
+            if id(tensor) not in seen:  # a second name must not get it a second update
+                own[name] = tensor
+            seen.add(id(tensor))
+        return own
 
     def weights(self) -> dict[str, Tensor]:
         """All parameters and buffers, live, under the names that checkpoints use."""

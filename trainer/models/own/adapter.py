@@ -14,7 +14,7 @@ from dali_pipe.errors import InputError
 from trainer.models.encoder import Encoder
 from trainer.models.own.code import LAYER_METHODS
 from trainer.models.spec import ModelSpec
-from trainer.models.tower import Tower
+from trainer.models.tower import Tower, lineage
 from trainer.models.use_order import order_of_use, run_tower
 
 log = logging.getLogger("daliclip")
@@ -34,9 +34,10 @@ class OwnAdapter(Encoder):
         self.cpu()._check_features()
         used = {side: set(order_of_use(self, side)) for side in self.towers}
         shared = used["media"] & used["text"]
+        shared_modules = {part for name in shared for part in lineage(name)}
         for side, names in used.items():
             layers = self._named_layers(side)
-            self.towers[side] = Tower(frozenset({*names - shared, *layers}), layers)
+            self.towers[side] = Tower(frozenset({*names - shared, *set(layers) - shared_modules}), layers)
 
     def _check_logit_terms(self) -> None:
         for name in ("logit_scale", "logit_bias"):
@@ -78,16 +79,23 @@ class OwnAdapter(Encoder):
     def encode_text(self, tokens: Tensor, lengths: np.ndarray) -> Tensor:
         return self.net.encode_text(tokens)
 
+    def _logit_term(self, name: str) -> Any:
+        return getattr(self.added if name in self.added else self.net, name, None)
+
     @property
     def logit_scale(self) -> Tensor:
-        return self.added["logit_scale"] if "logit_scale" in self.added else super().logit_scale
+        return self._logit_term("logit_scale")
 
     @property
     def logit_bias(self) -> Tensor | None:
-        return self.added["logit_bias"] if "logit_bias" in self.added else super().logit_bias
+        return self._logit_term("logit_bias")
 
     def weights(self) -> dict[str, Tensor]:
         return super().weights() | dict(self.added.items())
+
+    def prepare_for_lora(self) -> None:
+        # In evaluation, nn.TransformerEncoder's fast path reads the matrices and passes their adapters by.
+        torch.backends.mha.set_fastpath_enabled(False)
 
     def use_activation_checkpointing(self) -> None:
         for layer in self.layers().values():

@@ -69,7 +69,7 @@ class _CheckedTokenizer:
         ids = self([" ".join(words[start : start + 4]) for start in range(0, _WORDS_TRIED, 4)])
         if self([""]).shape[1] != ids.shape[1]:
             raise self._wrong()
-        self.vocabulary_digest = digest(name, ids.tolist())
+        self.vocabulary_digest = digest(ids.tolist())
 
     def __call__(self, texts: list[str]) -> np.ndarray:
         given = self._inner(texts)
