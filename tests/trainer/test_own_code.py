@@ -38,6 +38,7 @@ def test_a_plain_module_resumes_exactly_and_is_scored_only_when_trusted(train, d
     run, earlier = tmp_path / "run", tmp_path / "run/checkpoints/step-000000003"
     train(*options, "--precision", "bf16", "--resume-from", earlier, model=f"{CODE}Plain", run="again")
     assert all(same_weights(run, tmp_path / "again", file) for file in ("model", "ema", "optimizer"))
+    assert not weights(run)["shared.weight"].equal(weights(run, "ema")["shared.weight"])
     assert set(weights(run)) == {*users_code.Plain().state_dict(), "logit_scale"}
 
     for command in (
