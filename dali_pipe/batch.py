@@ -23,13 +23,14 @@ class Batch:
     bad: list[BadSample] = field(default_factory=list)  # what was replaced (training) or left out (evaluation)
     packing: Packing | None = None  # the captions end to end in rows, if the loader has a packer
     rescued: list[BadSample] = field(default_factory=list)  # DALI failed on them; Pillow or soundfile did not
+    arrays: dict[str, torch.Tensor] = field(default_factory=dict)  # each side array's row for each sample
 
     def __len__(self) -> int:
         return len(self.lengths)
 
     def tensors(self) -> list[torch.Tensor]:
         media = self.media.values() if isinstance(self.media, dict) else [self.media]
-        return [*media, self.tokens, self.pair_ids, *(self.packing or ())]
+        return [*media, self.tokens, self.pair_ids, *(self.packing or ()), *self.arrays.values()]
 
 
 def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:

@@ -128,6 +128,10 @@ class Dataset:
         summaries = (index_file.read_summary(self.index_of(part)) for part in self.parts)
         return sorted({label for summary in summaries if summary for label in summary[1]})
 
+    @property
+    def cache(self) -> Path:
+        return self._folder
+
     def index_of(self, part: Part) -> Path:
         return index_path(self._folder, self._cache_key, part.found, part.summary.revision)
 

@@ -82,7 +82,7 @@ class Decoder:
         normalize: bool = True,
     ) -> None:
         self._plan, self._device, self._redraw = plan, device, redraw
-        transform, train = plan.transform, plan.order is not None and plan.augment
+        transform, train = plan.transform, plan.is_augmented
         self._pipelines = Pipelines(
             transform,
             train,
@@ -129,4 +129,5 @@ class Decoder:
             media = torch.cat([media, ready])[to_device(rows, device)] if parts else ready
         pair_ids = to_device(batch.pair_ids, device)
         packing = packing_to_device(batch.packing, device) if batch.packing else None
-        return Batch(media, tokens, batch.lengths, pair_ids, batch.samples, batch.info, batch.bad, packing)
+        arrays = {name: to_device(rows, device) for name, rows in batch.arrays.items()}
+        return Batch(media, tokens, batch.lengths, pair_ids, batch.samples, batch.info, batch.bad, packing, [], arrays)

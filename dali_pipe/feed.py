@@ -2,9 +2,9 @@
 
 import copy
 import itertools
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -16,11 +16,12 @@ from dali_pipe.order import Draws, Order
 from dali_pipe.packing import Packing, RowPacker
 from dali_pipe.reader import DEFAULT_BUFFER, Reader, Stored
 from dali_pipe.screening import Bytes
+from dali_pipe.side_arrays import SideArray, view_keys
 from dali_pipe.transform import Transform
 
 _MAX_ATTEMPTS = 200
 _PLANNED_AT_ONCE = 8192
-_AUGMENTATION, _CAPTION = 101, 102
+_AUGMENTATION, _CAPTION, _VIEW = 101, 102, 104
 
 
 class BadSample(NamedTuple):
@@ -55,6 +56,7 @@ class EncodedBatch:
     info: list[SampleInfo]
     bad: list[BadSample]
     packing: Packing | None = None
+    arrays: dict[str, np.ndarray] = field(default_factory=dict)
 
     def nbytes(self) -> int:
         return sum(map(len, self.encoded)) + sum(pixels.nbytes for pixels in self.ready.values())
@@ -74,10 +76,23 @@ class FeedPlan:
     describe: bool = False
     buffer_bytes: int = DEFAULT_BUFFER
     packer: RowPacker | None = None  # for training
+    arrays: Mapping[str, SideArray] = field(default_factory=dict)
+    needs_media: bool = True  # without it, the arrays say which samples are usable
+    view: int | None = None  # without an order: this stored view of each sample
+
+    @property
+    def is_augmented(self) -> bool:
+        return self.view is not None if self.order is None else self.augment
+
+    @property
+    def views(self) -> int:
+        """Above 0, training shows only the views that the arrays were made from."""
+        return max((array.views for array in self.arrays.values()), default=0)
 
 
 # sample number, part, entry, and what screening gave: bytes (or ready-made pixels) and their extent
 _Row = tuple[int, Part, Entry, Bytes | np.ndarray, int, int]
+_Beside = dict[int, tuple[bytes | str, ...]]  # by slot: what each side array has for the sample
 
 
 @dataclass
@@ -86,7 +101,7 @@ class Feed:
     reader: Reader = field(init=False)
 
     def __post_init__(self) -> None:
-        self.reader = Reader(self.plan.dataset, self.plan.buffer_bytes)
+        self.reader = Reader(self.plan.dataset, self.plan.buffer_bytes, self.plan.needs_media)
 
     def batches(self, first: int) -> Generator[EncodedBatch, None, None]:
         plan = self.plan
@@ -114,8 +129,22 @@ class Feed:
         wanted = plan.span[number * plan.batch_size : (number + 1) * plan.batch_size]
         bad: list[BadSample] = []
         stored = self.reader.read_range(wanted.start, wanted.stop)
-        rows = {slot: self._screen(wanted[slot], item, slot in distrusted, bad) for slot, item in enumerate(stored)}
-        return self._assemble(number, {slot: row for slot, row in rows.items() if row}, None, bad)
+        beside = self._read_arrays(range(len(wanted)), wanted, None)
+        rows = {
+            slot: self._screen(wanted[slot], item, slot in distrusted, bad, beside.get(slot, ()))
+            for slot, item in enumerate(stored)
+        }
+        return self._assemble(number, {slot: row for slot, row in rows.items() if row}, None, bad, beside)
+
+    def _views(self, keys: np.ndarray) -> np.ndarray:
+        return below(self.plan.views or 1, keys, _VIEW)
+
+    def _read_arrays(self, slots: Sequence[int], samples: Sequence[int], keys: np.ndarray | None) -> _Beside:
+        if not self.plan.arrays:
+            return {}
+        views = None if keys is None else self._views(keys[slots]).tolist()
+        columns = [array.read(samples, views) for array in self.plan.arrays.values()]
+        return dict(zip(slots, zip(*columns, strict=True), strict=True))
 
     def _positions(self, order: Order, numbers: np.ndarray) -> np.ndarray:
         size, slots = self.plan.batch_size, self.plan.span
@@ -127,30 +156,37 @@ class Feed:
     ) -> EncodedBatch:
         rows: dict[int, _Row] = {}
         bad: list[BadSample] = []
-        pending = list(range(len(positions)))
+        beside: _Beside = {}
+        pending, keys = list(range(len(positions))), mix(order.seed, _AUGMENTATION, positions)
         for attempt in range(1, _MAX_ATTEMPTS):
             # Only planned draws are reported, so that the bad share is the data's own.
             found = bad if attempt == 1 else []
-            for slot, sample, stored in zip(pending, draws.samples.tolist(), self.reader.read(draws), strict=True):
-                if row := self._screen(sample, stored, slot in distrusted, found):
+            samples = draws.samples.tolist()
+            beside |= self._read_arrays(pending, samples, keys)
+            for slot, sample, stored in zip(pending, samples, self.reader.read(draws), strict=True):
+                if row := self._screen(sample, stored, slot in distrusted, found, beside.get(slot, ())):
                     rows[slot] = row
             pending = [slot for slot in pending if slot not in rows]
             if not pending:
-                return self._assemble(
-                    number, dict(sorted(rows.items())), mix(order.seed, _AUGMENTATION, positions), bad
-                )
+                return self._assemble(number, dict(sorted(rows.items())), keys, bad, beside)
             if not rows and attempt * len(pending) > 2000:
                 break
             draws = order.replace(positions[pending], attempt)
         raise InputError(f"{bad[0].file}: found almost no usable samples. For example {bad[0].key}: {bad[0].reason}.")
 
-    def _screen(self, sample: int, stored: Stored, distrust: bool, bad: list[BadSample]) -> _Row | None:
+    def _screen(
+        self, sample: int, stored: Stored, distrust: bool, bad: list[BadSample], beside: tuple[bytes | str, ...]
+    ) -> _Row | None:
         part, entry, data = stored
         try:
-            if isinstance(data, str):
-                raise Unusable(data)
+            for content in (data, *beside):
+                if isinstance(content, str):
+                    raise Unusable(content)
+            assert not isinstance(data, str)
             if self.plan.needs_captions and not entry.caption_count:
                 raise Unusable("no caption")
+            if not self.plan.needs_media:
+                return sample, part, entry, data, 0, 0
             if shape := part.summary.pixel_shape:
                 return sample, part, entry, ready_pixels(data, shape), shape[1], shape[2]
             return sample, part, entry, *self.plan.transform.screen(data, distrust)
@@ -159,18 +195,24 @@ class Feed:
             return None
 
     def _assemble(
-        self, number: int, by_slot: dict[int, _Row], keys: np.ndarray | None, bad: list[BadSample]
+        self, number: int, by_slot: dict[int, _Row], keys: np.ndarray | None, bad: list[BadSample], beside: _Beside
     ) -> EncodedBatch:
         plan, dataset = self.plan, self.plan.dataset
         samples, parts, entries, media, heights, widths = zip(*by_slot.values(), strict=True) if by_slot else [()] * 6
-        tokens, lengths = _pick_captions(dataset, entries, keys)
+        choices = _choose_captions(entries, keys)
+        tokens, lengths = _padded_tokens(dataset, entries, choices)
         ready = {at: pixels for at, pixels in enumerate(media) if type(pixels) is np.ndarray}
-        encoded_rows = np.delete(np.arange(len(samples)), list(ready))
+        encoded_rows = np.delete(np.arange(len(samples) * plan.needs_media), list(ready))
         extents = np.array([heights, widths], np.int64).T[encoded_rows]
-        keys = keys[encoded_rows] if keys is not None and plan.augment else None
+        numbers = np.array(samples, np.int64)
+        if plan.view is not None:
+            keys = view_keys(numbers, plan.view)
+        elif keys is not None and plan.views:
+            keys = view_keys(numbers, self._views(keys))
+        keys = keys[encoded_rows] if keys is not None and plan.is_augmented else None
         return EncodedBatch(
             number=number,
-            samples=np.array(samples, np.int64),
+            samples=numbers,
             encoded=[media[at] for at in encoded_rows.tolist()],
             encoded_rows=encoded_rows,
             extents=extents,
@@ -182,16 +224,22 @@ class Feed:
             slots=list(by_slot),
             info=[describe_sample(dataset, *row[:3]) for row in by_slot.values()] if plan.describe else [],
             bad=bad,
+            arrays={
+                name: array.stack([cast(bytes, beside[slot][at]) for slot in by_slot], choices)
+                for at, (name, array) in enumerate(plan.arrays.items())
+            },
         )
 
 
-def _pick_captions(
-    dataset: Dataset, entries: Sequence[Entry], keys: np.ndarray | None
-) -> tuple[np.ndarray, np.ndarray]:
-    """Padded ids and lengths of one caption for each sample: the first, or the one that its key picks."""
-    counts, choices = [entry.caption_count for entry in entries], [0] * len(entries)
-    if keys is not None and max(counts) > 1:
-        choices = below(np.maximum(counts, 1), keys, _CAPTION).tolist()
+def _choose_captions(entries: Sequence[Entry], keys: np.ndarray | None) -> list[int]:
+    """Each sample's first, or the one that its key picks."""
+    counts = [entry.caption_count for entry in entries]
+    if keys is None or max(counts) < 2:
+        return [0] * len(entries)
+    return below(np.maximum(counts, 1), keys, _CAPTION).tolist()
+
+
+def _padded_tokens(dataset: Dataset, entries: Sequence[Entry], choices: list[int]) -> tuple[np.ndarray, np.ndarray]:
     if all(entry.token_bytes == 2 for entry in entries):
         stored = list(map(Entry.stored_tokens, entries, choices))
         ids, lengths = np.frombuffer(b"".join(stored), "<u2"), np.fromiter(map(len, stored), np.int64) // 2

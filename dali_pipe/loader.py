@@ -5,7 +5,7 @@ import itertools
 import logging
 import os
 import threading
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
@@ -22,6 +22,7 @@ from dali_pipe.packing import RowPacker
 from dali_pipe.processes import usable_cores
 from dali_pipe.read_ahead import ReadAhead
 from dali_pipe.reader import DEFAULT_BUFFER
+from dali_pipe.side_arrays import SideArray
 from dali_pipe.transform import Transform
 
 log = logging.getLogger("daliclip")
@@ -44,6 +45,9 @@ class Loader:
 
     Without `normalize`, images come as uint8, a quarter of the size, and the caller applies the transform's mean and
     std. A data set that holds ready-made floats gives normalised float32 either way.
+
+    `arrays` come back in `Batch.arrays`; without `needs_media` nothing else is read or decoded. To fill one, make a
+    pass over each `span` of samples, in each of its augmented `view`s.
     """
 
     def __init__(
@@ -69,6 +73,10 @@ class Loader:
         buffer_bytes: int = DEFAULT_BUFFER,
         packer: RowPacker | None = None,
         normalize: bool = True,
+        arrays: Mapping[str, SideArray] | None = None,
+        needs_media: bool = True,
+        span: range | None = None,
+        view: int | None = None,
     ) -> None:
         transform = transform or ImageTransform()
         slots = global_batch_size or batch_size * world_size
@@ -78,18 +86,25 @@ class Loader:
         if slots % (batch_size * world_size):
             raise InputError(f"a global batch of {slots} does not divide into {world_size} x {batch_size} samples")
         _check_data(dataset, transform, weights, needs_captions)
+        if train and (span or view is not None):
+            raise InputError("span and view are for a pass with train=False")
+        if any(array.samples != len(dataset) for array in (arrays or {}).values()):
+            raise InputError(f"{dataset.sources[0]}: a side array was made for another number of samples")
         shared = slots if train else len(dataset)
         self.plan = FeedPlan(
             dataset,
             transform,
             batch_size,
             order=Order(dataset.source_sizes(), seed, slots, weights) if train else None,
-            span=range(shared * rank // world_size, shared * (rank + 1) // world_size),
+            span=span or range(shared * rank // world_size, shared * (rank + 1) // world_size),
             augment=augment,
             needs_captions=needs_captions,
             describe=not train if describe is None else describe,
             buffer_bytes=buffer_bytes,
             packer=packer,
+            arrays=dict(arrays or {}),
+            needs_media=needs_media,
+            view=view,
         )
         self.device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         if self.device.type == "cuda" and self.device.index is None:
@@ -104,6 +119,15 @@ class Loader:
         """An upper bound on the memory that this loader holds on its device while it runs."""
         plan = self.plan
         return memory.device_bytes(plan.transform, plan.batch_size, self._prefetch, self._normalize, self._threads)
+
+    def __len__(self) -> int:
+        """The batches in this rank's pass. Training has no end."""
+        if self.plan.order:
+            raise TypeError("a training Loader is endless")
+        return -(-len(self.plan.span) // self.plan.batch_size)
+
+    def __bool__(self) -> bool:
+        return True
 
     def __iter__(self) -> Generator[Batch, None, None]:
         process = FeedProcess(self.plan, self._first) if self.plan.order else None

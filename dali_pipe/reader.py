@@ -55,8 +55,8 @@ class Spreader:
 
 
 class Reader:
-    def __init__(self, dataset: Dataset, buffer_bytes: int = DEFAULT_BUFFER) -> None:
-        self.dataset = dataset
+    def __init__(self, dataset: Dataset, buffer_bytes: int = DEFAULT_BUFFER, with_media: bool = True) -> None:
+        self.dataset, self._with_media = dataset, with_media
         self._free_bytes = buffer_bytes
         self._last_refused = 0  # the size of the last run that did not fit
         self._budget = threading.Lock()
@@ -110,7 +110,7 @@ class Reader:
             done, media = len(fetched), entries.media()
             fetched += [(part, entries, start + done, None, 0)] * len(media)
             size += entries.nbytes
-            for place in {span[2] for span in media} & {IN_PART, UNPACKED}:
+            for place in {span[2] for span in media} & {IN_PART, UNPACKED} if self._with_media else ():
                 spans = [
                     (offset, length, at)
                     for at, (offset, length, where) in enumerate(media, done)
@@ -133,6 +133,8 @@ class Reader:
         return fetched, size
 
     def _with_own_files(self, stored: list[Stored]) -> list[Stored]:
+        if not self._with_media:
+            return [(part, entry, b"") for part, entry, _ in stored]
         elsewhere = [at for at, item in enumerate(stored) if type(item[2]) is str]
         for at, content in zip(
             elsewhere, self._file_reads.map(_read_own_file, [stored[n] for n in elsewhere]), strict=True

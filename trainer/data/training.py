@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Generator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from dali_pipe.batch import Batch
@@ -52,6 +52,11 @@ class TrainData:
     @property
     def fingerprint(self) -> str:
         return self.dataset.fingerprint if self.dataset else "synthetic"
+
+    def early(self) -> "TrainData":
+        """At --early-image-size."""
+        preprocess = self.spec.preprocess | {"size": self.plan.config.early_image_size}
+        return replace(self, spec=replace(self.spec, preprocess=preprocess))
 
     def transform(self) -> Transform:
         return make_transform(self.spec, self.plan.config, self.plan.config)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from dali_pipe.dataset import Dataset
 from dali_pipe.hashing import digest
 from dali_pipe.reader import Reader
+from dali_pipe.side_arrays import SideArray
 from trainer.data.opening import open_dataset
 from trainer.data.training import TrainData
 from trainer.settings.validation_names import lasting_names, named_sources, ranking_set
@@ -21,6 +22,7 @@ class ValidationSet(NamedTuple):
     key: str  # of the content, so that a copy elsewhere has the same one
     source_key: str
     chooses_best: bool
+    stored_media: SideArray | None = None
 
 
 def open_validation_sets(data: TrainData) -> list[ValidationSet]:

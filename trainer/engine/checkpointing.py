@@ -84,6 +84,7 @@ def describe_state(run: Run) -> dict[str, Any]:
     return {
         "step": run.step,
         "skipped_batches": run.skipped_batches,
+        "seconds_trained": run.seconds_trained,
         "schedule_start": run.plan.schedule_start,
         "order_version": order.VERSION,
         "data_fingerprint": run.data.fingerprint,

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import torch
 
 from trainer.losses.contrastive import ClipLoss
+from trainer.losses.distillation import DistillationLoss
 from trainer.settings.config import SpeedSettings
 from trainer.tasks.task import Task
 
@@ -40,7 +41,7 @@ def compile_task(task: Task, cuda_graphs: bool, sharded: bool) -> None:
     whole = task.encoder.compiles_whole and not sharded
     torch._dynamo.config.optimize_ddp = whole
     task.encoder.expect_compilation()
-    if isinstance(task.loss, ClipLoss):  # the others have too little arithmetic to gain from it
+    if isinstance(task.loss, ClipLoss | DistillationLoss):  # the others have too little arithmetic to gain from it
         task.loss.compile(compiler())
     if whole:
         task.compile_towers(compile)

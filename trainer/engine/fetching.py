@@ -1,13 +1,24 @@
 """Taking each step's micro-batches from the loader."""
 
+import contextlib
 import dataclasses
+import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 
 from dali_pipe.batch import Batch
 from dali_pipe.errors import InputError, StorageError
 from trainer.engine.run import Run
 from trainer.runtime.outcome import RUN_AGAIN, WRONG_INPUT
+
+
+def micro_batches(run: Run) -> Generator[Batch, None, None]:
+    """From the next step on. The data does not depend on the images' size, so one loader can follow another."""
+    start, early = run.step + run.skipped_batches, max(0, run.plan.last_early_step - run.step)
+    if early:
+        with contextlib.closing(run.task.batches(run.data.early(), start)) as batches:
+            yield from itertools.islice(batches, early * run.plan.accumulation)
+    yield from run.task.batches(run.data, start + early)
 
 
 class Fetcher:

@@ -7,7 +7,7 @@ from numbers import Real
 
 from trainer.data.validation import ValidationSet
 from trainer.engine.checkpointing import Checkpointing
-from trainer.engine.fetching import Fetcher
+from trainer.engine.fetching import Fetcher, micro_batches
 from trainer.engine.retention import Retention
 from trainer.engine.run import Run, gravity
 from trainer.engine.speed import Speedometer
@@ -19,7 +19,7 @@ log = logging.getLogger("daliclip")
 
 def run_loop(run: Run) -> Outcome:
     with contextlib.ExitStack() as stack:
-        batches = stack.enter_context(contextlib.closing(run.task.batches(run.data, run.step + run.skipped_batches)))
+        batches = stack.enter_context(contextlib.closing(micro_batches(run)))
         for callback in run.callbacks:
             stack.callback(callback.close)
             callback.on_start(run)

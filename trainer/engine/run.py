@@ -66,6 +66,7 @@ class Run:
     step: int = 0
     skipped_batches: int = 0  # how far the data is ahead of the step
     flops_per_sample: float | None = None
+    early_flops_per_sample: float | None = None  # at --early-image-size
     # Totals that checkpoints carry along. They are logged, unless their name starts with an underscore.
     counts: dict[str, float] = field(default_factory=dict)
     caveats: list[str] = field(default_factory=list)  # what the closing message of a finished run must add
@@ -76,6 +77,7 @@ class Run:
 
     batches: list[Batch] = field(default_factory=list)  # of the latest step
     result: StepResult = field(init=False)
+    seconds_trained: float = 0.0  # up to the latest record, without start-up and validation
     seconds_waited: float = 0.0  # for data
 
     # Any one rank may ask, at any time. All ranks learn of it before the next step.

@@ -50,7 +50,10 @@ class Speedometer:
         self._steps += 1
         for batch in run.batches:
             self._samples += len(batch)
-            self._flops += run.task.flops(batch) or (run.flops_per_sample or 0) * len(batch)
+            if run.step <= run.plan.last_early_step:
+                self._flops += (run.early_flops_per_sample or 0) * len(batch)
+            else:
+                self._flops += run.task.flops(batch) or (run.flops_per_sample or 0) * len(batch)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -72,9 +75,12 @@ class Speedometer:
         rates = self._samples / seconds, self._flops / seconds / 1e12, waited / seconds
         ranks = run.ranks.gather(_Measured(loss, *rates, own, memory_gb(run.ranks.device)))
         tflops = statistics.fmean(rank.tflops for rank in ranks)
+        run.seconds_trained += seconds
         record = {
             "step": run.step,
             "samples": run.step * run.plan.global_batch,
+            "epoch": run.step * run.plan.global_batch / run.data.size if run.data.size else None,
+            "seconds_trained": run.seconds_trained,
             "loss": sum(rank.loss for rank in ranks) / len(ranks),
             "lr": run.result.lr,
             "grad_norm": grad_norm,

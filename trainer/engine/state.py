@@ -10,6 +10,8 @@ from torch import Tensor
 from trainer.engine.buffers import Buffers
 from trainer.engine.compiling import compile_task, compiler, compiles
 from trainer.engine.parallel import Replicated, Sharded
+from trainer.models.tower import lineage
+from trainer.models.use_order import depths
 from trainer.optim.average import MovingAverage
 from trainer.optim.groups import Trained, build_optimizer
 from trainer.optim.loss_scale import LossScaler
@@ -28,6 +30,7 @@ class TrainingState:
     def __init__(self, config: TrainConfig, task: Task, precision: Precision) -> None:
         self.task, self.ranks, self.precision = task, task.ranks, precision
         sharded, compiled = config.fsdp and self.ranks.size > 1, compiles(config, self.ranks.device)
+        depth_of = depths(task.encoder) if config.layer_decay < 1 else {}
         self._spare = _whole_copy(task) if config.val_data and sharded else None
         if compiled:
             compile_task(task, config.cuda_graphs, sharded)
@@ -38,8 +41,13 @@ class TrainingState:
         )
         self.weights = task.weights()
         self.trained = {name: self.parallel.own_part(w) for name, w in self.weights.items() if w.requires_grad}
-        decayed = task.decayed()
-        self.parameters = [Trained(name, own, task.roles(name), name in decayed) for name, own in self.trained.items()]
+        decayed, blocks = task.decayed(), set(task.encoder.layers())
+        self.parameters = [
+            Trained(
+                name, own, task.roles(name), name in decayed, depth_of.get(name, 0), bool(blocks & {*lineage(name)})
+            )
+            for name, own in self.trained.items()
+        ]
         self.optimizer = build_optimizer(config, self.parameters)
         if compiled:
             self.optimizer.compile(compiler())

@@ -32,6 +32,7 @@ def score(run: Run, held_out: ValidationSet) -> Report | None:
         run.plan.micro_batch,
         config.template,
         threads=config.decode_threads,
+        stored_media=held_out.stored_media,
         watch=lambda batches: _until_stopped(run, batches),
         beat=lambda: run.watchdog.progress(run.step, f"validating on {held_out.name}"),
     )

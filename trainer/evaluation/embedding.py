@@ -24,12 +24,17 @@ def embed_media(encoder: Encoder, media: Any, precision: Precision) -> Tensor:
 def embed_tokens(
     encoder: Encoder, captions: Sequence[Sequence[int]], context: int, pad_id: int, precision: Precision
 ) -> Tensor:
+    tokens, lengths = padded(captions, context, pad_id)
+    with precision.autocast():
+        return F.normalize(encoder.encode_text(to_device(tokens, precision.device), lengths).float(), dim=-1)
+
+
+def padded(captions: Sequence[Sequence[int]], context: int, pad_id: int) -> tuple[np.ndarray, np.ndarray]:
+    """The ids in rows, and their lengths."""
     tokens = np.full((len(captions), context), pad_id, np.int64)
     for row, caption in zip(tokens, captions, strict=True):
         row[: len(caption)] = caption
-    lengths = np.array([len(caption) for caption in captions])
-    with precision.autocast():
-        return F.normalize(encoder.encode_text(to_device(tokens, precision.device), lengths).float(), dim=-1)
+    return tokens, np.array([len(caption) for caption in captions])
 
 
 def embed_shared_texts(encoder: Encoder, captions: Sequence[Sequence[int]], evaluation: Evaluation) -> Tensor:

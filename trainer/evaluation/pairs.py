@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from dali_pipe.batch import Batch
 from dali_pipe.errors import InputError
-from trainer.evaluation.embedding import embed_media, embed_shared_texts, gather_rows
+from trainer.evaluation.embedding import embed_shared_texts, gather_rows
 from trainer.evaluation.label_captions import possible_templates
 from trainer.evaluation.picture import matches_picture
 from trainer.evaluation.report import Evaluation, Report
@@ -51,7 +52,8 @@ def scored_samples(batch: Batch) -> list[Scored]:
 def evaluate_pairs(encoder: Encoder, evaluation: Evaluation, loss: SetLoss) -> Report:
     parts, own = [], []
     for batch in evaluation.batches():
-        parts.append(embed_media(encoder, batch.media, evaluation.precision))
+        with evaluation.precision.autocast():
+            parts.append(F.normalize(encoder.encode_batch(batch).float(), dim=-1))
         own += scored_samples(batch)
     samples = [sample for part in evaluation.ranks.gather(own) for sample in part]
     report = score_embeddings(encoder, gather_rows(parts, evaluation), samples, evaluation, loss)

@@ -14,12 +14,13 @@ from dali_pipe.dataset import Dataset
 from dali_pipe.errors import InputError
 from dali_pipe.feed import BadSample
 from dali_pipe.loader import Loader
+from dali_pipe.side_arrays import SideArray
 from dali_pipe.tokens import Tokenizer
 from trainer.data.opening import make_transform
 from trainer.models.spec import ModelSpec
 from trainer.runtime.precision import Precision
 from trainer.runtime.ranks import Ranks
-from trainer.settings.config import AugmentationSettings, SourceSettings
+from trainer.settings.config import SourceSettings
 
 log = logging.getLogger("daliclip")
 _SAID: weakref.WeakKeyDictionary[Dataset, set[str]] = weakref.WeakKeyDictionary()
@@ -61,7 +62,7 @@ class Evaluation:
     watch: Callable[[Iterator[Batch]], Iterator[Batch]] = iter  # may show progress, or cut the pass short
     beat: Callable[[], None] = lambda: None  # tells a watchdog that the work goes on
     bad: list[BadSample] = field(default_factory=list)  # this rank's, from the latest pass
-    augmentation: AugmentationSettings | None = None  # only for a pass that stands in for training's loader
+    stored_media: SideArray | None = None  # a frozen tower's outputs, which then come in place of the media
 
     def batches(self) -> Iterator[Batch]:
         """This rank's usable samples, each once, in order. All ranks must go through to the end."""
@@ -71,12 +72,14 @@ class Evaluation:
         loader = Loader(
             self.dataset,
             self.batch_size,
-            make_transform(self.spec, limits, self.augmentation),
+            make_transform(self.spec, limits),
             train=False,
             device=ranks.device,
             rank=ranks.rank,
             world_size=ranks.size,
             threads=self.threads or ranks.cores,
+            arrays={"media": self.stored_media} if self.stored_media else None,
+            needs_media=not self.stored_media,
         )
         with contextlib.closing(iter(loader)) as batches:
             for batch in self.watch(batches):

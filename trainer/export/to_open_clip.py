@@ -23,12 +23,15 @@ def write(encoder: Encoder, folder: Path) -> None:
     if spec.family == "transformers":
         spec = _in_open_clips_terms(spec)
         weights = clip_layouts.weights_to_open_clip(spec.config, weights)
+    elif spec.family == "composed":
+        spec = _composed_in_open_clips_terms(encoder)
+        weights = encoder.net.state_dict()
     elif spec.family != "open_clip":
         raise InputError(f"open_clip has no towers like this model's. Export it with --format {spec.home_format}.")
     spec.write_files(folder)
     write_config(spec, folder)
     save_file(
-        {name: tensor.detach().contiguous() for name, tensor in weights.items()},
+        {name: tensor.detach().contiguous().clone() for name, tensor in weights.items()},
         folder / "open_clip_model.safetensors",
         spec.header(),
     )
@@ -45,6 +48,29 @@ def _in_open_clips_terms(source: ModelSpec) -> ModelSpec:
         if (end := source.config["text_config"]["eos_token_id"]) != _POOLS_GREATEST_ID:
             spec.config["text_cfg"] |= {"pool_type": "eos", "eos_id": end}
     return spec
+
+
+def _composed_in_open_clips_terms(encoder: Encoder) -> ModelSpec:
+    from open_clip.hf_configs import arch_dict
+
+    source, config = encoder.spec, encoder.spec.config
+    kind, width = config["text_config"]["model_type"], encoder.net.visual.head.proj.in_features
+    if kind not in arch_dict or width != encoder.net.visual.trunk.num_features:
+        tower = f"a {kind} text tower" if kind not in arch_dict else f"{config['image_model']} with its hidden layer"
+        raise InputError(f"open_clip cannot build {tower}. Export this model with --format onnx.")
+    vision = {"timm_model_name": config["image_model"], "timm_model_kwargs": config["image_arguments"]}
+    vision |= {"timm_pool": "", "timm_proj": "linear", "image_size": source.preprocess["size"]}
+    text = {
+        "hf_model_name": config["text_model"],
+        "hf_model_pretrained": False,
+        "hf_tokenizer_name": ".",
+        "hf_pooler_type": "mean_pooler" if config["pooling"] == "mean" else "cls_last_hidden_state_pooler",
+        "hf_proj_type": "linear",
+        "context_length": config["context_length"],
+    }
+    model = {"embed_dim": config["embed_dim"], "custom_text": True, "vision_cfg": vision, "text_cfg": text}
+    bias = {"init_logit_bias": -10.0} if config["logit_bias"] else {}
+    return ModelSpec("open_clip", model | bias, source.preprocess, files=source.files)
 
 
 def reload(folder: Path, spec: ModelSpec, media: Any, captions: list[str]) -> Reloaded:

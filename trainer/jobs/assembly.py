@@ -1,5 +1,6 @@
 """Building a planned job's model and state: afresh, resumed or forked."""
 
+import dataclasses
 import logging
 
 import torch
@@ -9,9 +10,11 @@ from trainer.engine.run import Run
 from trainer.engine.state import TrainingState
 from trainer.engine.step import Stepper
 from trainer.jobs.cautions import cautions, micro_batch_effects
-from trainer.jobs.measuring import largest_batch, measure_flops
+from trainer.jobs.frozen_towers import store_frozen_towers
+from trainer.jobs.measuring import largest_batch, measure_early_flops, measure_flops
 from trainer.jobs.planning import Job, plan_job
 from trainer.jobs.resume import check_regrouping
+from trainer.jobs.teacher import open_teacher, store_teacher
 from trainer.models.encoder import Encoder
 from trainer.models.float8 import use_float8
 from trainer.models.registry import Blueprint
@@ -28,6 +31,9 @@ log = logging.getLogger("daliclip")
 def assemble(asked: TrainConfig, ranks: Ranks) -> Run:
     job = plan_job(asked, ranks)
     precision, checkpoint = job.precision.set_up_process(), job.checkpoint
+    if asked.teacher:
+        teacher, described = open_teacher(job)
+        job = dataclasses.replace(job, metadata=job.metadata | {"teacher": described})
     task = _task(job, ranks)
     effects = micro_batch_effects(asked, job.task, task)
     if asked.batch_size == "auto":
@@ -40,11 +46,19 @@ def assemble(asked: TrainConfig, ranks: Ranks) -> Run:
         log.warning(change)
 
     flops = measure_flops(task, job.data, precision)
+    early_flops = measure_early_flops(task, job.data, precision) if config.early_image_size else None
+    if asked.teacher:
+        task.arrays |= store_teacher(teacher, job.data, precision)
+        del teacher
+    validation_sets = store_frozen_towers(task, job.data, job.validation_sets, precision)
+    if task.arrays.keys() & task.encoder.towers:
+        flops = measure_flops(task, job.data, precision)
     if config.sync_batch_norm and ranks.size > 1:
         synchronise_batch_norm(task)
     task.prepare(job.data, precision)
     state = TrainingState(config, task, precision)
-    run = Run(plan, ranks, job.data, job.validation_sets, Stepper(plan, state), flops_per_sample=flops)
+    run = Run(plan, ranks, job.data, validation_sets, Stepper(plan, state))
+    run.flops_per_sample, run.early_flops_per_sample = flops, early_flops
     if checkpoint:
         _restore(run, checkpoint, job.is_fork)
     trained = sum(state.weights[name].numel() for name in state.trained)
@@ -109,5 +123,6 @@ def _restore(run: Run, checkpoint: Checkpoint, is_fork: bool) -> None:
         scaler = scaler | {"scale": config.loss_scale}
     run.state.load({file: checkpoint.tensors(file) for file in ("optimizer", "ema")}, scaler)
     run.step, run.counts = checkpoint.step, stored["counts"]
+    run.seconds_trained = stored.get("seconds_trained", 0.0)
     run.skipped_batches = stored["skipped_batches"] + (config.skip_batches if is_fork else 0)
     log.info(f"{'forking' if is_fork else 'resuming'} from {checkpoint.folder}")

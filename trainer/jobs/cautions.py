@@ -47,6 +47,8 @@ def situation_of(run: Run) -> Situation:
         has_checkpoint=run.step > 0 or config.resume_from is not None,
         schedule_start=run.plan.schedule_start,
         synced_batch_norms=sum(isinstance(norm, SyncedNorm) for norm in _training_batch_norms(task)),
+        trains_blocks=any(parameter.in_block for parameter in trained),
+        early_steps=run.plan.last_early_step * (config.early_image_size != data.spec.preprocess.get("size")),
         roles={
             "lr": {tuple(parameter.roles) for parameter in trained},
             "weight_decay": {tuple(parameter.roles) for parameter in trained if parameter.decays},
@@ -91,12 +93,16 @@ def _about_schedule(config: TrainConfig, schedule: Schedule) -> Iterator[str]:
         yield f"--cooldown has no effect: {config.cooldown:g} of {length:,} steps is less than one"
     elif max(warmup, cooldown) <= length < int(warmup) + int(cooldown):
         yield f"--warmup and --cooldown overlap in the schedule's {length:,} steps, so the cool-down is cut short"
+    if config.cycle_momentum and config.new_betas:
+        yield "the first of --new-betas has no effect: --cycle-momentum sets it"
     if config.cycle_momentum and config.betas[0] != TrainConfig.betas[0]:
         yield "the first of --betas has no effect: --cycle-momentum sets it"
 
 
 def _about_batches(asked: TrainConfig, run: Run) -> Iterator[str]:
     plan, task = run.plan, run.task
+    if asked.optimizer == "muon" and not any(parameter.in_block for parameter in run.state.parameters):
+        yield "--optimizer muon is AdamW here: no block of a tower trains"
     share = plan.global_batch // run.ranks.size
     if isinstance(asked.batch_size, int) and asked.batch_size > share:
         yield f"--batch-size {asked.batch_size} is cut to {share}, which is all that a rank has of the global batch"

@@ -33,6 +33,8 @@ def prepare(settings: PassSettings, templates: tuple[str, ...] = ()) -> tuple[Bl
     blueprint.averaged = settings.ema
     if blueprint.weights is None and not blueprint.spec.own:
         log.warning(f"{settings.model} has random weights; give --pretrained, or a run folder as --model")
+    elif blueprint.spec.family == "composed" and blueprint.spec.new:
+        log.warning(f"{settings.model} has random projections; train it, and give the run folder as --model")
     tokenizer = blueprint.tokenizer()
     dataset = open_dataset(settings.data, tokenizer, blueprint.spec, settings, ranks)
     torch.manual_seed(0)

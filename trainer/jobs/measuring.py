@@ -28,11 +28,12 @@ _USABLE_MEMORY = 0.75
 
 def _trial_batch(task: Task, data: TrainData, size: int) -> Batch:
     codec, device = TokenCodec(data.tokenizer), task.ranks.device
-    media = synthetic_media(task.encoder.spec, size, device)
+    media = synthetic_media(data.spec, size, device)
     batch = synthetic_batch(media, codec, np.arange(size), np.full(size, codec.context_length), device)
     if task.needs_labels and data.dataset:
         ((part, (entry,)),) = data.dataset.entries(0, 1)
         batch.info = [describe_sample(data.dataset, 0, part, entry)] * size
+    batch.arrays = {name: torch.ones(size, array.width, device=device) for name, array in task.arrays.items()}
     return batch
 
 
@@ -73,6 +74,24 @@ def measure_flops(task: Task, data: TrainData, precision: Precision) -> float | 
     for name in unused:
         weights[name].requires_grad_(False)
     return counter.get_total_flops() / len(batch)
+
+
+def measure_early_flops(task: Task, data: TrainData, precision: Precision) -> float:
+    """Also finds out whether the tower takes --early-image-size at all."""
+    from torch.utils.flop_counter import FlopCounterMode
+
+    size = task.config.early_image_size
+    if data.spec.modality != "image":
+        raise InputError("--early-image-size has no effect on an audio model")
+    task.encoder.allow_other_image_sizes()
+    try:
+        with _leaving_no_trace(task), FlopCounterMode(display=False) as counter, precision.autocast():
+            outputs = task(_trial_batch(task, data.early(), 2))
+            torch.autograd.backward([output.sum() for output in outputs.values() if output.requires_grad])
+    except (RuntimeError, AssertionError, ValueError) as error:
+        cause = str(error).partition("\n")[0]
+        raise InputError(f"--early-image-size {size}: this model's tower cannot take that size ({cause})") from error
+    return counter.get_total_flops() / 2
 
 
 def _surely_unused(task: Task, trained: Collection[str], unused: list[str]) -> list[str]:

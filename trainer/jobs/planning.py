@@ -73,6 +73,8 @@ def plan_job(asked: TrainConfig, ranks: Ranks) -> Job:
         lambda _: resumed_blueprint(asked, checkpoint) if checkpoint else _new_blueprint(asked)
     )
     spec, tokenizer = blueprint.spec, blueprint.tokenizer()
+    if asked.early_image_size and spec.modality == "image":
+        check_patch_fits(dataclasses.replace(spec, preprocess={"size": asked.early_image_size}), "--early-image-size")
     if spec.own:
         _check_layers_are_named(asked, spec.own)
     if asked.lora_rank and not spec.base:
@@ -107,6 +109,7 @@ def _plan(
     fitting: int | None = None,
 ) -> Plan:
     config = dataclasses.replace(asked, model=absolute_model_name(asked.model))
+    config = dataclasses.replace(config, teacher=asked.teacher and absolute_model_name(asked.teacher))
     if checkpoint and not config.resume_from:
         config = with_origin(config, checkpoint)
     defaults, saved = task.defaults(asked, blueprint.spec), checkpoint.settings if checkpoint else None
@@ -114,9 +117,11 @@ def _plan(
 
 
 def _check_layers_are_named(config: TrainConfig, model: OwnModel) -> None:
-    for name in ("lora_rank", "activation_checkpointing", "float8"):
-        if getattr(config, name):
+    for name in ("lora_rank", "activation_checkpointing", "float8", "layer_decay"):
+        if getattr(config, name) != getattr(TrainConfig, name):
             model.require_layers(flag(name))
+    if config.optimizer == "muon":
+        model.require_layers("--optimizer muon")
     for tower in ("media", "text"):
         if getattr(config, name := f"freeze_{tower}_blocks"):
             model.require_layers(flag(name), [tower])
@@ -133,7 +138,7 @@ def _new_blueprint(config: TrainConfig) -> Blueprint:
     if config.loss == "siglip":
         family_of(spec.family).add_logit_bias(spec)
         spec.new = spec.new if blueprint.weights else []
-    adds_weights = spec.new or config.lora_rank or config.task != "contrastive"
+    adds_weights = spec.new or config.lora_rank or config.teacher or config.task != "contrastive"
     if (config.new_lr or config.new_weight_decay) and not adds_weights:
         raise InputError("--new-lr and --new-weight-decay have no effect: this run adds nothing to a pretrained model")
     return blueprint

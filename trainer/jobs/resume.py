@@ -40,6 +40,7 @@ _FIXED = {
     "audio_fill",
     "image_size",
     "context_length",
+    "embed_dim",
     "optimizer",
     "global_batch_size",
     "lora_rank",
@@ -81,6 +82,8 @@ def check_same_kind(config: TrainConfig, checkpoint: Checkpoint) -> None:
     fixed = _FIXED - (set() if config.global_batch_size else {"global_batch_size"})
     if isinstance(config.task, OwnCode) and isinstance(before.task, OwnCode):  # it may only have moved
         fixed -= {"task"}
+    if bool(config.teacher) != bool(before.teacher):
+        fixed |= {"teacher"}
     if _thaws_layers_without_adapters(config, before):
         fixed |= {"freeze", "freeze_media_blocks", "freeze_text_blocks", "freeze_after_epochs"}
     if refused := [text for name, text in _changes(config, before).items() if name in fixed]:

@@ -24,6 +24,7 @@ log = logging.getLogger("daliclip")
 _NOT_ARCHITECTURE = {
     "code",
     "given_built",
+    "text_model",
     "init_logit_scale",
     "init_logit_bias",
     "logit_bias",
@@ -117,7 +118,7 @@ def _is_weights_file(pretrained: str) -> bool:
 def _is_downloaded(model: str, pretrained: str | None) -> bool:
     if pretrained:
         return not _is_weights_file(pretrained)
-    return model.startswith(("hf-hub:", "transformers:")) and not _is_path(model)
+    return model.startswith(("hf-hub:", "transformers:", "timm:")) and not _is_path(model) and ":/" not in model
 
 
 def _are_other_published_weights(config: TrainConfig, base: dict[str, Any]) -> bool:
@@ -146,6 +147,8 @@ def _original_weights(spec: ModelSpec) -> str | Checkpoint | None:
     """What the run began from, if it is still on this machine's disks."""
     if not spec.base or _is_downloaded(spec.base["model"], spec.base["pretrained"]):
         return None
+    if spec.base["model"].startswith("timm:") and not spec.base["pretrained"]:
+        return None  # they are in two libraries' files
     if file := spec.base["pretrained"]:
         return file if os.path.isfile(file) else None
     try:

@@ -81,12 +81,24 @@ def _sigmoid_terms(
     return [total, by_logit @ columns, by_logit.T @ rows, by_logit.sum()]
 
 
+def _divergence_terms(student: tuple[Tensor, ...], teacher: tuple[Tensor, ...]) -> tuple[Tensor, Tensor, Tensor]:
+    """Each is rows, columns, scale and the two log-sum-exps. Gives the tile's sum, and its gradients."""
+    logits, taught = (rows * scale @ columns.T for rows, columns, scale, _, _ in (student, teacher))
+    chances, wanted = (
+        (own - by_row[:, None]).exp_().add_((own - by_column).exp_())
+        for own, (*_, by_row, by_column) in ((logits, student), (taught, teacher))
+    )
+    by_logit = chances.sub_(wanted)
+    return taught.sub_(logits).mul_(wanted).sum(), by_logit @ student[1], by_logit.T @ student[0]
+
+
 class TileWork(NamedTuple):
     """The arithmetic on one tile. Compiled tile by tile, it can never hold two tiles at once."""
 
     log_sums: Callable = _log_sums
     softmax_gradients: Callable = _softmax_gradients
     sigmoid_terms: Callable = _sigmoid_terms
+    divergence_terms: Callable = _divergence_terms
 
 
 def _sum_by_id(values: Tensor, ids: Tensor, wanted: Tensor, sorted_ids: Tensor) -> Tensor:
@@ -95,8 +107,8 @@ def _sum_by_id(values: Tensor, ids: Tensor, wanted: Tensor, sorted_ids: Tensor) 
     return sums.index_add_(0, torch.searchsorted(sorted_ids, ids), values)[torch.searchsorted(sorted_ids, wanted)]
 
 
-def softmax_loss(pairs: Pairs, ranks: Ranks, gradients: Gradients | None, work: TileWork) -> Tensor:
-    """Twice this rank's part of the summed loss."""
+def _all_log_sums(pairs: Pairs, ranks: Ranks, work: TileWork) -> tuple[Tensor, Tensor]:
+    """The log-sum-exp of each of this rank's rows, and of each column over all ranks."""
     rows, columns = pairs.rows, pairs.columns
     by_row = rows.new_full((len(rows),), -torch.inf)
     by_column = rows.new_empty(len(columns))
@@ -106,6 +118,26 @@ def softmax_loss(pairs: Pairs, ranks: Ranks, gradients: Gradients | None, work: 
         dist.all_reduce(peak := by_column.clone(), dist.ReduceOp.MAX)
         dist.all_reduce(total := (by_column - peak).exp())
         by_column = peak + total.log()
+    return by_row, by_column
+
+
+def divergence(pairs: Pairs, teacher: Pairs, ranks: Ranks, gradients: Gradients, work: TileWork) -> Tensor:
+    """This rank's part of the KL divergence from the teacher's softmax, summed over rows and over columns."""
+    sides = [(side, *_all_log_sums(side, ranks, work)) for side in (pairs, teacher)]
+    (_, by_row, by_column), (_, taught_by_row, taught_by_column) = sides
+    total = (by_row - taught_by_row).sum() + (by_column - taught_by_column).sum() / ranks.size
+    for span in pairs.spans():
+        tiles = ((side.rows, side.columns[span], side.scale, rows, columns[span]) for side, rows, columns in sides)
+        part, *parts = work.divergence_terms(*tiles)
+        total += part
+        gradients.add(span, *parts)
+    return total
+
+
+def softmax_loss(pairs: Pairs, ranks: Ranks, gradients: Gradients | None, work: TileWork) -> Tensor:
+    """Twice this rank's part of the summed loss."""
+    rows, columns = pairs.rows, pairs.columns
+    by_row, by_column = _all_log_sums(pairs, ranks, work)
 
     if gradients:
         for span in pairs.spans():

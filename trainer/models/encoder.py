@@ -23,6 +23,7 @@ class Encoder(nn.Module):
     """Wraps `net`, whose weights carry the names of the library that the model comes from."""
 
     compiles_whole = True  # else block by block
+    projections: frozenset[str] = frozenset()  # weights that go on training in a frozen tower
     pixel_scale: Tensor
     pixel_shift: Tensor
 
@@ -56,6 +57,26 @@ class Encoder(nn.Module):
     def encode_text(self, tokens: Tensor, lengths: np.ndarray) -> Tensor:
         raise NotImplementedError
 
+    def media_trunk(self, media: Any) -> Tensor:
+        """The output of what --freeze holds. `project` does the rest of the tower."""
+        return self.encode_media(media)
+
+    def text_trunk(self, tokens: Tensor, lengths: np.ndarray) -> Tensor:
+        return self.encode_text(tokens, lengths)
+
+    def project(self, tower: str, features: Tensor) -> Tensor:
+        return features
+
+    def encode_batch(self, batch: Batch) -> Tensor:
+        """`encode_media`, from the stored rows if the batch has them."""
+        return (
+            self.project("media", batch.arrays["media"]) if "media" in batch.arrays else self.encode_media(batch.media)
+        )
+
+    def tokens_of(self, batch: Batch) -> Tensor:
+        """What `encode_packed` takes, less any padding that it can do without."""
+        return batch.tokens
+
     def row_packer(self, device: torch.device, training: bool = False) -> RowPacker | None:
         """For a text tower that takes its captions packed into rows."""
         return None
@@ -73,6 +94,9 @@ class Encoder(nn.Module):
 
     def use_patch_dropout(self, share: float) -> None:
         raise InputError("--patch-dropout: this model's image tower has no patches to drop")
+
+    def allow_other_image_sizes(self) -> None:
+        """For a tower that checks its input's size unless it is told not to."""
 
     def expect_compilation(self) -> None:
         """Settle what the compiler cannot trace, and keep the shapes that reach it few."""

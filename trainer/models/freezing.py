@@ -11,7 +11,7 @@ def frozen_names(encoder: Encoder, settings: TuningSettings) -> list[str]:
     weights = encoder.weights()
     frozen = []
     for tower, depth in (("media", settings.freeze_media_blocks), ("text", settings.freeze_text_blocks)):
-        names = [name for name in weights if encoder.tower_of(name) == tower]
+        names = [name for name in weights if encoder.tower_of(name) == tower and name not in encoder.projections]
         if tower in settings.freeze:
             frozen += names
         elif depth:

@@ -38,10 +38,10 @@ def smaller_than_patch(spec: ModelSpec) -> str | None:
     return f"an image of {size} pixels is smaller than this model's patch of {patch}. Raise --image-size."
 
 
-def check_patch_fits(spec: ModelSpec) -> None:
+def check_patch_fits(spec: ModelSpec, flag: str = "--image-size") -> None:
     """Before the model is built. RWKV-CLIP pads an image to whole patches, so it takes any."""
     if spec.family != "rwkv" and (complaint := smaller_than_patch(spec)):
-        raise InputError(complaint)
+        raise InputError(complaint.replace("--image-size", flag))
 
 
 def check_image_passes(encoder: Encoder) -> None:

@@ -15,11 +15,13 @@ from trainer.settings.config import TuningSettings
 
 log = logging.getLogger("daliclip")
 
-# Attention's projections, as our towers, timm, Transformers, BERT and RWKV name them.
+# Attention's projections, as our towers, timm, Transformers, BERT's relatives, T5 and RWKV name them.
 _ATTENTION = (
     *("attn.qkv", "attn.proj"),
     *("q_proj", "k_proj", "v_proj", "out_proj"),
     *("query", "key", "value", "attention.output.dense"),
+    *("q_lin", "k_lin", "v_lin", "out_lin", "attn.q", "attn.k", "attn.v", "attn.o", "Wqkv", "attn.Wo"),
+    *("SelfAttention.q", "SelfAttention.k", "SelfAttention.v", "SelfAttention.o"),
     *("att.receptance", "att.output"),
 )
 

@@ -21,7 +21,7 @@ from trainer.settings.own_code import PREFIX, OwnCode
 from trainer.store.checkpoint import Checkpoint, find_checkpoint
 
 # By the start of --model. All other names are open_clip's.
-_FAMILIES = {PREFIX: "own", "transformers:": "transformers", "RWKV-CLIP": "rwkv", "rwkv:": "rwkv"}
+_FAMILIES = {PREFIX: "own", "timm:": "composed", "transformers:": "transformers", "RWKV-CLIP": "rwkv", "rwkv:": "rwkv"}
 
 
 def family_of(name: str) -> Any:
@@ -62,6 +62,9 @@ def absolute_model_name(name: str) -> str:
     """The same model from any working directory."""
     if isinstance(name, OwnCode):
         return name
+    if name.startswith("timm:") and "+transformers:" in name:
+        image, joined, text = name.partition("+transformers:")
+        return f"{absolute_model_name(image)}+{absolute_model_name(joined[1:] + text)}"
     scheme, colon, path = name.rpartition(":")
     return f"{scheme}{colon}{os.path.abspath(path)}" if scheme != "hf-hub" and os.path.exists(path) else name
 
@@ -106,6 +109,10 @@ def resolve_model(settings: ModelSettings) -> Blueprint:
         if spec.modality != "image":
             raise InputError("--image-size has no effect on an audio model")
         spec.preprocess["size"] = settings.image_size
+    if settings.embed_dim:
+        if not name.startswith("timm:"):
+            raise InputError("--embed-dim has no effect: it is for a new timm:NAME+transformers:ID model")
+        spec.config["embed_dim"] = settings.embed_dim
     if settings.audio_fill:
         if spec.modality != "audio":
             raise InputError("--audio-fill has no effect on an image model")

@@ -41,7 +41,7 @@ class ModelSpec:
     @property
     def home_format(self) -> str:
         """The export format that can hold any model of this family."""
-        return "safetensors" if self.family == "own" else self.family
+        return {"own": "safetensors", "composed": "onnx"}.get(self.family, self.family)
 
     def stored(self) -> StoredModel:
         description = {item.name: getattr(self, item.name) for item in fields(self) if item.repr}

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from dali_pipe.tokens import TokenCodec
 from trainer.models.encoder import Encoder
 from trainer.models.registry import Blueprint
+from trainer.models.tower import lineage
 from trainer.models.trial_input import synthetic_media
 
 
@@ -53,3 +54,17 @@ def run_tower(encoder: Encoder, tower: str, samples: int, watcher: Any = None) -
     for module, mode in modes.items():
         module.training = mode
     return features
+
+
+def depths(encoder: Encoder) -> dict[str, int]:
+    """For each weight, the blocks from it to its tower's output. The input counts as one more, as in BEiT."""
+    found = {}
+    for tower in encoder.towers:
+        blocks = {name: depth for depth, name in enumerate(reversed(encoder.layers(tower)), 1)}
+        in_block = {name: blocks[part] for name in encoder.weights() for part in lineage(name) if part in blocks}
+        depth, used = 0, order_of_use(encoder, tower)
+        first = next((at for at, name in enumerate(used) if name in in_block), 0)
+        for name in reversed(used[first:]):  # what sits between two stages goes with the later
+            found[name] = depth = in_block.get(name, depth)
+        found |= dict.fromkeys(used[:first], len(blocks) + 1) | in_block
+    return found

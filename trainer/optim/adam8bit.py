@@ -4,6 +4,7 @@ Many tensors' moments at a time are unpacked into one buffer, moved by the fused
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -68,11 +69,11 @@ def _slices(group: Group) -> Iterator[_Slice]:
         if tensor.numel() < _SMALLEST_PACKED:
             continue
         if waiting and size + tensor.numel() > _AT_ONCE[tensor.device.type]:
-            yield _Slice(Group(group.lr, group.weight_decay, waiting))
+            yield _Slice(replace(group, parameters=waiting))
             waiting, size = {}, 0
         waiting[name], size = tensor, size + tensor.numel()
     if waiting:
-        yield _Slice(Group(group.lr, group.weight_decay, waiting))
+        yield _Slice(replace(group, parameters=waiting))
 
 
 class AdamW8bit(Adam):
@@ -82,7 +83,7 @@ class AdamW8bit(Adam):
         self._slices = [part for group in self.groups for part in _slices(group)]
         small = {name: tensor for name, tensor in self.parameters.items() if tensor.numel() < _SMALLEST_PACKED}
         self._small = [
-            Group(group.lr, group.weight_decay, {name: small[name] for name in group.parameters if name in small})
+            replace(group, parameters={name: small[name] for name in group.parameters if name in small})
             for group in self.groups
         ]
         for at, kind in enumerate(self.MOMENTS):

@@ -1,13 +1,16 @@
 """Sorting parameters into groups by their learning rate and decay, and building the optimizer on them."""
 
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from trainer.optim.adam8bit import AdamW8bit
+from trainer.optim.muon import Muon
 from trainer.optim.optimizers import Adam, Group, Optimizer, Sgd
-from trainer.settings.config import OptimizerSettings
+from trainer.settings.config import TrainConfig
+
+_BY_ROLE = ("lr", "weight_decay", "betas", "eps", "momentum")
 
 
 class Trained(NamedTuple):
@@ -15,20 +18,28 @@ class Trained(NamedTuple):
     tensor: Tensor  # the parameter, or this rank's shard of it
     roles: list[str]  # the prefixes of the settings that may give it its learning rate and decay, in order
     decays: bool
+    depth: int = 0  # blocks from it to its tower's output, its own included; known under --layer-decay
+    in_block: bool = False
 
 
-def build_optimizer(settings: OptimizerSettings, parameters: Iterable[Trained]) -> Optimizer:
-    groups: dict[tuple[float, float], Group] = {}
-    for name, tensor, roles, decays in parameters:
-        lr = _most_specific(settings, roles, "lr")
-        decay = _most_specific(settings, roles, "weight_decay") if decays else 0.0
-        groups.setdefault((lr, decay), Group(lr, decay)).parameters[name] = tensor
+def build_optimizer(settings: TrainConfig, parameters: Sequence[Trained]) -> Optimizer:
+    by_values: dict[tuple, Group] = {}
+    for name, tensor, roles, decays, depth, _ in parameters:
+        lr, decay, *moments = (_most_specific(settings, roles, setting) for setting in _BY_ROLE)
+        values = lr * settings.layer_decay**depth, decay if decays else 0.0, *moments
+        by_values.setdefault(values, Group(*values)).parameters[name] = tensor
+    groups = list(by_values.values())
     if settings.optimizer == "sgd":
-        return Sgd(list(groups.values()), settings.momentum)
-    kind = AdamW8bit if settings.optimizer == "adamw8bit" else Adam
-    return kind(list(groups.values()), settings.betas, settings.eps, decoupled=settings.optimizer != "adam")
+        return Sgd(groups)
+    if settings.optimizer == "muon":
+        return Muon(groups, {own.name for own in parameters if own.in_block and is_matrix(own.tensor)})
+    return (AdamW8bit if settings.optimizer == "adamw8bit" else Adam)(groups, settings.optimizer != "adam")
 
 
-def _most_specific(settings: OptimizerSettings, roles: list[str], setting: str) -> float:
-    values = (getattr(settings, f"{role}_{setting}") for role in roles)
-    return next((value for value in values if value is not None), getattr(settings, setting))
+def is_matrix(tensor: Tensor) -> bool:
+    return sum(size > 1 for size in tensor.shape) > 1
+
+
+def _most_specific(settings: TrainConfig, roles: list[str], setting: str) -> Any:
+    values = (getattr(settings, f"{role}_{setting}", None) for role in roles)
+    return next((value for value in values if value not in (None, ())), getattr(settings, setting))

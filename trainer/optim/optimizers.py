@@ -15,6 +15,9 @@ from torch import Tensor
 class Group:
     lr: float  # at its peak
     weight_decay: float
+    betas: tuple[float, ...]
+    eps: float
+    momentum: float
     parameters: dict[str, Tensor] = field(default_factory=dict)
 
     def with_gradients(self) -> tuple[list[str], list[Tensor], list[Tensor]]:
@@ -64,14 +67,13 @@ class Optimizer:
 
 
 class Sgd(Optimizer):
-    def __init__(self, groups: list[Group], momentum: float) -> None:
+    def __init__(self, groups: list[Group]) -> None:
         super().__init__(groups)
-        self.momentum = momentum
         self.state = {"momentum_buffer": self._zeros()}
 
     def step(self, update: Update) -> None:
-        momentum = self.momentum if update.momentum is None else update.momentum
         for group in self.groups:
+            momentum = group.momentum if update.momentum is None else update.momentum
             names, parameters, gradients = group.with_gradients()
             if names:
                 torch._fused_sgd_(
@@ -85,9 +87,8 @@ class Sgd(Optimizer):
 class Adam(Optimizer):
     MOMENTS = ("exp_avg", "exp_avg_sq")
 
-    def __init__(self, groups: list[Group], betas: tuple[float, ...], eps: float, decoupled: bool) -> None:
+    def __init__(self, groups: list[Group], decoupled: bool = True) -> None:
         super().__init__(groups)
-        self.betas, self.eps = betas, eps
         self._kernel = torch._fused_adamw_ if decoupled else torch._fused_adam_
         self._steps = torch.zeros(len(self.parameters), device=next(iter(self.parameters.values())).device)
         self.state = {"step": dict(zip(self.parameters, self._steps, strict=True))}
@@ -110,7 +111,7 @@ class Adam(Optimizer):
             firsts, seconds, steps = ([own[name] for name in names] for own in (first, second, self.state["step"]))
             self._kernel(
                 parameters, gradients, firsts, seconds, [], steps,
-                lr=group.lr * update.lr_factor, weight_decay=group.weight_decay, eps=self.eps,
-                beta1=self.betas[0] if update.momentum is None else update.momentum, beta2=self.betas[1],
+                lr=group.lr * update.lr_factor, weight_decay=group.weight_decay, eps=group.eps,
+                beta1=group.betas[0] if update.momentum is None else update.momentum, beta2=group.betas[1],
                 amsgrad=False, maximize=False, grad_scale=update.divisor, found_inf=update.skip,
             )  # fmt: skip

@@ -65,6 +65,24 @@ class Ranks:
             raise box[1]
         return box[0]
 
+    def on_all(self, work: Callable[[], T]) -> T:
+        """Every rank's own result. If one of them has a complaint, all raise it."""
+        result: Any = None
+        problem = None
+        try:
+            result = work()
+        except (InputError, StorageError, CannotContinue) as error:
+            problem = error
+        if problem := next(filter(None, self.gather(problem)), None):
+            raise problem
+        return result
+
+    def broadcast(self, value: T, source: int) -> T:
+        box = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(box, source, group=self.hosts)
+        return box[0]
+
     def first_then_all(self, work: Callable[[Any], T], hint: Callable[[T], Any] = lambda result: None) -> T:
         """Every rank's own result. Rank 0 goes first, with None, and may fill a shared cache. The others get `hint`."""
         own: list[T] = []

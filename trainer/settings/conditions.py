@@ -19,6 +19,8 @@ REAL_DATA = Needs("real data", lambda c: tuple(getattr(c, "train_data", ())) != 
 AUGMENT = Needs("--augment on real data", lambda c: c.augment and REAL_DATA.holds(c))
 ADAM = Needs("an Adam --optimizer", lambda c: c.optimizer != "sgd")
 FP16 = Needs("--precision fp16 or auto", lambda c: c.precision in ("fp16", "auto"))
+MOMENTUM = Needs("--optimizer sgd or muon", lambda c: c.optimizer in ("sgd", "muon"))
+TEACHER = Needs("--teacher", lambda c: c.teacher)
 LORA = Needs("--lora-rank", lambda c: c.lora_rank)
 VALIDATION = Needs("--val-data", lambda c: c.val_data)
 CONTRASTIVE, PROBE, PERTURBATION = map(needs_task, ("contrastive", "probe", "perturbation"))
@@ -44,6 +46,8 @@ class Situation:
     has_checkpoint: bool
     schedule_start: int
     synced_batch_norms: int
+    trains_blocks: bool
+    early_steps: int
     # For the tensors that train, and for those of them that decay: the prefixes that `Task.roles` gives.
     roles: dict[str, set[tuple[str, ...]]]
     # These read data, so they are asked only if a setting depends on them.
@@ -114,3 +118,6 @@ NO_PROMPTS = Idle("only --task contrastive classifies with prompts", lambda s: s
 NO_LABELS = Idle("no validation set has labels (see --label-column)", lambda s: not s.has_validation_labels())
 NO_CHECKPOINT = Idle("there is no checkpoint to carry on from yet", lambda s: not s.has_checkpoint)
 SAME_SCHEDULE = Idle("the schedule's settings are those of the checkpoint", lambda s: not s.schedule_start)
+NOTHING_NEW = Idle("no new parameter trains", lambda s: not any("new" in roles for roles in s.roles["lr"]))
+NO_BLOCK_TRAINS = Idle("no block of a tower trains", lambda s: not s.trains_blocks)
+SAME_SIZE = Idle("that is the model's own size, or the run is too short", lambda s: not s.early_steps)

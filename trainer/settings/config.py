@@ -6,21 +6,15 @@ from typing import Literal
 from dali_pipe.errors import InputError
 from trainer.settings import conditions as when
 from trainer.settings.conditions import (
-    ADAM,
-    AUGMENT,
     CONTRASTIVE,
-    FP16,
-    LORA,
-    PERTURBATION,
-    PROBE,
     REAL_DATA,
     SYNTHETIC,
-    TRAINS_ENCODER,
     VALIDATION,
 )
+from trainer.settings.data import AugmentationSettings, SourceSettings
+from trainer.settings.learning import OptimizerSettings, ShortcutSettings, TaskSettings, TuningSettings
 from trainer.settings.own_code import OwnCode
 from trainer.settings.setting import (
-    BELOW_ONE,
     NOT_NEGATIVE,
     POSITIVE,
     REQUIRED,
@@ -32,75 +26,12 @@ from trainer.settings.setting import (
     setting,
 )
 
-Tower = Literal["media", "text"]
 _LOSSES = {
     "contrastive": ("clip", "siglip", "multi-positive", "py:NAME"),
     "probe": ("ce", "bce", "mse"),
     "perturbation": (),
 }
 _SEEDS = Range("0 or more and below 2**64", lambda value: 0 <= value < 2**64)
-
-
-@dataclass(frozen=True, kw_only=True)
-class SourceSettings:
-    """Reading data"""
-
-    media_column: str | None = changeable(None, "the column with images or audio", needs=REAL_DATA)
-    caption_column: str | None = changeable(
-        None, "the column or JSON field with captions; commas join several", needs=REAL_DATA
-    )
-    label_column: str | None = changeable(None, "the column or JSON field with class labels", needs=REAL_DATA)
-    separator: str | None = changeable(None, "a table's separator: one character, or 'tab'", needs=REAL_DATA)
-    encoding: str | None = changeable(None, "the encoding of tables and caption files", needs=REAL_DATA)
-    media_root: str | None = changeable(None, "the folder that a table's paths start from", needs=REAL_DATA)
-    caption_template: str | None = changeable(
-        None, "makes missing captions from labels, as in 'a photo of a {}.'", needs=REAL_DATA
-    )
-    max_pixels: int = setting(
-        64_000_000, "larger images are refused from their header", POSITIVE, needs=REAL_DATA, idle=when.ON_AUDIO
-    )
-    index_dir: str | None = changeable(
-        None, "the index cache (default: $DALICLIP_INDEX_DIR or ~/.cache/daliclip)", idle=when.NOTHING_INDEXED
-    )
-
-
-@dataclass(frozen=True, kw_only=True)
-class AugmentationSettings:
-    """Augmentation"""
-
-    augment: bool = setting(True, "without it, training sees what evaluation sees", needs=REAL_DATA)
-    crop_scale: tuple[float, ...] = setting(
-        (0.9, 1.0),
-        "the random crop's least and greatest share of the area",
-        SHARE,
-        count=2,
-        needs=AUGMENT,
-        idle=when.ON_AUDIO,
-    )
-    crop_ratio: tuple[float, ...] = setting(
-        (3 / 4, 4 / 3), "its least and greatest width over height", POSITIVE, count=2, needs=AUGMENT, idle=when.ON_AUDIO
-    )
-    flip: float = setting(0.0, "the chance of a horizontal flip", SHARE, needs=AUGMENT, idle=when.ON_AUDIO)
-    color_jitter: tuple[float, ...] = setting(
-        (),
-        "brightness, contrast, saturation and hue, as 0.4 0.4 0.4 0.1",
-        SHARE,
-        count=4,
-        needs=AUGMENT,
-        idle=(when.ON_AUDIO, when.NO_JITTER),
-    )
-    color_jitter_prob: float = setting(
-        0.8,
-        "the chance of colour jitter",
-        SHARE,
-        needs=Needs("--color-jitter", lambda c: c.color_jitter),
-        idle=(when.ON_AUDIO, when.NO_JITTER),
-    )
-    grayscale: float = setting(0.0, "the chance of turning an image grey", SHARE, needs=AUGMENT, idle=when.ON_AUDIO)
-    rotate: float = setting(0.0, "the greatest rotation, in degrees", NOT_NEGATIVE, needs=AUGMENT, idle=when.ON_AUDIO)
-    interpolation: Literal["bicubic", "bilinear"] | None = setting(
-        None, "the training resize filter (default: the model's)", needs=REAL_DATA, idle=when.ON_AUDIO
-    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,13 +54,15 @@ class ModelSettings:
 
     model: OwnCode | str = setting(
         REQUIRED,
-        "an open_clip name, local-dir:PATH, hf-hub:ID, RWKV-CLIP-B-32, transformers:ID, a run folder or your own code",
+        "an open_clip name, local-dir:PATH, hf-hub:ID, RWKV-CLIP-B-32, transformers:ID, timm:NAME+transformers:ID, "
+        "a run folder or your own code",
     )
     pretrained: str | None = setting(None, "an open_clip tag, a file of weights, or the new place of a LoRA run's base")
     image_size: int | None = setting(None, "another input size; a pretrained position table is resized", POSITIVE)
     context_length: int | None = setting(
         None, "another caption length; a pretrained position table is resized", POSITIVE
     )
+    embed_dim: int | None = setting(None, "the width of an IMAGE+TEXT model's projections (default: 512)", POSITIVE)
     audio_fill: Literal["pad", "repeatpad", "repeat"] | None = setting(
         None, "how a short clip is brought to length (default: the model's)"
     )
@@ -166,166 +99,6 @@ class JobSettings:
         None, "its length in passes over the data (default: 32)", POSITIVE, needs=REAL_DATA
     )
     seed: int = setting(0, "decides initial weights, order, augmentation and dropout", _SEEDS)
-
-
-@dataclass(frozen=True, kw_only=True)
-class OptimizerSettings:
-    """Optimizer and schedule"""
-
-    optimizer: Literal["adamw", "adam", "sgd", "adamw8bit"] = setting(
-        "adamw", "adamw8bit keeps its moments in a quarter of the memory"
-    )
-    lr: float | None = setting(
-        None,
-        "the peak learning rate (default: 5e-4; 1e-5 from pretrained weights; 1e-4 for LoRA)",
-        POSITIVE,
-        idle=when.no_tensor_takes(None, "lr"),
-    )
-    weight_decay: float | None = setting(
-        None,
-        "default: 0.2 for AdamW, 0.01 with LoRA, else 0",
-        NOT_NEGATIVE,
-        idle=when.no_tensor_takes(None, "weight_decay"),
-    )
-    decay_all: bool = setting(False, "also decay norms, biases, positions and the logit scale", idle=when.NO_DECAY)
-    betas: tuple[float, ...] = setting((0.9, 0.98), "Adam's two averaging rates", BELOW_ONE, count=2, needs=ADAM)
-    eps: float = setting(1e-6, "Adam's epsilon", POSITIVE, needs=ADAM)
-    momentum: float = setting(
-        0.9,
-        "SGD's momentum",
-        BELOW_ONE,
-        needs=Needs("--optimizer sgd", lambda c: c.optimizer == "sgd"),
-        idle=when.CYCLED_MOMENTUM,
-    )
-    grad_clip: float = setting(1.0, "the greatest global gradient norm; 0 turns clipping off", NOT_NEGATIVE)
-    schedule: Literal["onecycle", "cosine", "linear", "constant", "restarts"] = setting(
-        "onecycle", "how the learning rate moves"
-    )
-    warmup: float = setting(0.1, "steps of warm-up or, below 1, their share of the run", NOT_NEGATIVE)
-    cooldown: float = setting(
-        0.0,
-        "steps, or the share, of a linear fall to 0 at the end",
-        NOT_NEGATIVE,
-        needs=when.needs_schedule("constant"),
-    )
-    restart_every: int = setting(5000, "steps in each cosine", POSITIVE, needs=when.needs_schedule("restarts"))
-    cycle_momentum: bool = setting(
-        False, "move beta 1 or the momentum from 0.95 to 0.85 and back", needs=when.needs_schedule("onecycle")
-    )
-    loss_scale: float = setting(65536.0, "the first loss scale", POSITIVE, needs=FP16, idle=when.NOT_FP16)
-    loss_scale_interval: int = setting(
-        2000, "good steps before the loss scale doubles", POSITIVE, needs=FP16, idle=when.NOT_FP16
-    )
-    ema_decay: float = setting(0.0, "keep a moving average of the weights, and evaluate and export that", BELOW_ONE)
-    patch_dropout: float = setting(0.0, "the share of image patches dropped in training", BELOW_ONE, needs=CONTRASTIVE)
-
-
-@dataclass(frozen=True, kw_only=True)
-class TuningSettings:
-    """Fine-tuning ("media" is the image or audio tower)"""
-
-    freeze: tuple[Tower, ...] = setting(
-        (), "towers that do not train", needs=TRAINS_ENCODER, idle=when.PROBE_HAS_NO_TEXT
-    )
-    freeze_media_blocks: int = setting(
-        0,
-        "freeze the media tower's input and this many blocks",
-        NOT_NEGATIVE,
-        needs=TRAINS_ENCODER,
-        idle=when.whole_tower_frozen("media"),
-    )
-    freeze_text_blocks: int = setting(
-        0,
-        "freeze the text tower's input and this many blocks",
-        NOT_NEGATIVE,
-        needs=CONTRASTIVE,
-        idle=when.whole_tower_frozen("text"),
-    )
-    freeze_after_epochs: float = setting(
-        0.0,
-        "train everything for this long before freezing",
-        NOT_NEGATIVE,
-        needs=Needs(
-            "a --freeze flag, contrastive training on real data, and no --fsdp",
-            lambda c: (
-                (c.freeze or c.freeze_media_blocks or c.freeze_text_blocks)
-                and not c.fsdp
-                and REAL_DATA.holds(c)
-                and CONTRASTIVE.holds(c)
-            ),
-        ),
-        idle=when.NEVER_FREEZES,
-    )
-    media_lr: float | None = setting(
-        None,
-        "the media tower's learning rate",
-        POSITIVE,
-        needs=TRAINS_ENCODER,
-        idle=when.no_tensor_takes("media", "lr"),
-    )
-    text_lr: float | None = setting(
-        None, "the text tower's learning rate", POSITIVE, needs=CONTRASTIVE, idle=when.no_tensor_takes("text", "lr")
-    )
-    new_lr: float | None = setting(
-        None,
-        "the learning rate of what pretrained weights lack: adapters, heads, a logit bias",
-        POSITIVE,
-        idle=when.no_tensor_takes("new", "lr"),
-    )
-    media_weight_decay: float | None = setting(
-        None,
-        "the media tower's weight decay",
-        NOT_NEGATIVE,
-        needs=TRAINS_ENCODER,
-        idle=when.no_tensor_takes("media", "weight_decay"),
-    )
-    text_weight_decay: float | None = setting(
-        None,
-        "the text tower's weight decay",
-        NOT_NEGATIVE,
-        needs=CONTRASTIVE,
-        idle=when.no_tensor_takes("text", "weight_decay"),
-    )
-    new_weight_decay: float | None = setting(
-        None, "the weight decay of new parameters", NOT_NEGATIVE, idle=when.no_tensor_takes("new", "weight_decay")
-    )
-    lora_rank: int = setting(0, "train LoRA adapters of this rank, and nothing else", NOT_NEGATIVE, needs=CONTRASTIVE)
-    lora_alpha: float | None = setting(
-        None, "adapters are scaled by alpha / rank (default: twice the rank)", POSITIVE, needs=LORA
-    )
-    lora_dropout: float = setting(0.0, "dropout on the adapters' input", BELOW_ONE, needs=LORA)
-    lora_targets: tuple[str, ...] = setting(
-        (), "names of the linear layers to adapt (default: attention's)", needs=LORA
-    )
-
-
-@dataclass(frozen=True, kw_only=True)
-class TaskSettings:
-    """Probes and the perturbation generator"""
-
-    classes: str | None = setting(None, "a JSON or text file of class names (default: the data's labels)", needs=PROBE)
-    head: Literal["linear", "mlp"] = setting("linear", "the probe's classifier", needs=PROBE)
-    head_activation: Literal["relu", "elu", "prelu", "softmax", "sigmoid"] | None = setting(
-        None, "applied to its output", needs=PROBE
-    )
-    normalize_features: bool = setting(False, "probe unit-length embeddings", needs=PROBE)
-    mixup: float = setting(
-        0.0, "mix inputs and labels by Beta(X, X); LAION uses 0.5", NOT_NEGATIVE, needs=PROBE, idle=when.NOTHING_TO_MIX
-    )
-    generator: str | None = setting(None, "start from this AnyAttack checkpoint", needs=PERTURBATION)
-    noise_bound: float = setting(
-        16.0, "the most that a pixel may change, in grey levels of 255", POSITIVE, needs=PERTURBATION
-    )
-    noise_hosts: int = setting(5, "images that each noise is tried on in a step", POSITIVE, needs=PERTURBATION)
-    temperature: tuple[float, ...] = setting(
-        (1.0, 0.07), "the loss's first and last temperature", POSITIVE, count=2, needs=PERTURBATION
-    )
-    temperature_steps: int = setting(
-        10_000, "steps from the one to the other", POSITIVE, needs=PERTURBATION, idle=when.ONE_TEMPERATURE
-    )
-    sync_batch_norm: bool = setting(
-        False, "take batch norm's statistics over all ranks", idle=(when.ONE_RANK, when.NO_BATCH_NORM)
-    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -434,6 +207,7 @@ class TrainConfig(
     AugmentationSettings,
     TuningSettings,
     TaskSettings,
+    ShortcutSettings,
     DeviceSettings,
     SpeedSettings,
     WatchingSettings,
@@ -457,6 +231,8 @@ class TrainConfig(
             raise InputError("synthetic data has no epochs: give --steps")
         if self.fsdp and self.optimizer == "adamw8bit":
             raise InputError("--fsdp does not work with --optimizer adamw8bit; sharding already divides its memory")
+        if self.fsdp and self.optimizer == "muon":
+            raise InputError("--fsdp does not work with --optimizer muon, which needs whole matrices")
         if not 0 < self.crop_scale[0] <= self.crop_scale[1] or self.crop_ratio[0] > self.crop_ratio[1]:
             raise InputError("--crop-scale and --crop-ratio each take a least value above 0 and then a greatest")
 

@@ -10,6 +10,7 @@ from trainer.settings.config import TrainConfig
 
 DEFAULT_BATCH = 64
 DEFAULT_EPOCHS = 32
+EARLY_SHARE = 0.8
 
 
 class Defaults(NamedTuple):
@@ -18,6 +19,7 @@ class Defaults(NamedTuple):
     loss: str | None = None
     lr: float = 5e-4
     weight_decay: float = 0.2
+    new_lr: float | None = None
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,12 @@ class Plan:
     lr: float  # at its peak
     freeze_step: int  # the first at which the --freeze flags hold
     schedule_start: int = 0  # the step after which the schedule begins
+
+    @property
+    def last_early_step(self) -> int:
+        """The last at --early-image-size, or 0."""
+        early = int(EARLY_SHARE * (self.steps - self.schedule_start))
+        return self.schedule_start + early if self.config.early_image_size else 0
 
 
 def make_plan(
@@ -44,11 +52,12 @@ def make_plan(
     """`saved` are a checkpoint's settings, and `epoch_size` the samples that its run began with."""
     global_batch, micro_batch = batch_sizes(config, ranks, saved, fitting)
     steps = config.steps or math.ceil((config.epochs or DEFAULT_EPOCHS) * samples / global_batch)
-    lr, decay = config.lr or defaults.lr, defaults.weight_decay if config.optimizer.startswith("adamw") else 0.0
+    lr, decay = config.lr or defaults.lr, defaults.weight_decay if config.optimizer not in ("adam", "sgd") else 0.0
     settled = dataclasses.replace(
         config,
         loss=config.loss or defaults.loss,  # type: ignore[arg-type]
         lr=lr,
+        new_lr=config.new_lr or (None if config.lr else defaults.new_lr),
         weight_decay=decay if config.weight_decay is None else config.weight_decay,
         global_batch_size=global_batch,
         batch_size=micro_batch,

@@ -35,7 +35,18 @@ SHARE = Range("between 0 and 1", lambda value: 0 <= value <= 1)
 BELOW_ONE = Range("at least 0 and below 1", lambda value: 0 <= value < 1)
 REQUIRED: Any = dataclasses.MISSING
 # In every command, settings of these names are opened on a local file system.
-LOCAL_PATHS = {"output", "run", "index_dir", "resume_from", "classes", "pretrained", "generator", "sheet", "picture"}
+LOCAL_PATHS = {
+    "output",
+    "run",
+    "index_dir",
+    "resume_from",
+    "classes",
+    "pretrained",
+    "teacher_pretrained",
+    "generator",
+    "sheet",
+    "picture",
+}
 _URL = re.compile(
     r"(?!local-dir:|transformers:|rwkv:)[a-zA-Z][\w+:-]+:/"
 )  # with one slash, because `Path` drops the second

@@ -25,6 +25,7 @@ from trainer.settings.plan import Defaults
 from trainer.tasks.task import Task
 
 MAX_LOGIT_SCALE = math.log(100)
+_PROJECTION_LR = 1e-3
 
 
 def usual_loss(spec: ModelSpec) -> str:
@@ -47,15 +48,30 @@ class Contrastive(Task):
     @staticmethod
     def defaults(config: TrainConfig, spec: ModelSpec) -> Defaults:
         loss = None if isinstance(config.task, OwnCode) else usual_loss(spec)  # a subclass may bring its own
-        return Task.defaults(config, spec)._replace(loss=loss)
+        usual = Task.defaults(config, spec)._replace(loss=loss)
+        if spec.family != "composed" or not spec.new or config.lora_rank:
+            return usual
+        return (
+            usual._replace(lr=_PROJECTION_LR) if len(set(config.freeze)) == 2 else usual._replace(new_lr=_PROJECTION_LR)
+        )
 
     def forward(self, batch: Batch) -> Outputs:
-        media, text, scale, bias = self._embed(batch.media, batch.tokens, self.encoder.packing_for(batch))
+        encoder, stored = (
+            self.encoder,
+            {tower: batch.arrays[tower] for tower in batch.arrays.keys() & ("media", "text")},
+        )
+        captions = (None, None) if "text" in stored else (encoder.tokens_of(batch), encoder.packing_for(batch))
+        media, text, scale, bias = self._embed(None if "media" in stored else batch.media, *captions, stored)
         return {"media": media, "text": text, "logit_scale": scale, "logit_bias": bias, "pair_ids": batch.pair_ids}
 
-    def _embed(self, media: Any, tokens: Tensor, packing: Packing | None) -> tuple[Tensor, ...]:
+    def _embed(self, media: Any, tokens: Any, packing: Packing | None, stored: Outputs) -> tuple[Tensor, ...]:
         encoder = self.encoder
-        features = encoder.encode_media(encoder.normalise(media)), encoder.encode_packed(tokens, packing)
+        features = (
+            encoder.project("media", stored["media"])
+            if media is None
+            else encoder.encode_media(encoder.normalise(media)),
+            encoder.project("text", stored["text"]) if tokens is None else encoder.encode_packed(tokens, packing),
+        )
         return *(F.normalize(side.float(), dim=-1) for side in features), *encoder.logit_terms()
 
     def compile_towers(self, compile: Callable[[Callable], Callable]) -> None:

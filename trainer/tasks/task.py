@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from dali_pipe.batch import Batch
 from dali_pipe.dataset import Dataset
+from dali_pipe.side_arrays import SideArray
 from trainer.data.training import TrainData
 from trainer.evaluation.report import Evaluation, Report
 from trainer.losses.loss import Loss, Outputs
@@ -16,6 +17,7 @@ from trainer.models.encoder import Encoder
 from trainer.models.freezing import frozen_names
 from trainer.models.spec import ModelSpec
 from trainer.models.weights import fit_weights
+from trainer.optim.groups import is_matrix
 from trainer.runtime.precision import Precision
 from trainer.runtime.ranks import Ranks
 from trainer.settings.config import TrainConfig
@@ -36,6 +38,8 @@ class Task(nn.Module):
         super().__init__()
         self.config, self.encoder, self.ranks, self.metadata = config, encoder, ranks, metadata
         self._to_freeze = frozen_names(encoder, config)
+        # They come in `batch.arrays`. "media" and "text" stand in for a frozen tower.
+        self.arrays: dict[str, SideArray] = {}
 
     @staticmethod
     def defaults(config: TrainConfig, spec: ModelSpec) -> Defaults:
@@ -62,8 +66,15 @@ class Task(nn.Module):
 
     def batches(self, data: TrainData, start: int) -> Generator[Batch, None, None]:
         """This rank's micro-batches, from global batch `start` on."""
-        packer = self.encoder.row_packer(self.ranks.device, training=True) if self.needs_captions else None
-        return data.batches(start, needs_captions=self.needs_captions, describe=self.needs_labels, packer=packer)
+        runs_text = self.needs_captions and "text" not in self.arrays
+        return data.batches(
+            start,
+            needs_captions=self.needs_captions,
+            describe=self.needs_labels,
+            packer=self.encoder.row_packer(self.ranks.device, training=True) if runs_text else None,
+            arrays=self.arrays,
+            needs_media="media" not in self.arrays,
+        )
 
     def freeze(self) -> bool:
         """Apply the --freeze flags. Returns whether that changed which parameters train."""
@@ -135,7 +146,7 @@ class Task(nn.Module):
 
     def decayed(self) -> set[str]:
         weights = self.weights()
-        matrices = {name for name, w in weights.items() if w.ndim == 2 or sum(size > 1 for size in w.shape) > 1}
+        matrices = {name for name, w in weights.items() if w.ndim == 2 or is_matrix(w)}
         return set(weights) if self.config.decay_all else matrices - self.encoder.undecayed()
 
     def layers(self) -> list[nn.Module]:

@@ -1,7 +1,6 @@
 """Any other open_clip architecture, run by open_clip's own code."""
 
 import logging
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -17,22 +16,9 @@ from torch import Tensor, nn
 from dali_pipe.errors import InputError
 from trainer.models.encoder import Encoder
 from trainer.models.open_clip.transformer import SelfAttention
+from trainer.models.positions import allow_other_sizes
 from trainer.models.spec import ModelSpec
 from trainer.models.tower import Tower
-
-# open_clip's towers may come from timm or Transformers. Those say nothing of their blocks, but agree on these names.
-_STACK = re.compile(r"(.*\.)?(resblocks|blocks|layers|layer\d*|block)")
-
-
-def _tower(net: nn.Module, parts: set[str]) -> Tower:
-    stacks = [
-        name
-        for name, module in net.named_modules()
-        if name.partition(".")[0] in parts
-        and _STACK.fullmatch(name)
-        and isinstance(module, nn.ModuleList | nn.Sequential)
-    ]
-    return Tower.of(net, parts, [name for name in stacks if not any(inner.startswith(f"{name}.") for inner in stacks)])
 
 
 class _AdaptableAttention(SelfAttention):
@@ -58,7 +44,7 @@ class OpenClipAdapter(Encoder):
             raise InputError(f"--model: open_clip cannot build this configuration: {error}") from error
         parts = {name.partition(".")[0] for name in net.state_dict()} - {"logit_scale", "logit_bias"}
         media = "audio" if spec.modality == "audio" else "visual"
-        super().__init__(spec, net, _tower(net, {media}), _tower(net, parts - {media}))
+        super().__init__(spec, net, Tower.by_convention(net, {media}), Tower.by_convention(net, parts - {media}))
 
     def encode_media(self, media: Any) -> Tensor:
         return self.net.encode_image(media, normalize=False)
@@ -71,6 +57,9 @@ class OpenClipAdapter(Encoder):
         if "positional_embedding" in converted and not hasattr(self.net, "positional_embedding"):
             converted = convert_to_custom_text_state_dict(converted)
         super().load_weights(converted, origin)
+
+    def allow_other_image_sizes(self) -> None:
+        allow_other_sizes(getattr(self.net.visual, "trunk", None))
 
     def use_activation_checkpointing(self) -> None:
         self.net.set_grad_checkpointing(True)

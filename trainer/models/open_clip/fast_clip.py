@@ -11,6 +11,7 @@ from dali_pipe.batch import Batch, packing_to_device
 from dali_pipe.packing import Packing, RowPacker
 from trainer.models.encoder import Encoder
 from trainer.models.open_clip.transformer import Transformer
+from trainer.models.positions import resampled
 from trainer.models.spec import ModelSpec
 from trainer.models.tower import Tower
 
@@ -60,19 +61,19 @@ class VisionTower(nn.Module):
         self.ln_post = nn.LayerNorm(width)
         self.proj = nn.Parameter(width**-0.5 * torch.randn(width, embed_dim))
 
-    def kept_patches(self) -> int:
-        return max(1, int(self.grid**2 * (1 - self.patch_dropout))) if self.training else self.grid**2
+    def kept_patches(self, grid: int) -> int:
+        return max(1, int(grid**2 * (1 - self.patch_dropout))) if self.training else grid**2
 
     def forward(self, images: Tensor) -> Tensor:
-        grid, patch, count = self.grid, self.patch, len(images)
+        grid, patch, count = images.shape[-1] // self.patch, self.patch, len(images)
         # The patch embedding as one matrix product, on pixels as the loader lays them out: channels last.
         pixels = images.permute(0, 2, 3, 1)[:, : grid * patch, : grid * patch]
         patches = pixels.reshape(count, grid, patch, grid, patch * 3).transpose(2, 3)
         if torch.is_autocast_enabled(images.device.type):  # the cast and the rearrangement share one pass
             patches = patches.to(torch.get_autocast_dtype(images.device.type), memory_format=torch.contiguous_format)
-        patches, positions = patches.reshape(count, grid * grid, -1), self.positional_embedding[1:]
-        if self.kept_patches() < grid * grid:
-            kept = torch.rand(count, grid * grid, device=images.device).topk(self.kept_patches(), sorted=False).indices
+        patches, positions = patches.reshape(count, grid * grid, -1), resampled(self.positional_embedding[1:], grid)
+        if (wanted := self.kept_patches(grid)) < grid * grid:
+            kept = torch.rand(count, grid * grid, device=images.device).topk(wanted, sorted=False).indices
             patches, positions = patches.take_along_dim(kept[..., None], 1), nn.functional.embedding(kept, positions)
         x = nn.functional.linear(patches, self.conv1.weight.permute(0, 2, 3, 1).flatten(1))
         first = (self.class_embedding + self.positional_embedding[0]).expand(count, 1, -1)
@@ -167,7 +168,7 @@ class FastClip(Encoder):
         net, visual, count = self.net, self.net.visual, len(lengths)
         if not (visual.conv1.weight.requires_grad and net.token_embedding.weight.requires_grad):
             return None  # frozen parts skip some of the backward pass
-        tokens = visual.kept_patches() + 1
+        tokens = visual.kept_patches(visual.grid) + 1
         image = visual.transformer.forward_flops(tokens, 1, tokens**2, from_first=True) + 2 * visual.proj.numel()
         text = net.transformer.forward_flops(int(lengths.sum()), count, int((lengths * (lengths + 1) // 2).sum()))
         # Pixels need no gradient, so the patch embedding has one product in the backward pass and not two.

@@ -1,5 +1,6 @@
 """The bidirectional RWKV-6 block that both towers of RWKV-CLIP are made of. Names are those of its checkpoints."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -31,7 +32,8 @@ class BlockShape:
             parts = x.unflatten(2, (self.heads, 2, -1)).unbind(3)
             pads = [(1, -1), (-1, 1)]
         else:
-            parts = x.reshape(len(x), self.grid, self.grid, self.heads, 4, -1).unbind(4)
+            side = math.isqrt(x.shape[1])
+            parts = x.reshape(len(x), side, side, self.heads, 4, -1).unbind(4)
             pads = [(1, -1), (-1, 1), (0, 0, 1, -1), (0, 0, -1, 1)]  # type: ignore[list-item]
         return torch.stack([F.pad(part, (0, 0, 0, 0, *pad)) for part, pad in zip(parts, pads, strict=True)], -2).view(
             x.shape

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from trainer.models.encoder import Encoder
+from trainer.models.positions import resampled
 from trainer.models.rwkv.block import BlockShape, RwkvBlock
 from trainer.models.rwkv.wkv import Wkv, choose_wkv
 from trainer.models.spec import ModelSpec
@@ -49,7 +50,8 @@ class _ImageTower(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         missing = -images.shape[-1] % self.patch
         patches = self.patch_embed["projection"](F.pad(images, (0, missing, 0, missing)) if missing else images)
-        return self.ln1(self.layers((patches.flatten(2).mT + self.pos_embed).contiguous())).mean(1)
+        positions = resampled(self.pos_embed[0], patches.shape[-1])
+        return self.ln1(self.layers((patches.flatten(2).mT + positions).contiguous())).mean(1)
 
 
 class _TextTower(nn.Module):

@@ -120,9 +120,18 @@ def tokenizer(spec: ModelSpec) -> PaddingTokenizer:
     return PaddingTokenizer(inner, spec.config["text_config"]["max_position_embeddings"])
 
 
+def recompute_blocks(net: Any) -> None:
+    net.gradient_checkpointing_enable({"use_reentrant": False})
+    # That call makes inputs ask for a gradient, which only the reentrant kind needs, and frozen blocks would pay.
+    with contextlib.suppress(AttributeError):
+        net.disable_input_require_grads()
+
+
 class TransformersAdapter(Encoder):
     def encode_media(self, media: Tensor) -> Tensor:
-        return self._project("visual_projection", self.net.vision_model(pixel_values=media))
+        resample = media.shape[-1] != self.spec.preprocess["size"]
+        output = self.net.vision_model(pixel_values=media, interpolate_pos_encoding=resample)
+        return self._project("visual_projection", output)
 
     def encode_text(self, tokens: Tensor, lengths: np.ndarray) -> Tensor:
         return self._project("text_projection", self.net.text_model(input_ids=tokens))
@@ -131,10 +140,7 @@ class TransformersAdapter(Encoder):
         return getattr(self.net, name)(output.pooler_output) if hasattr(self.net, name) else output.pooler_output
 
     def use_activation_checkpointing(self) -> None:
-        self.net.gradient_checkpointing_enable({"use_reentrant": False})
-        # That call makes inputs ask for a gradient, which only the reentrant kind needs, and frozen blocks would pay.
-        with contextlib.suppress(AttributeError):
-            self.net.disable_input_require_grads()
+        recompute_blocks(self.net)
 
     def undecayed(self) -> set[str]:
         return {f"{tower}_model.embeddings.position_embedding.weight" for tower in ("vision", "text")}

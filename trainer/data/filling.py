@@ -1,0 +1,111 @@
+"""Filling a side array on all ranks, whether or not they share a disk."""
+
+import contextlib
+import json
+import logging
+import shutil
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+from tqdm import tqdm
+
+from dali_pipe.side_arrays import SideArray
+from dali_pipe.storage import atomic_write
+from trainer.runtime.outcome import CannotContinue
+from trainer.runtime.ranks import Ranks
+
+log = logging.getLogger("daliclip")
+
+Compute = Callable[[range, int], Sequence[np.ndarray | str]]  # the rows of some samples, in one view
+_TRIAL = "trial.json"
+
+
+class NoRoom(CannotContinue):
+    """Found before anything was computed."""
+
+
+@contextlib.contextmanager
+def _writing(array: SideArray) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CannotContinue(
+            f"{array.folder}: rows could not be stored: {error.strerror}. Make room, or choose another --index-dir. "
+            "What is stored so far is kept."
+        ) from error
+
+
+def current_revision(array: SideArray, trial: np.ndarray) -> SideArray:
+    """An array's name cannot cover the code that computes it, so its output for a made-up input is kept with it."""
+    revision, name = 0, array.folder.name
+    while True:
+        array = replace(array, folder=array.folder.with_name(f"{name}-{revision}"))
+        try:
+            earlier = np.array(json.loads((array.folder / _TRIAL).read_bytes()))
+        except (OSError, ValueError):
+            if not any(array.folder.glob("*.rows")):
+                break
+        else:
+            if earlier.shape == trial.shape and np.linalg.norm(earlier - trial) <= 1e-3 * np.linalg.norm(trial):
+                return array
+        revision += 1
+    if revision:
+        log.warning(f"{array.folder.parent}: the rows stored there are stale, as the model now gives other outputs")
+    with _writing(array), atomic_write(array.folder / _TRIAL) as file:
+        file.write(json.dumps(trial.tolist()).encode())
+    return array
+
+
+def fill(array: SideArray, rows: int, compute: Compute, ranks: Ranks, title: str) -> None:
+    """`rows` is their number in one view. Afterwards every rank can read all of them."""
+    chunks = array.chunks()
+
+    def holders() -> np.ndarray:
+        return np.stack(ranks.gather(np.array([array.has(*chunk) for chunk in chunks])))
+
+    present = holders()
+    if present.all():
+        log.info(f"{title}: using the rows stored in {array.folder}")
+        return
+    size = rows * (array.views or 1) * array.width * np.dtype(array.dtype).itemsize
+    ranks.on_all(lambda: _check_room(array, size * (1 - present[ranks.rank].mean()), title))
+    missing = [chunk for chunk, found in zip(chunks, present.any(0), strict=True) if not found]
+    log.info(f"{title}: computing {len(missing):,} of {len(chunks):,} chunks ({size / 1e6:,.1f} MB) in {array.folder}")
+
+    def compute_own() -> None:
+        own = missing[ranks.rank :: ranks.size]
+        for view, number in tqdm(own, title, disable=None if ranks.is_first else True, leave=False):
+            computed = compute(array.span(number), view)
+            with _writing(array):
+                array.write(view, number, computed)
+
+    began = time.monotonic()
+    ranks.on_all(compute_own)
+    for chunk, found in zip(chunks, holders().T, strict=True):
+        if not found.all():
+            _hand_over(array, chunk, int(found.argmax()), ranks)
+    log.info(f"{title}: stored in {time.monotonic() - began:,.0f} s")
+
+
+def _check_room(array: SideArray, needed: float, title: str) -> None:
+    with _writing(array):
+        array.folder.mkdir(parents=True, exist_ok=True)
+    if needed > (free := shutil.disk_usage(array.folder).free):
+        raise NoRoom(
+            f"{array.folder}: {title} need {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB are free. "
+            "Make room, or choose another --index-dir."
+        )
+
+
+def _hand_over(array: SideArray, chunk: tuple[int, int], owner: int, ranks: Ranks) -> None:
+    """To the nodes that do not share the owner's disk."""
+    content = ranks.broadcast(array.path(*chunk).read_bytes() if ranks.rank == owner else b"", owner)
+
+    def keep() -> None:
+        if not array.has(*chunk):
+            with _writing(array), atomic_write(array.path(*chunk)) as file:
+                file.write(content)
+
+    ranks.on_all(keep)

@@ -1,0 +1,162 @@
+"""A tower's outputs for a whole set, as a side array that is named by all that they depend on."""
+
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dali_pipe import side_arrays
+from dali_pipe.batch import to_device
+from dali_pipe.dataset import Dataset
+from dali_pipe.errors import InputError
+from dali_pipe.hashing import digest
+from dali_pipe.loader import Loader
+from dali_pipe.side_arrays import SideArray
+from dali_pipe.tokens import TokenCodec
+from dali_pipe.transform import Transform
+from trainer.data.filling import Compute, current_revision, fill
+from trainer.evaluation.embedding import padded
+from trainer.models.encoder import Encoder
+from trainer.models.registry import Blueprint
+from trainer.models.trial_input import synthetic_media
+from trainer.runtime.precision import Precision
+from trainer.runtime.ranks import Ranks
+
+# Fixed, because a row's last bits depend on its batch, and a resumed run may have to compute it again.
+_BATCH = {"cpu": 32, "cuda": 256}
+_TRIAL_CAPTION = "two red boats in the water"
+
+
+def weights_digest(weights: dict[str, Tensor]) -> str:
+    hashed = hashlib.blake2b(digest_size=12)
+    for name, tensor in sorted(weights.items()):
+        hashed.update(name.encode())
+        hashed.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return hashed.hexdigest()
+
+
+@dataclass
+class Outputs:
+    """With `whole`, unit-length embeddings in float16. Without, what a frozen tower hands to its projection."""
+
+    encoder: Encoder  # in evaluation mode, on the rank's device
+    ranks: Ranks
+    precision: Precision
+    whole: bool
+    owner: str  # for messages
+    threads: int | None = None
+
+    @functools.cached_property
+    def _codec(self) -> TokenCodec:
+        return TokenCodec(Blueprint(self.encoder.spec).tokenizer())
+
+    def of_media(self, dataset: Dataset, transform: Transform, views: int = 0) -> SideArray:
+        def compute(span: range, view: int) -> list[np.ndarray | str]:
+            options: dict[str, Any] = {"span": span, "view": view if views else None, "describe": False}
+            options |= {"device": self.ranks.device, "threads": self.threads or self.ranks.cores}
+            rows, reasons = {}, []
+            for batch in Loader(dataset, _BATCH[self.ranks.device.type], transform, train=False, **options):
+                reasons += [bad.reason for bad in batch.bad]
+                if len(batch):
+                    rows |= dict(zip(batch.samples.tolist(), self._encode("media", batch.media), strict=True))
+            unusable = iter(reasons)
+            return [rows[sample] if sample in rows else next(unusable) for sample in span]
+
+        def name() -> tuple[np.ndarray, object]:
+            media = synthetic_media(self.encoder.spec, 1, self.ranks.device)
+            return self._encode("media", media, exactly=True)[0], (dataset.media_stamp(), transform, bool(views))
+
+        rows = self._projected("media", lambda trunk: trunk.of_media(dataset, transform, views)) or compute
+        return self._stored("media", dataset, name, rows, len(dataset), views)
+
+    def of_captions(self, dataset: Dataset) -> SideArray:
+        def compute(span: range, view: int) -> list[np.ndarray | str]:
+            samples = [entry for _, entries in dataset.entries(span.start, span.stop) for entry in entries]
+            if dataset.tokenizer_fingerprint == self._codec.fingerprint:
+                ids = [entry.tokens(at).tolist() for entry in samples for at in range(entry.caption_count)]
+            else:
+                ids = self._codec.encode([caption for entry in samples for caption in entry.texts().captions])
+            rows = dict(self._encode_captions(ids))
+            places = iter(range(len(ids)))
+            counts = (entry.caption_count for entry in samples)
+            return [np.stack([rows[next(places)] for _ in range(count)]) if count else "no caption" for count in counts]
+
+        def name() -> tuple[np.ndarray, object]:
+            trial = self._encode("text", *self._on_device(self._codec.encode([_TRIAL_CAPTION])), exactly=True)
+            return trial[0], self._codec.fingerprint
+
+        rows = self._projected("text", lambda trunk: trunk.of_captions(dataset)) or compute
+        return self._stored("text", dataset, name, rows, dataset.total("captions"))
+
+    def _projected(self, tower: str, store: Callable[["Outputs"], SideArray]) -> Compute | None:
+        """A model with frozen towers has left most of its work in their arrays."""
+        if not (self.whole and self.encoder.projections):
+            return None
+        trunk = store(dataclasses.replace(self, whole=False))
+
+        @torch.no_grad()
+        def project(rows: bytes) -> np.ndarray:
+            features = to_device(
+                np.frombuffer(bytearray(rows), trunk.dtype).reshape(-1, trunk.width), self.ranks.device
+            )
+            return self._checked(F.normalize(self.encoder.project(tower, features), dim=-1).cpu().numpy())
+
+        return lambda span, view: [
+            rows if isinstance(rows, str) else project(rows) for rows in trunk.read(span, [view] * len(span))
+        ]
+
+    def _encode_captions(self, ids: list[list[int]]) -> Iterator[tuple[int, np.ndarray]]:
+        by_length, size = sorted(range(len(ids)), key=lambda at: len(ids[at])), 4 * _BATCH[self.ranks.device.type]
+        for start in range(0, len(ids), size):
+            chosen = by_length[start : start + size]
+            yield from zip(chosen, self._encode("text", *self._on_device([ids[at] for at in chosen])), strict=True)
+
+    def _on_device(self, ids: list[list[int]]) -> tuple[Tensor, np.ndarray]:
+        tokens, lengths = padded(ids, self._codec.context_length, self._codec.pad_id)
+        return to_device(tokens, self.ranks.device), lengths
+
+    @torch.no_grad()
+    def _encode(self, tower: str, *inputs: Any, exactly: bool = False) -> np.ndarray:
+        encoder = self.encoder
+        with (Precision("fp32", self.ranks.device) if exactly else self.precision).autocast():
+            features = encoder.media_trunk(*inputs) if tower == "media" else encoder.text_trunk(*inputs)
+            features = F.normalize(encoder.project(tower, features).float(), dim=-1) if self.whole else features
+        return self._checked(features.float().cpu().numpy())
+
+    def _checked(self, rows: np.ndarray) -> np.ndarray:
+        if not np.isfinite(rows).all():
+            raise InputError(f"{self.owner} gives outputs that are not finite in {self.precision.name}")
+        return rows
+
+    def _stored(
+        self, tower: str, dataset: Dataset, name: Any, compute: Compute, rows: int, views: int = 0
+    ) -> SideArray:
+        def locate() -> SideArray:
+            encoder, (trial, inputs) = self.encoder, name()
+            other = "text" if tower == "media" else "media"
+            weights = {
+                name: tensor
+                for name, tensor in encoder.weights().items()
+                if encoder.tower_of(name) != other
+                and not name.startswith("logit_")
+                and (self.whole or name not in encoder.projections)
+            }
+            architecture = {key: value for key, value in encoder.spec.config.items() if key != "embed_dim"}
+            arithmetic = self.precision.name, self.ranks.device.type, self.whole
+            key = digest(
+                side_arrays.VERSION, weights_digest(weights), architecture, arithmetic, dataset.fingerprint, inputs
+            )
+            dtype, folder = "<f2" if self.whole else "<f4", dataset.cache / "arrays" / f"{tower}-{key}"
+            return current_revision(SideArray(folder, len(dataset), len(trial), dtype, tower == "text", views), trial)
+
+        array = self.ranks.on_first(locate)
+        array = dataclasses.replace(array, folder=dataset.cache / "arrays" / array.folder.name)  # this node's own cache
+        fill(array, rows, compute, self.ranks, f"{self.owner}'s {tower} outputs")
+        return array

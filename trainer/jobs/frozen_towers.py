@@ -1,0 +1,59 @@
+"""Running a frozen tower once over the data, and never in the loop."""
+
+import logging
+from collections.abc import Callable
+
+from dali_pipe.side_arrays import SideArray
+from trainer.data.filling import NoRoom
+from trainer.data.opening import make_transform
+from trainer.data.training import TrainData
+from trainer.data.validation import ValidationSet
+from trainer.evaluation.stored import Outputs
+from trainer.models.use_order import order_of_use
+from trainer.runtime.precision import Precision
+from trainer.settings.config import SourceSettings
+from trainer.tasks.task import Task
+
+log = logging.getLogger("daliclip")
+
+_ALWAYS_STORED = 100_000  # samples
+
+
+def _is_constant(task: Task, tower: str) -> bool:
+    """A user's towers may share weights, so it is not enough to ask --freeze."""
+    if tower not in task.config.freeze or task.is_own or (tower == "text" and not task.needs_captions):
+        return False
+    weights, used = task.encoder.weights(), set(order_of_use(task.encoder, tower)) - task.encoder.projections
+    return not any(weights[name].requires_grad for name in used)
+
+
+def _if_room(store: Callable[..., SideArray], *arguments: object) -> SideArray | None:
+    try:
+        return store(*arguments)
+    except NoRoom as reason:
+        log.warning(f"{reason} Until then the frozen tower runs in every step.")
+        return None
+
+
+def store_frozen_towers(
+    task: Task, data: TrainData, sets: list[ValidationSet], precision: Precision
+) -> list[ValidationSet]:
+    """Fills `task.arrays`, and returns the validation sets with theirs."""
+    config, plan, found = task.config, data.plan, {}
+    media, text = (_is_constant(task, tower) for tower in ("media", "text"))
+    if not (media or text):
+        return sets
+    outputs = Outputs(task.eval().encoder, data.ranks, precision, False, "the frozen tower", config.decode_threads)
+    if data.size > max(_ALWAYS_STORED, plan.steps * plan.global_batch):
+        log.info("frozen towers' outputs are not stored, since this run ends before it has seen every sample")
+    elif data.dataset:
+        if media and not (config.augment or config.mixup or config.patch_dropout or config.early_image_size):
+            found["media"] = _if_room(outputs.of_media, data.dataset, data.transform())
+        if text:
+            found["text"] = _if_room(outputs.of_captions, data.dataset)
+    task.arrays |= {tower: array for tower, array in found.items() if array}
+    if media:
+        transform = make_transform(data.spec, SourceSettings(max_pixels=config.max_pixels))
+        sets = [own._replace(stored_media=_if_room(outputs.of_media, own.dataset, transform)) for own in sets]
+    task.train()
+    return sets

@@ -1,0 +1,92 @@
+"""Opening a teacher, checking that it suits the run, and storing its embeddings."""
+
+import logging
+from typing import Any
+
+import numpy as np
+import torch
+
+from dali_pipe.errors import InputError
+from dali_pipe.side_arrays import SideArray
+from trainer.data.opening import make_transform
+from trainer.data.training import TrainData
+from trainer.evaluation.stored import Outputs, weights_digest
+from trainer.jobs.planning import Job
+from trainer.jobs.resume import allowed_changes, refuse_changes
+from trainer.models.encoder import Encoder
+from trainer.models.registry import resolve_model
+from trainer.models.trial_input import feature_width
+from trainer.runtime.precision import Precision
+from trainer.settings.config import ModelSettings, SourceSettings
+
+log = logging.getLogger("daliclip")
+
+_PAIRS_TRIED, _LEAST_PAIRS = 256, 32
+
+
+def open_teacher(job: Job) -> tuple[Encoder, dict[str, Any]]:
+    """The model, on the CPU, and what checkpoints keep of it."""
+    config, student = job.plan.config, job.data.spec
+    assert config.teacher and job.data.dataset
+    settings = ModelSettings(model=config.teacher, pretrained=config.teacher_pretrained, trust_code=config.trust_code)
+
+    def build(_: None) -> Encoder:
+        torch.manual_seed(0)
+        try:
+            blueprint = resolve_model(settings)
+        except InputError as error:
+            raise InputError(
+                str(error).replace("--model", "--teacher").replace("--pretrained", "--teacher-pretrained")
+            ) from error
+        spec = blueprint.spec
+        if not spec.own and (blueprint.weights is None or spec.new):
+            advice = "Train its projections first, and give that run." if spec.new else "Give --teacher-pretrained."
+            raise InputError(f"--teacher {config.teacher}: has random weights, and so nothing to teach. {advice}")
+        if spec.modality != student.modality:
+            raise InputError(
+                f"--teacher {config.teacher}: is a model of {spec.modality}, and the data is {student.modality}"
+            )
+        return blueprint.build().eval()
+
+    teacher = job.data.ranks.first_then_all(build)
+    if (
+        any(part.summary.pixel_shape for part in job.data.dataset.parts)
+        and teacher.spec.preprocess != student.preprocess
+    ):
+        raise InputError(
+            f"--teacher {config.teacher}: needs other preprocessing than the data's ready-made pixels have"
+        )
+    scale, checksum = teacher.logit_terms()[0].item(), weights_digest(teacher.weights())
+    described = job.data.ranks.broadcast({"width": feature_width(teacher), "scale": scale, "checksum": checksum}, 0)
+    if job.checkpoint and "teacher" not in allowed_changes(config):
+        is_same = job.checkpoint.metadata["teacher"]["checksum"] == described["checksum"]
+        refuse_changes(job.checkpoint, {} if is_same else {"teacher": f"{config.teacher} has other weights now"})
+    return teacher, described
+
+
+def store_teacher(teacher: Encoder, data: TrainData, precision: Precision) -> dict[str, SideArray]:
+    config, dataset = data.plan.config, data.dataset
+    assert dataset
+    outputs = Outputs(teacher.to(data.ranks.device), data.ranks, precision, True, "the teacher", config.decode_threads)
+    limits = SourceSettings(max_pixels=config.max_pixels)
+    transform = make_transform(teacher.spec, limits, config if config.teacher_views else None)
+    media, text = outputs.of_media(dataset, transform, config.teacher_views), outputs.of_captions(dataset)
+    if (share := _share_outranked(media, text)) < 0.6:
+        log.warning(
+            f"--teacher {config.teacher} does not seem to fit this data: a sample's own caption scores above "
+            f"{share:.0%} of the others, and guessing gives 50%"
+        )
+    return {"teacher_media": media, "teacher_text": text}
+
+
+def _share_outranked(media: SideArray, text: SideArray) -> float:
+    samples = sorted({media.samples * at // _PAIRS_TRIED for at in range(_PAIRS_TRIED)})
+    pairs: list[Any] = list(zip(media.read(samples), text.read(samples), strict=True))
+    pairs = [pair for pair in pairs if not any(isinstance(rows, str) for rows in pair)]
+    if len(pairs) < _LEAST_PAIRS:
+        return 1.0
+    rows, columns = (
+        array.stack(own).astype(np.float32) for array, own in zip((media, text), zip(*pairs, strict=True), strict=True)
+    )
+    scores = rows @ columns.T
+    return float((1 + np.sign(scores.diagonal()[:, None] - scores).mean()) / 2)

@@ -1,0 +1,1 @@
+"""A timm image model and a Transformers text encoder, under new projections."""
