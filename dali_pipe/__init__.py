@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from dali_pipe.errors import InputError, StorageError
     from dali_pipe.image_transform import ImageTransform
     from dali_pipe.loader import Loader
+    from dali_pipe.selection import Selection, select
+    from dali_pipe.side_arrays import SideArray
     from dali_pipe.sources.record import SourceOptions
 
 __all__ = [
@@ -19,8 +21,11 @@ __all__ = [
     "ImageTransform",
     "InputError",
     "Loader",
+    "Selection",
+    "SideArray",
     "SourceOptions",
     "StorageError",
+    "select",
 ]
 
 _HOMES = {
@@ -32,6 +37,9 @@ _HOMES = {
     "Loader": "loader",
     "SourceOptions": "sources.record",
     "StorageError": "errors",
+    "Selection": "selection",
+    "SideArray": "side_arrays",
+    "select": "selection",
 }
 
 

@@ -2,31 +2,40 @@
 
 import bisect
 import contextlib
+import copy
 import dataclasses
 import fcntl
 import functools
 import itertools
 import json
+import logging
 import os
 import posixpath
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from dali_pipe import index_file, storage
 from dali_pipe.errors import InputError
 from dali_pipe.hashing import digest
 from dali_pipe.index_file import ID_BITS, Entries, Entry, Findings, Summary
 from dali_pipe.indexing import Indexer, default_index_dir, index_path
+from dali_pipe.metadata import metadata_path
 from dali_pipe.option_checks import check_encoding, chosen_options, report_options
+from dali_pipe.sources import READING_VERSION
 from dali_pipe.sources.caption_json import usual_folders
 from dali_pipe.sources.discover import Found, discover
+from dali_pipe.sources.paths import ROWS_SEEN, find_base
 from dali_pipe.sources.record import SourceOptions, suffix
-from dali_pipe.sources.rows import ROWS_SEEN, find_base
 from dali_pipe.tokens import TokenCodec, Tokenizer
+from dali_pipe.understanding import Understanding, understand
 
 Sources = str | os.PathLike | Sequence[str | os.PathLike]
+log = logging.getLogger("daliclip")
 _PROBLEMS_SHOWN = 30
+_WORTH_SKIPPING = 64  # entries of an index
 _MAX_SOURCES = 1 << (62 - ID_BITS)
 
 
@@ -101,7 +110,12 @@ class Dataset:
         self.tokenizer_fingerprint = indexer.codec.fingerprint
         self._folder, self._cache_key = indexer.folder, indexer.cache_key
         # The catalogue lists all parts' summaries in one file, which spares opening every index.
-        self._catalogue = self._folder / f"{digest(self._cache_key, self.sources, Summary._fields)}.catalogue"
+        self._catalogue = (
+            self._folder / f"{digest(self._cache_key, self.sources, Summary._fields, READING_VERSION)}.catalogue"
+        )
+        self.options = indexer.options
+        self.selection: Path | None = None  # holds the numbers that this view's samples have in the whole
+        self.understood: list[Understanding] = []  # of each source, if this process has looked at the files
         self._adopt(self._read_catalogue())
         self.is_checked = fingerprint != self.fingerprint  # whether this process has looked at the files itself
         if self.is_checked:
@@ -112,21 +126,49 @@ class Dataset:
         report_options(indexer.options, self._findings(), borrowed_options)
 
     def __len__(self) -> int:
-        return self._firsts[-1]
+        return self._firsts[-1] if self.selection is None else len(self.numbers)
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "numbers"}
+
+    @functools.cached_property
+    def numbers(self) -> np.ndarray:
+        assert self.selection
+        return np.asarray(np.load(self.selection, mmap_mode="r"))
+
+    def view(self, selection: Path | None, name: str = "") -> "Dataset":
+        """Some of the samples, or with None all of them again. See `dali_pipe.selection`."""
+        view = copy.copy(self)
+        view.selection = selection
+        view._adopt(self.parts)
+        view.fingerprint = digest(view.fingerprint, name) if selection else view.fingerprint
+        return view
+
+    def metadata_files(self, tokenizer: Tokenizer) -> list[Path]:
+        for part in self.parts:
+            if not metadata_path(self.index_of(part)).exists():
+                make_indexer(tokenizer, self.options, self._folder).add_metadata(part.found, self.index_of(part))
+        return [metadata_path(self.index_of(part)) for part in self.parts]
 
     def source_sizes(self) -> list[int]:
         sizes = [0] * len(self.sources)
-        for part in self.parts:
-            sizes[part.source] += part.summary.samples
+        firsts = self._firsts if self.selection is None else self.numbers.searchsorted(self._firsts).tolist()
+        for part, (first, end) in zip(self.parts, itertools.pairwise(firsts), strict=True):
+            sizes[part.source] += end - first
         return sizes
 
     def total(self, count: str) -> int:
-        """The sum of one of `Summary`'s counts."""
+        """The sum of one of `Summary`'s counts, before any selection."""
         return sum(getattr(part.summary, count) for part in self.parts)
 
     def labels(self) -> list[str]:
         summaries = (index_file.read_summary(self.index_of(part)) for part in self.parts)
-        return sorted({label for summary in summaries if summary for label in summary[1]})
+        labels = {label for summary in summaries if summary for label in summary[1]}
+        unseen = set(labels if self.selection else ())
+        for start in itertools.takewhile(lambda _: unseen, range(0, len(self), ROWS_SEEN)):
+            stretches = self.entries(start, min(start + ROWS_SEEN, len(self)))
+            unseen -= {label for _, entries in stretches for entry in entries for label in entry.texts().labels}
+        return sorted(labels - unseen)
 
     @property
     def cache(self) -> Path:
@@ -137,6 +179,20 @@ class Dataset:
 
     def entries(self, start: int, stop: int) -> Iterator[tuple[Part, Entries]]:
         """The index entries of a range of samples, part by part."""
+        if self.selection is None:
+            yield from self._entries_of_whole(start, stop)
+            return
+        numbers, done = self.numbers[start:stop].tolist(), 0
+        while done < len(numbers):
+            first = numbers[done]
+            end = bisect.bisect_left(numbers, self._firsts[bisect.bisect_right(self._firsts, first)], done)
+            if numbers[end - 1] - first > _WORTH_SKIPPING * (end - done - 1):
+                end = done + 1
+            ((part, entries),) = self._entries_of_whole(first, numbers[end - 1] + 1)
+            yield part, entries.keep([number - first for number in numbers[done:end]])
+            done = end
+
+    def _entries_of_whole(self, start: int, stop: int) -> Iterator[tuple[Part, Entries]]:
         while start < stop:
             number = bisect.bisect_right(self._firsts, start) - 1
             part, first, end = self.parts[number], self._firsts[number], min(stop, self._firsts[number + 1])
@@ -175,7 +231,7 @@ class Dataset:
     def _located(self, part: Part) -> Part:
         """Unless a table's files lie beside it, where they are depends on the working directory, so look again."""
         table = part.found.path
-        if part.summary.base in ("", table, posixpath.dirname(table)):
+        if part.summary.base in ("", table, posixpath.dirname(table)) or not part.summary.samples:
             return part
         more_folders = usual_folders(table) if suffix(table.removesuffix(".gz")) == "json" else []
         base, _ = find_base(table, self._own_files(part, 0), None, more_folders)
@@ -214,11 +270,9 @@ class Dataset:
             yield
 
     def _refresh(self, indexer: Indexer, workers: int | None) -> None:
-        listed, problems = [], []
-        for number, source in enumerate(self.sources):
-            found, missing = discover(source)
-            listed += [(number, part) for part in found]
-            problems += missing
+        listings = list(map(discover, self.sources))
+        listed = [(number, part) for number, listing in enumerate(listings) for part in listing.parts]
+        problems = [problem for listing in listings for problem in listing.problems]
         present = {path.name for path in self._folder.glob("*/*.index")} if len(listed) > 1000 else None
 
         def is_intact(part: Part) -> bool:
@@ -235,6 +289,10 @@ class Dataset:
             Part(number, found, summary) for number, found in listed if isinstance(summary := known[found], Summary)
         ]
         parts = _with_findings(indexer, parts)
+        for number, (source, listing) in enumerate(zip(self.sources, listings, strict=True)):
+            self.understood.append(
+                understand(source, listing, [part.summary for part in parts if part.source == number])
+            )
         if parts != self.parts:
             self._adopt(parts)
             with contextlib.suppress(OSError), storage.atomic_write(self._catalogue) as file:

@@ -17,6 +17,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+from dali_pipe.sources import READING_VERSION
 from dali_pipe.sources.record import Sample, Scan, Span
 
 VERSION = 1
@@ -38,11 +39,16 @@ class Findings(NamedTuple):
     lacking: dict[str, int]
     fields: list[str]
     assumed_encoding: str
+    understood: str = ""
+    unused: dict[str, int] = {}
+    splits: dict[str, int] = {}
+    reading_version: int = 0
 
     @classmethod
     def of(cls, scan: Scan) -> "Findings":
         used = sorted(name for name in scan.used if getattr(scan.options, name))
-        return cls(used, dict(scan.lacking), sorted(scan.fields), scan.assumed_encoding)
+        seen = scan.understood, dict(scan.unused.most_common(30)), dict(scan.splits), READING_VERSION
+        return cls(used, dict(scan.lacking), sorted(scan.fields), scan.assumed_encoding, *seen)
 
 
 class Summary(NamedTuple):
@@ -107,7 +113,7 @@ class Entry(NamedTuple):
         return Texts(*json.loads(self.content[2 * self.caption_count + self.token_bytes * sum(self.lengths()) :]))
 
 
-def _name_to_id(name: str | None) -> int:
+def name_to_id(name: str | None) -> int:
     if name is None:
         return 0
     hashed = hashlib.blake2b(name.encode(errors="backslashreplace"), digest_size=8).digest()
@@ -136,7 +142,7 @@ class IndexWriter:
             place = NOWHERE
         else:
             place = OWN_FILE if path else UNPACKED if span.unpacked else IN_PART
-        names = _name_to_id(sample.media_name), _name_to_id(sample.pair_name)
+        names = name_to_id(sample.media_name), name_to_id(sample.pair_name)
         size = min(span.size, 0xFFFFFFFF)  # the reader refuses far less
         self.records += _RECORD.pack(
             self.position, len(content), span.offset, size, *names, len(tokens), packed.itemsize, place
@@ -212,6 +218,11 @@ class Entries(Sequence[Entry]):
         return tuple.__new__(
             Entry, (offset, size, media, pair, count, width, place, self._contents[start : start + length])
         )
+
+    def keep(self, rows: Sequence[int]) -> "Entries":
+        size = _RECORD.size
+        self._records = b"".join([self._records[at * size : (at + 1) * size] for at in rows])
+        return self
 
     @property
     def nbytes(self) -> int:

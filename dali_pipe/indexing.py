@@ -7,12 +7,13 @@ import functools
 import itertools
 import multiprocessing
 import os
+import posixpath
 import signal
 import sys
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, as_completed
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from tqdm import tqdm
@@ -20,9 +21,10 @@ from tqdm import tqdm
 from dali_pipe import checksums, index_file, storage
 from dali_pipe.errors import InputError
 from dali_pipe.hashing import digest
-from dali_pipe.index_file import MAX_CAPTIONS, Findings, IndexWriter, Summary
+from dali_pipe.index_file import MAX_CAPTIONS, Entries, Findings, IndexWriter, Summary
+from dali_pipe.metadata import MetadataWriter, metadata_path
 from dali_pipe.processes import die_with_parent, usable_cores
-from dali_pipe.sources import has_sidecars, scan_samples
+from dali_pipe.sources import READING_VERSION, has_sidecars, is_shard, scan_samples
 from dali_pipe.sources.discover import Found
 from dali_pipe.sources.record import Sample, Scan, SourceOptions
 from dali_pipe.tokens import TokenCodec
@@ -42,7 +44,7 @@ def index_path(folder: Path, cache_key: str, part: Found, revision: int = 0) -> 
 
     `revision` counts the rewrites that kept the file's size and time.
     """
-    name = digest(cache_key, part.path, part.stamp, part.split, *([revision] if revision else []))
+    name = digest(cache_key, part.path, part.stamp, part.split, *filter(None, [part.notes, revision]))
     return folder / name[:2] / f"{name}.index"
 
 
@@ -51,6 +53,7 @@ class Indexer:
     folder: Path
     options: SourceOptions
     codec: TokenCodec
+    _verdicts: dict[str, bool] = field(default_factory=dict)  # by folder: whether its shards read as they used to
 
     @property
     def cache_key(self) -> str:
@@ -69,10 +72,39 @@ class Indexer:
                 is_current = checksums.stored(path, summary.checksums_at, 0, part.size) == present()
             else:
                 is_current = summary.changed == part.changed
-            if is_current:
-                return revision, summary._replace(revision=revision)
+            if is_current and (confirmed := self._confirmed(part, path, summary)):
+                return revision, confirmed._replace(revision=revision)
             revision += 1
         return revision, None
+
+    def _confirmed(self, part: Found, path: Path, summary: Summary) -> Summary | None:
+        """None for an index of what an earlier release misread. The first shard of a folder speaks for the rest."""
+        if summary.findings and summary.findings.reading_version == READING_VERSION:
+            return summary
+        folder = posixpath.dirname(part.path)
+        try:
+            if (sampled := is_shard(part.path)) and folder in self._verdicts:
+                return summary if self._verdicts[folder] else None
+            with tempfile.TemporaryFile() as unpacked:
+                scan, count = Scan(part.path, self.options, unpacked, part.split), summary.samples
+                starts = range(0, count, _CHUNK)
+                stored = (
+                    e for at in starts for e in Entries(str(path), summary.records_at, at, min(at + _CHUNK, count))
+                )
+                pairs = itertools.zip_longest(scan_samples(scan), stored)
+                is_same = all(sample and entry and _is_entry_of(sample, entry.texts()) for sample, entry in pairs)
+        except InputError:
+            return None
+        self._verdicts |= {folder: is_same} if sampled else {}
+        return summary._replace(findings=Findings.of(scan)) if is_same else None
+
+    def add_metadata(self, part: Found, index: Path) -> None:
+        """For an index by an earlier release."""
+        with tempfile.TemporaryFile() as unpacked, storage.atomic_write(metadata_path(index)) as file:
+            writer = MetadataWriter(file)
+            for sample in scan_samples(Scan(part.path, self.options, unpacked, part.split)):
+                writer.add([sample])
+            writer.flush()
 
     def survey(self, part: Found) -> Findings:
         """The findings that an index by the first release lacks. A table shows them in its first rows."""
@@ -116,17 +148,21 @@ class Indexer:
     ) -> Summary | str:
         path = index_path(self.folder, self.cache_key, part, revision)
         try:
-            with storage.atomic_write(path) as file, storage.atomic_write(path.with_suffix(".unpacked")) as unpacked:
+            with (
+                storage.atomic_write(path) as file,
+                storage.atomic_write(path.with_suffix(".unpacked")) as unpacked,
+                storage.atomic_write(metadata_path(path)) as columns,
+            ):
                 scan = Scan(part.path, self.options, unpacked, part.split)
                 writer = IndexWriter(file)
-                for chunk, cut in self._tokenized_chunks(scan, pool):
+                for chunk, cut in self._tokenized_chunks(scan, MetadataWriter(columns), pool):
                     for sample in chunk:
                         writer.add(sample)
                     writer.cut_captions += cut
                     if progress is not None:
                         progress.update(len(chunk))
                 summary = writer.finish(scan, part.changed, _checksums_as_scanned(part))
-                if not summary.samples:
+                if not summary.samples and not scan.splits:
                     raise InputError(f"{part.path}: holds no samples")
                 nothing_unpacked = not unpacked.seek(0, os.SEEK_END)
         except InputError as error:
@@ -137,16 +173,20 @@ class Indexer:
             path.with_suffix(".unpacked").unlink(missing_ok=True)
         return summary._replace(revision=revision)
 
-    def _tokenized_chunks(self, scan: Scan, pool: Executor | None) -> Iterator[tuple[list[Sample], int]]:
+    def _tokenized_chunks(
+        self, scan: Scan, metadata: MetadataWriter, pool: Executor | None
+    ) -> Iterator[tuple[list[Sample], int]]:
         samples = scan_samples(scan)
         pending: collections.deque[Future] = collections.deque()
         while chunk := list(itertools.islice(samples, _CHUNK)):
+            metadata.add(chunk)
             if pool is None:
                 yield self.tokenize(scan.path, chunk)
                 continue
             pending.append(pool.submit(_tokenize_in_worker, scan.path, chunk))
             if len(pending) > 2 * usable_cores():
                 yield pending.popleft().result()
+        metadata.flush()
         for future in pending:
             yield future.result()
 
@@ -169,6 +209,12 @@ class Indexer:
             sample.tokens = [encoded[caption] for caption in sample.captions]
         pairs = (pair for sample in chunk for pair in zip(sample.captions, sample.tokens or [], strict=True))
         return chunk, codec.count_cut([caption for caption, ids in pairs if len(ids) == codec.context_length])
+
+
+def _is_entry_of(sample: Sample, texts: index_file.Texts) -> bool:
+    path = sample.media if isinstance(sample.media, str) else None
+    has_captions = bool(sample.tokens) or sample.captions[:MAX_CAPTIONS] == texts.captions
+    return has_captions and (sample.key, path, sample.labels, sample.problem) == (*texts[:2], *texts[3:])
 
 
 def _checksums_as_scanned(part: Found) -> bytes:

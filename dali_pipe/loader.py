@@ -179,6 +179,8 @@ def _check_data(dataset: Dataset, transform: Transform, weights: Sequence[float]
         raise InputError(
             f"give one positive weight for each of the {len(dataset.sources)} sources, not {list(weights)}"
         )
+    if weights and not all(sizes := dataset.source_sizes()):
+        raise InputError(f"{dataset.sources[sizes.index(0)]}: has a weight, but none of its samples is selected")
     captioned = {part.source for part in dataset.parts if part.summary.captioned}
     for number, source in enumerate(dataset.sources):
         if needs_captions and number not in captioned:

@@ -1,6 +1,8 @@
 """Deciding from an image's header whether DALI can take it as it is. Everything else goes through Pillow."""
 
 import io
+import itertools
+import logging
 import struct
 import warnings
 
@@ -11,6 +13,9 @@ from dali_pipe.errors import Unusable
 
 Bytes = bytes | memoryview
 MAX_PIXELS = 64_000_000
+NEARLY_BLACK = "16-bit image(s) use 12 bits or fewer, and so come out nearly black. Rescale them to 8 or 16 bits"
+_dark_images = itertools.count(1)
+log = logging.getLogger("daliclip")
 # JFIF, two quantisation tables, a baseline frame, the four standard Huffman tables, and the scan.
 _USUAL_JPEG = struct.Struct(">6s14x4s65x4s65x5sHHB9x4s29x4s179x4s29x4s179x2s")
 _USUAL_BEFORE = (b"\xff\xd8\xff\xe0\x00\x10", b"\xff\xdb\x00\x43", b"\xff\xdb\x00\x43", b"\xff\xc0\x00\x11\x08")
@@ -24,6 +29,8 @@ def screen_image(data: Bytes, max_pixels: int, distrust: bool = False) -> tuple[
     size = None if distrust else _usual_jpeg_size(data) or plain_size(data)
     if size is None:
         image = decode_with_pillow(data, max_pixels)
+        if NEARLY_BLACK in image.info and str(count := next(_dark_images)).rstrip("0") == "1":  # 1, 10, 100...
+            log.warning(f"so far {count:,} {NEARLY_BLACK}")
         encoded = io.BytesIO()
         image.save(encoded, "BMP")  # lossless, and almost free to write
         return encoded.getvalue(), image.height, image.width
@@ -130,6 +137,8 @@ def decode_with_pillow(data: Bytes, max_pixels: int) -> Image.Image:
     except Image.DecompressionBombError as error:
         raise Unusable("too many pixels: Pillow refuses to open it") from error
     except Image.UnidentifiedImageError as error:
+        if data[4:8] == b"ftyp" or data[4:7] == b"JXL" or data[:2] == b"\xff\x0a":
+            raise Unusable("HEIC or JPEG XL, which Pillow does not decode: convert it to JPEG") from error
         raise Unusable("not an image") from error
     except Exception as error:  # Pillow's plugins raise all sorts
         raise Unusable(f"damaged or cut short: {error}") from error
@@ -142,7 +151,9 @@ def _to_rgb(image: Image.Image) -> Image.Image:
         grey = np.rint(np.clip(np.nan_to_num(values / full_scale), 0, 1) * 255).astype(np.uint8)
         if "transparency" in image.info:
             grey[values == image.info["transparency"]] = 255
-        return Image.fromarray(grey).convert("RGB")
+        result = Image.fromarray(grey).convert("RGB")
+        result.info |= {NEARLY_BLACK: True} if full_scale > 255 and 0 < values.max() < 4096 else {}
+        return result
     if image.has_transparency_data:
         return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
     return image.convert("RGB")

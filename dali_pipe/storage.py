@@ -7,6 +7,7 @@ import io
 import logging
 import os
 import posixpath
+import tempfile
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -108,6 +109,21 @@ def match(pattern: str) -> list[str]:
 def walk(folder: str) -> list[str]:
     """The files below a folder, relative to it and sorted, without hidden ones."""
     return sorted(patiently(folder, lambda: _walk_remote(folder) if is_remote(folder) else _walk_local(folder)))
+
+
+def children(folder: str) -> list[str]:
+    """The names in a folder, without hidden ones. Nothing, if it cannot be listed."""
+
+    def attempt() -> list[str]:
+        try:
+            return _filesystem(folder).ls(folder, detail=False) if is_remote(folder) else os.listdir(folder)
+        except OSError as error:
+            if isinstance(error, _LASTING) or error.errno in _LASTING_NUMBERS:
+                return []
+            raise
+
+    names = (posixpath.basename(name.rstrip("/")) for name in ([] if "\0" in folder else patiently(folder, attempt)))
+    return sorted(name for name in names if not _is_hidden(name))
 
 
 def _walk_remote(folder: str) -> list[str]:
@@ -284,3 +300,20 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def upload(file: Path, url: str) -> None:
+    patiently(url, lambda: _filesystem(url).put_file(str(file), url))
+
+
+@contextlib.contextmanager
+def output_file(path: str) -> Iterator[BinaryIO]:
+    """A file that the user asked for, here or at a URL. It appears whole, or not at all."""
+    try:
+        with tempfile.TemporaryDirectory() if is_remote(path) else contextlib.nullcontext("") as scratch:
+            with atomic_write(local := Path(scratch, "output") if scratch else Path(path)) as file:
+                yield file
+            if scratch:
+                upload(local, path)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be written: {error.strerror or error}") from error

@@ -6,10 +6,13 @@ import numpy as np
 from PIL import Image
 
 from dali_pipe.audio_screening import decode_with_soundfile, looks_like_audio
+from dali_pipe.dataset import Dataset
 from dali_pipe.errors import Unusable
 from dali_pipe.feed import BadSample, ready_pixels
-from dali_pipe.reader import Stored
+from dali_pipe.index_file import Texts
+from dali_pipe.reader import Reader, Stored
 from dali_pipe.screening import decode_with_pillow
+from dali_pipe.sheet import to_picture
 
 
 class Verified(NamedTuple):
@@ -33,3 +36,10 @@ def verify(stored: Stored, max_pixels: int, needs_captions: bool) -> Verified | 
         return Verified(image, {"width": image.width, "height": image.height})
     except Unusable as reason:
         return BadSample(part.found.path, entry.texts().key, str(reason))
+
+
+def picture_of(dataset: Dataset, number: int, max_pixels: int) -> tuple[Image.Image | None, Texts]:
+    """For people to look at. Sound and bad samples have none."""
+    (stored,) = Reader(dataset).read_range(number, number + 1)
+    content = getattr(verify(stored, max_pixels, needs_captions=False), "content", None)
+    return to_picture(content) if isinstance(content, np.ndarray) else content, stored[1].texts()

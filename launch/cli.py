@@ -18,6 +18,7 @@ from launch.supervisor import supervise_if_needed
 from trainer.runtime.logs import end_with_the_reader, outliving_the_console
 from trainer.runtime.place import noting_the_start
 from trainer.settings.config import TrainConfig
+from trainer.settings.passes import CurateSettings
 
 
 class Command(NamedTuple):
@@ -34,6 +35,7 @@ COMMANDS = {
     "inspect": Command(settings.InspectSettings, "data_commands:run_inspect", "source"),
     "index": Command(settings.IndexSettings, "data_commands:run_index", "source"),
     "pack": Command(settings.PackSettings, "data_commands:run_pack", "source"),
+    "curate": Command(CurateSettings, "model_commands:run_curate", "data", on_ranks=True),
     "eval": Command(settings.EvalSettings, "model_commands:run_eval", on_ranks=True),
     "embed": Command(settings.EmbedSettings, "model_commands:run_embed", on_ranks=True),
     "export": Command(settings.ExportSettings, "model_commands:run_export", "run"),

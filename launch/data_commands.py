@@ -1,6 +1,7 @@
 """The commands that only read and write data."""
 
 import json
+import logging
 import re
 import sys
 from pathlib import Path
@@ -10,12 +11,15 @@ from dali_pipe.errors import InputError
 from dali_pipe.image_transform import ImageTransform
 from dali_pipe.inspection import Inspection, contact_sheet
 from dali_pipe.pack import Packer
+from dali_pipe.selection import select
 from dali_pipe.sheet import save_picture
 from dali_pipe.sources.discover import discover
 from launch.settings import DataCommand, IndexSettings, InspectSettings, PackSettings
-from trainer.data.opening import make_transform, source_options
+from trainer.data.opening import make_transform, selection_of, source_options
 from trainer.models.registry import Blueprint, resolve_model
 from trainer.settings.config import ModelSettings
+
+log = logging.getLogger("daliclip")
 
 
 def _blueprint(settings: DataCommand) -> Blueprint:
@@ -26,7 +30,10 @@ def _blueprint(settings: DataCommand) -> Blueprint:
 
 def _open(settings: DataCommand, blueprint: Blueprint, workers: int | None = None) -> Dataset:
     options = source_options(settings, blueprint.spec)
-    return Dataset(settings.source, blueprint.tokenizer(), options, settings.index_dir, workers=workers)
+    dataset = Dataset(settings.source, tokenizer := blueprint.tokenizer(), options, settings.index_dir, workers=workers)
+    for mixed in filter(None, (own.mixed_splits for own in dataset.understood)):
+        log.warning(mixed)
+    return select(dataset, selection_of(settings), tokenizer)
 
 
 def run_inspect(settings: InspectSettings) -> None:
@@ -55,11 +62,11 @@ def run_index(settings: IndexSettings) -> None:
     if not share or int(share[1]) >= int(share[2]):
         raise InputError(f"--part takes I/N with I from 0 to N - 1, not {settings.part}")
     listings = [discover(source) for source in split_sources(settings.source)]
-    own = [part for parts, _ in listings for part in parts][int(share[1]) :: int(share[2])]
+    own = [part for listing in listings for part in listing.parts][int(share[1]) :: int(share[2])]
     indexer = make_indexer(blueprint.tokenizer(), source_options(settings, blueprint.spec), settings.index_dir)
     results = indexer.build_missing(own, settings.workers).values()
     report_problems(
-        [problem for _, problems in listings for problem in problems] + [r for r in results if isinstance(r, str)]
+        [problem for listing in listings for problem in listing.problems] + [r for r in results if isinstance(r, str)]
     )
     print(f"indexed {len(own):,} file(s). When all parts are done, run this once without --part.")
 

@@ -10,6 +10,7 @@ from launch.settings import BottleneckSettings, EmbedSettings, EvalSettings, Exp
 from trainer.runtime.garbage import making_lasting_objects
 from trainer.runtime.outcome import DONE, RUN_AGAIN
 from trainer.settings.config import TrainConfig
+from trainer.settings.passes import CurateSettings
 from trainer.store.lines import json_line
 
 
@@ -62,6 +63,13 @@ def run_embed(settings: EmbedSettings) -> None:
     rows = write_embeddings(blueprint.build().to(evaluation.ranks.device).eval(), evaluation, Path(settings.output))
     if evaluation.ranks.is_first:
         print(f"wrote {rows:,} rows to {settings.output}")
+
+
+def run_curate(settings: CurateSettings) -> None:
+    from trainer.jobs.curating import curate
+
+    if summary := curate(settings):
+        print(summary)
 
 
 def run_export(settings: ExportSettings) -> None:

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from trainer.settings.config import AugmentationSettings, SourceSettings, TrainConfig
+from trainer.settings.data import SelectionSettings
 from trainer.settings.passes import PassSettings
-from trainer.settings.setting import NOT_NEGATIVE, POSITIVE, REQUIRED, Needs, Range, setting
+from trainer.settings.setting import NOT_NEGATIVE, POSITIVE, PROPER_SHARE, REQUIRED, Needs, Range, setting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +28,7 @@ class DataCommand(SourceSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class InspectSettings(DataCommand, AugmentationSettings):
+class InspectSettings(DataCommand, SelectionSettings, AugmentationSettings):
     """Decode a source, and report its counts, sizes, caption lengths and problems."""
 
     jsonl: bool = setting(False, "print a line for each usable sample, and the summary to standard error")
@@ -44,7 +45,7 @@ class IndexSettings(DataCommand):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PackSettings(DataCommand):
+class PackSettings(DataCommand, SelectionSettings):
     """Write a source as validated, pre-tokenized WebDataset shards. An interrupted call carries on where it was."""
 
     output: str = setting(REQUIRED, "the folder for the shards")
@@ -64,6 +65,7 @@ class EvalSettings(PassSettings):
     """Score a model: retrieval where the data has captions, and classification where it has labels."""
 
     template: tuple[str, ...] = setting((), "zero-shot prompts, with {} for the class; several make an ensemble")
+    val_split: float | None = setting(None, "score only what training holds out with this share", PROPER_SHARE)
     json: bool = setting(False, "print one JSON object")
     generator: str | None = setting(None, "also score under the noise of this perturbation run or AnyAttack checkpoint")
     picture: str | None = setting(None, "write a picture of examples to this PNG file")

@@ -1,24 +1,40 @@
 """One file per format. Each turns a `Scan` into `Sample` records, and `scan_samples` picks one by content."""
 
 import gzip
+import lzma
+import posixpath
 import re
 import zlib
 from collections.abc import Callable, Iterator
 
 from dali_pipe import storage
 from dali_pipe.errors import InputError, Unusable
-from dali_pipe.sources import recordio
-from dali_pipe.sources.caption_json import scan_json
+from dali_pipe.sources import recordio, splits
+from dali_pipe.sources.caption_json import COMMENTS, scan_json
+from dali_pipe.sources.class_folders import caption_from_label
+from dali_pipe.sources.columns import field_named, texts
 from dali_pipe.sources.delimited import scan_delimited
-from dali_pipe.sources.folder import caption_from_label, scan_folder
+from dali_pipe.sources.folder import scan_folder
 from dali_pipe.sources.jsonl import scan_jsonl
 from dali_pipe.sources.npz import scan_npz
-from dali_pipe.sources.parquet import scan_parquet
-from dali_pipe.sources.record import Sample, Scan, open_plain
+from dali_pipe.sources.parquet import ARROW_FILE, ARROW_STREAM, scan_parquet
+from dali_pipe.sources.record import Sample, Scan, open_plain, suffix
 from dali_pipe.sources.text import wide_encoding
-from dali_pipe.sources.webdataset import scan_webdataset
+from dali_pipe.sources.webdataset import scan_webdataset, scan_zip
 
 Scanner = Callable[[Scan], Iterator[Sample]]
+# Goes up when some source is read otherwise than before. Older indexes are then compared with their source, once.
+READING_VERSION = 1
+_UNREAD = {
+    b"\x28\xb5\x2f\xfd": "compressed with Zstandard. Unpack it with `zstd -d`",
+    b"\x04\x22\x4d\x18": "compressed with LZ4. Unpack it with `lz4 -d`",
+    b"7z\xbc\xaf": "a 7-Zip archive. Unpack it with `7z x`",
+    b"Rar!\x1a": "a RAR archive. Unpack it with `unrar x`",
+    b"\x89HDF": "HDF5. Write its pictures and captions to Parquet or WebDataset shards",
+    b"SQLite format": "an SQLite database. Export the table with `sqlite3 -csv -header`",
+    b"\xd0\xcf\x11\xe0": "a workbook. Save the sheet as CSV",
+}
+_UNREAD_SUFFIXES = {"tfrecord": "TFRecord", "tfrecords": "TFRecord", "mdb": "LMDB", "mds": "MDS", "pkl": "a pickle"}
 
 
 def shard_scanner(head: bytes) -> Scanner | None:
@@ -27,7 +43,7 @@ def shard_scanner(head: bytes) -> Scanner | None:
         return scan_webdataset
     if head.startswith(recordio.MAGIC):
         return recordio.scan_recordio
-    if head.startswith(b"PAR1"):
+    if head.startswith((b"PAR1", ARROW_FILE)) or (head.startswith(ARROW_STREAM) and head[7:8] == b"\0"):
         return scan_parquet
     if head.startswith(b"PK\x03\x04") and b".npy" in head:
         return scan_npz
@@ -44,14 +60,25 @@ def _recognise(path: str) -> Scanner:
         return scanner
     if not head.strip(b"\0 \t\r\n"):
         raise InputError(f"{path}: is empty")
-    if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise InputError(f"{path}: is a workbook or a zip archive. Save the sheet as CSV, or unpack the archive.")
+    if head.startswith(b"PK\x03\x04"):
+        if re.search(rb"\[Content_Types]|_rels/|docProps/|xl/|opendocument", head):
+            raise InputError(f"{path}: is a workbook. Save the sheet as CSV.")
+        return scan_zip
+    if what := next((what for magic, what in _UNREAD.items() if head.startswith(magic)), None):
+        raise InputError(f"{path}: is {what}.")
+    if what := _UNREAD_SUFFIXES.get(suffix(path).partition("-")[0]):
+        raise InputError(
+            f"{path}: is {what}, which is not read. Write it to Parquet or WebDataset shards with its library."
+        )
     encoding = wide_encoding(head)
     if head.count(0) > 4 and not encoding:
-        raise InputError(f"{path}: cut short, or not a format that daliclip reads (tar, RecordIO, Parquet, NPZ, text)")
+        raise InputError(
+            f"{path}: cut short, or not a format that daliclip reads (tar, zip, RecordIO, Parquet, Arrow, NPZ, text)"
+        )
     text = head.decode(encoding or "utf-8-sig", errors="ignore").lstrip()
     if text.lower().startswith(("<!doctype", "<html", "<?xml")):
         raise InputError(f"{path}: is a web page, probably from a failed download")
+    text = COMMENTS.sub("", text).lstrip()
     is_json = text.startswith("{") or (text.startswith("[") and text[1:].lstrip()[:1] in '{["]')
     if not is_json and re.search(r'^\{\s*"', text, re.MULTILINE):  # below a comment, or a damaged first line
         return scan_jsonl
@@ -59,18 +86,39 @@ def _recognise(path: str) -> Scanner:
 
 
 def has_sidecars(path: str) -> bool:
-    return _recognise(path) in (scan_folder, scan_webdataset)
+    return _recognise(path) in (scan_folder, scan_webdataset, scan_zip)
+
+
+def is_shard(path: str) -> bool:
+    return _recognise(path) not in (scan_folder, scan_json, scan_jsonl, scan_delimited)
+
+
+def _field(scan: Scan, sample: Sample, option: str) -> str | None:
+    if not (wanted := getattr(scan.options, option)) or sample.problem:
+        return None
+    name = field_named(sample.fields, wanted)
+    scan.note_column(option, name is not None, sample.fields)
+    return next(iter(texts(sample.fields[name])), None) if name else None
 
 
 def scan_samples(scan: Scan) -> Iterator[Sample]:
-    template = scan.options.caption_template
+    """Those of the chosen splits."""
+    template, wanted = scan.options.caption_template, splits.wanted_splits(scan.split)
+    by_name = splits.split_of_part(posixpath.basename(scan.path)) or splits.NONE
     try:
         for sample in _recognise(scan.path)(scan):
+            if split := splits.split_of_fields(sample.fields) or sample.split or (not sample.problem and by_name):
+                scan.splits.update([split] if len(scan.splits) < 100 or split in scan.splits else [])
+            if wanted and split not in wanted:
+                continue
+            sample.image_name = sample.media_name or sample.key
+            sample.key = _field(scan, sample, "id_column") or sample.key
+            sample.pair_name = _field(scan, sample, "group_column") or sample.pair_name
             if template and not sample.captions and not sample.tokens:
                 sample.captions = [caption_from_label(template, label) for label in sample.labels]
                 scan.used.update(["caption_template"] if sample.labels else [])
             yield sample
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+    except (EOFError, zlib.error, gzip.BadGzipFile, lzma.LZMAError) as error:
         raise InputError(f"{scan.path}: damaged or cut short: {error}") from error
     except UnicodeError as error:
         raise InputError(f"{scan.path}: {error}. Name its encoding with --encoding.") from error

@@ -1,30 +1,34 @@
-"""One JSON document: COCO's captions, Karpathy's splits, or a plain list of objects."""
+"""One JSON document: COCO's captions, Karpathy's splits, or rows in a list or an object."""
 
 import itertools
 import json
 import posixpath
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, TextIO
 
 from dali_pipe import storage
 from dali_pipe.errors import InputError
-from dali_pipe.sources.columns import texts
+from dali_pipe.sources.columns import media_columns, texts
 from dali_pipe.sources.jsonl import samples_from_objects, scan_jsonl
+from dali_pipe.sources.paths import locate_files, names_media
 from dali_pipe.sources.record import Sample, Scan
-from dali_pipe.sources.rows import locate_files
+from dali_pipe.sources.splits import how_to_choose, split_of_media
 from dali_pipe.sources.text import open_text, parse_json
+
+COMMENTS = re.compile(r"\A(?:\s*(?://|#)[^\n]*\n)*")
 
 
 def scan_json(scan: Scan) -> Iterator[Sample]:
     with open_text(scan) as file:
         # Two objects that each begin a line are JSON Lines, which must not be loaded whole.
-        starts = list(itertools.islice(_first_characters(file), 20))
+        starts = [first for first in itertools.islice(_first_characters(file), 20) if first not in "/#"]
         if starts[:1] == ["{"] and starts.count("{") > 1 and not set(starts) & set(" \t]"):
             return scan_jsonl(scan)
         file.seek(0)
         try:
-            document = parse_json(file.read())
+            document = parse_json(COMMENTS.sub(lambda found: "\n" * found[0].count("\n"), file.read()))
         except json.JSONDecodeError as error:
             if error.msg == "Extra data":
                 return scan_jsonl(scan)
@@ -34,14 +38,49 @@ def scan_json(scan: Scan) -> Iterator[Sample]:
         except ValueError as error:
             raise InputError(f"{scan.path}: cannot be read as JSON: {error}") from error
     images = document.get("images") if isinstance(document, dict) else None
-    if not (isinstance(images, list) and images and isinstance(images[0], dict)):
-        rows = document if isinstance(document, list) else [document]
-        return samples_from_objects(scan, ((f"item {number}", row) for number, row in enumerate(rows, 1)))
+    is_listed = isinstance(images, list) and images and isinstance(images[0], dict)
+    if not (is_listed and ("annotations" in document or "sentences" in images[0])):
+        scan.understood = "a JSON document"
+        rows = ((f"item {number}", row) for number, row in enumerate(_rows(scan, document), 1))
+        return samples_from_objects(scan, rows, usual_folders(scan.path))
+    scan.understood = "COCO's captions" if "annotations" in document else "Karpathy's splits"
     try:
-        samples = _coco(document) if "annotations" in document else _karpathy(scan, images)
+        samples = _coco(scan, document) if "annotations" in document else _karpathy(scan, images)
     except (KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{scan.path}: looks like COCO or Karpathy captions, but an entry lacks {error}") from error
     return locate_files(scan, samples, usual_folders(scan.path))
+
+
+def _rows(scan: Scan, document: Any) -> list[Any]:
+    if not isinstance(document, dict):
+        return document if isinstance(document, list) else [document]
+    lists = {name: own for name, own in document.items() if isinstance(own, list) and own and isinstance(own[0], dict)}
+    if media_columns(list(document), scan.options):  # one row, or one column under each name
+        kinds, lengths = (
+            {type(own) for own in document.values()},
+            {len(own) for own in document.values() if isinstance(own, list | dict)},
+        )
+        if kinds in ({list}, {dict}) and len(lengths) == 1 and not lists:
+            columns = (list(own.values()) if isinstance(own, dict) else own for own in document.values())
+            return [dict(zip(document, cells, strict=True)) for cells in zip(*columns, strict=True)]
+        if not lists.keys() & media_columns(list(document), scan.options):
+            return [document]
+    is_by_file = any(map(names_media, itertools.islice(document, 20)))
+    if lists and not is_by_file:
+        if all(map(split_of_media, lists)):
+            return [{"split": name} | row if isinstance(row, dict) else row for name in lists for row in lists[name]]
+        usable = [name for name in lists if media_columns(list(lists[name][0]), scan.options)] or list(lists)
+        if len(usable) == 1:
+            return lists[usable[0]]
+        if len(usable) <= 20:
+            raise InputError(f"{scan.path}: has rows under {' and '.join(map(repr, usable))}. Keep one of them.")
+    return [_keyed_row(scan, name, value) for name, value in document.items()]
+
+
+def _keyed_row(scan: Scan, name: str, value: Any) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        return {"image": name, "label" if type(value) is int else "caption": value}
+    return {"id": name} | value if media_columns(list(value), scan.options) else {"image": name} | value
 
 
 def _first_characters(file: TextIO) -> Iterator[str]:
@@ -53,27 +92,28 @@ def _first_characters(file: TextIO) -> Iterator[str]:
         at_start = piece.endswith(("\n", "\r"))
 
 
-def _coco(document: dict[str, Any]) -> list[Sample]:
-    captions: dict[Any, list[str]] = defaultdict(list)
+def _coco(scan: Scan, document: dict[str, Any]) -> list[Sample]:
+    captions: dict[str, list[str]] = defaultdict(list)
     for annotation in document["annotations"]:
-        captions[annotation["image_id"]] += texts(annotation["caption"])
-    return [Sample(image["file_name"], image["file_name"], captions[image["id"]]) for image in document["images"]]
+        found = texts(annotation) if texts(annotation["caption"]) else []
+        captions[str(annotation["image_id"])] += found
+        scan.unused.update([] if found else ["rejected or empty caption(s)"])
+    samples = [_image(image["file_name"], captions.get(str(image["id"]), []), image) for image in document["images"]]
+    orphans = captions.keys() - {str(image["id"]) for image in document["images"]}
+    scan.unused.update("caption(s) of unlisted images" for name in orphans for _ in captions[name])
+    return samples
 
 
 def _karpathy(scan: Scan, images: list[dict[str, Any]]) -> list[Sample]:
-    splits = {image.get("split", "") for image in images}
-    wanted = set(scan.split.split(",")) if scan.split else splits
-    if wanted - splits or (len(splits) > 1 and not scan.split):
-        raise InputError(
-            f"{scan.path}: holds the splits {', '.join(sorted(splits))}. Choose by ending the source in "
-            f"'#{min(splits)}'; commas join several."
-        )
-    samples = []
-    for image in images:
-        if image.get("split", "") in wanted:
-            path = posixpath.join(image.get("filepath", ""), image["filename"])
-            samples.append(Sample(path, path, texts(image["sentences"])))
-    return samples
+    splits = {str(image.get("split", "")) for image in images}
+    if len(splits) > 1 and not scan.split:
+        raise InputError(how_to_choose(scan.path, splits))
+    paths = (posixpath.join(image.get("filepath", ""), image["filename"]) for image in images)
+    return [_image(path, texts(image["sentences"]), image) for path, image in zip(paths, images, strict=True)]
+
+
+def _image(path: str, captions: list[str], fields: dict[str, Any]) -> Sample:
+    return Sample(path, path.replace("\\", "/"), captions, fields=fields | {"caption": captions})
 
 
 def usual_folders(path: str) -> list[str]:

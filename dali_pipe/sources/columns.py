@@ -15,16 +15,20 @@ _FILES = "filepath filename file path"
 _IMAGES = (
     f"image img imagepath imgpath imagefile imagefilename imagename imagebytes jpg jpeg png webp {_FILES}",
     "images photo picture",
+    "imagepaths imgname imgfile imageid imgid",
 )
 _AUDIO = (f"audio audiopath audiofile wav flac {_FILES}", "sound clip")
 _CAPTIONS = (
     "caption captions",
     "text texts txt sentence sentences",
     "title description alttext alt prompt comment raw",
+    "conversations messages captionstr",
 )
 _LABELS = ("label labels", "class classname cls", "category tag tags")
 _PAIRS = ("pairid",)
 _MAX_DEPTH = 100
+_ATTRIBUTE = re.compile(r"alt|title|aria-label|data-[a-z-]+")  # MetaCLIP puts the text's origin before it
+_ANSWERERS = ("gpt", "assistant", "model")
 
 
 def plain(name: str) -> str:
@@ -40,6 +44,10 @@ def _best(names: Sequence[str], tiers: Sequence[str]) -> list[str]:
 
 def _named(names: Sequence[str], wanted: str) -> list[str]:
     return [name for name in names if name == wanted] or [name for name in names if plain(name) == plain(wanted)]
+
+
+def field_named(fields: dict[str, Any], wanted: str) -> str | None:
+    return wanted if wanted in fields else next(iter(_named(list(fields), wanted)), None)
 
 
 def media_columns(names: Sequence[str], options: SourceOptions) -> list[str]:
@@ -94,13 +102,19 @@ def choose_columns(scan: Scan, names: Sequence[str]) -> Columns:
         )
     if options.label_column and len(labels) != 1:
         raise refuse("label column", labels, "--label-column")
-    unexplained = [name for name in names if name and name not in media + labels + pair_columns(names)]
+    explained = options.id_column, options.group_column, "split"
+    unexplained = [name for name in names if name and name not in [*media, *labels, *pair_columns(names), *explained]]
     overlooked = not captions and (options.caption_column or (unexplained and not labels))
     if options.caption_column == "none":
         captions = []
     elif overlooked or (len(captions) > 1 and not all_meant):
         raise refuse("caption column", captions, "--caption-column (or give it 'none')")
-    return Columns(media[0], captions, next(iter(labels), None), next(iter(pair_columns(names)), None))
+    columns = Columns(media[0], captions, next(iter(labels), None), next(iter(pair_columns(names)), None))
+    roles = {"media": media, "captions": captions, "labels": labels[:1]}
+    scan.understood += " of " + ", ".join(f"{role} in {'+'.join(map(repr, own))}" for role, own in roles.items() if own)
+    chosen = {*media, *captions, columns.label, columns.pair, options.id_column, options.group_column}
+    scan.unused.update(f"column {name[:40]!r}" for name in names[:100] if name and name not in chosen)
+    return columns
 
 
 def texts(value: Any, depth: int = 0) -> list[str]:
@@ -108,8 +122,15 @@ def texts(value: Any, depth: int = 0) -> list[str]:
     if depth > _MAX_DEPTH:
         raise Unusable(f"a value nested more than {_MAX_DEPTH} deep")
     if isinstance(value, list | tuple):
+        if depth and len(value) > 1 and isinstance(value[0], str) and _ATTRIBUTE.fullmatch(value[0]):
+            return texts(value[1], depth + 1)
         return [text for item in value for text in texts(item, depth + 1)]
     if isinstance(value, dict):
+        if value.get("is_rejected") or value.get("is_precanned"):  # VizWiz's marks
+            return []
+        if "value" in value or "content" in value:  # a turn of a conversation: only the answers describe
+            is_answer = value.get("from", value.get("role", _ANSWERERS[0])) in _ANSWERERS
+            return texts(value.get("value", value.get("content")), depth + 1) if is_answer else []
         return texts(next((value[name] for name in ("raw", "caption", "text") if name in value), None), depth + 1)
     if value is None or value != value:  # pandas writes a missing value as NaN
         return []

@@ -7,12 +7,14 @@ from collections.abc import Iterable, Iterator
 
 from dali_pipe.errors import InputError
 from dali_pipe.sources.columns import Columns, caption_columns, choose_columns, media_columns, unquote_list
+from dali_pipe.sources.paths import locate_files, names_media
 from dali_pipe.sources.record import MEDIA_SUFFIXES, Sample, Scan, suffix
-from dali_pipe.sources.rows import locate_files, sample_from_row
+from dali_pipe.sources.rows import BASE64, sample_from_row
 from dali_pipe.sources.text import MAX_TEXT, lines, open_text
 
 _SEPARATORS = "\t,;|"
 _HEADER_WITHIN = 50
+_SPACED = re.compile(r"([^\t,;|\"]{1,1000}?\.\w{2,5}(?:#\d+)?) +([^\t,;| ].*)")  # a path, a space, and the rest
 
 
 def scan_delimited(scan: Scan) -> Iterator[Sample]:
@@ -20,6 +22,12 @@ def scan_delimited(scan: Scan) -> Iterator[Sample]:
     scan.used.add("separator")
     with open_text(scan) as file:
         head = list(itertools.islice(lines(scan.path, file), _HEADER_WITHIN))
+        scan.understood = "a table"
+        if not scan.options.separator and all(map(_cut_at_space, filled := [line for line in head if line.strip()])):
+            names = _invent_header(scan, list(map(_cut_at_space, filled)))
+            spaced = ((number, _cut_at_space(line) or [line]) for number, line in enumerate(lines(scan.path, file), 1))
+            yield from locate_files(scan, _samples(scan, spaced, names, choose_columns(scan, names), " "))
+            return
         lines_before, separator, names = _find_header(scan, head)
         columns = choose_columns(scan, names)
 
@@ -36,6 +44,40 @@ def _cells(line: str, separator: str) -> list[str]:
     return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
 
 
+def _cut_at_space(line: str) -> list[str]:
+    found = _SPACED.fullmatch(line.strip())
+    return [found[1], found[2]] if found and names_media(found[1]) else []
+
+
+def _is_media(cell: str) -> bool:
+    return names_media(cell) or bool(BASE64.fullmatch(cell))
+
+
+def _invent_header(scan: Scan, rows: list[list[str]]) -> list[str]:
+    """Columns are column1, column2 and so on, except for those whose content shows what they are."""
+    if not rows:
+        raise InputError(f"{scan.path}: is empty")
+    scan.understood = "a table without a header row"
+    columns = list(itertools.zip_longest(*(row[: len(rows[0])] for row in rows), fillvalue=""))
+    names = [f"column{number}" for number in range(1, len(columns) + 1)]
+    chosen = (scan.options.media_column, scan.options.label_column, *(scan.options.caption_column or "").split(","))
+    files = [at for at, cell in enumerate(rows[0]) if _is_media(cell)]
+    rest = [at for at in range(len(columns)) if at not in files and names[at] not in chosen]
+    if len(files) == 1 and names[files[0]] not in chosen:
+        names[files[0]] = "image"
+    if len(columns) == 2 and rest:
+        is_number = all(re.fullmatch(r"-?\d+( \d+)*|", cell) for cell in columns[rest[0]])
+        names[rest[0]] = "label" if is_number and scan.options.caption_column != "caption" else "caption"
+    elif len(worded := [at for at in rest if any(" " in cell for cell in columns[at])]) == 1:
+        names[worded[0]] = "caption"
+    elif not any(chosen):
+        raise InputError(
+            f"{scan.path}: has no header row, and its columns do not explain themselves. Add one, or choose among "
+            f"{', '.join(names)} with --caption-column, --label-column and --media-column."
+        )
+    return names
+
+
 def _find_header(scan: Scan, lines: list[str]) -> tuple[int, str, list[str]]:
     """The number of lines above the data, the separator and the column names."""
     given = {"\\t": "\t", "tab": "\t"}.get(scan.options.separator or "", scan.options.separator)
@@ -47,12 +89,13 @@ def _find_header(scan: Scan, lines: list[str]) -> tuple[int, str, list[str]]:
             continue
         splits = [(separator, _cells(line, separator)) for separator in given or _SEPARATORS]
         for separator, cells in splits:
-            is_file = [suffix(cell) in MEDIA_SUFFIXES for cell in cells]
+            is_file = list(map(_is_media, cells))
             if any(is_file) and len(cells) > 1:
                 if best and best[0][0]:
                     return best[1:]
-                if not best and len(cells) == 2 and not all(is_file):
-                    return number, separator, ["image", "caption"] if is_file[0] else ["caption", "image"]
+                if not best and not all(is_file):
+                    rows = [_cells(later, separator) for later in lines[number:] if later.strip()]
+                    return number, separator, _invent_header(scan, rows)
                 if best and best[2] == separator:
                     return best[1:]
         for separator, cells in splits:

@@ -1,21 +1,20 @@
 """From what the user typed (a file, folder, glob or brace pattern) to the parts that get indexed one by one."""
 
+import functools
 import glob
 import posixpath
-import zlib
+import re
 from typing import NamedTuple
 
 from dali_pipe import storage
 from dali_pipe.errors import InputError
-from dali_pipe.sources import shard_scanner
+from dali_pipe.hashing import digest
 from dali_pipe.sources.braces import expand_braces
 from dali_pipe.sources.folder import folder_stamp
-from dali_pipe.sources.record import MEDIA_SUFFIXES, open_plain, suffix
-
-_ARCHIVES = (".tar", ".tgz", ".tar.gz", ".rec")
-_ARRAYS = (".parquet", ".npz")
-_TABLES = ("csv", "tsv", "jsonl", "ndjson", "json")
-_NOT_ARCHIVES = MEDIA_SUFFIXES | {*_TABLES, "parquet", "npz", "idx", "txt", "md", "cls", "xml"}
+from dali_pipe.sources.folder_layout import PART_SUFFIXES, choose_parts, passed_over, shards_among
+from dali_pipe.sources.record import MEDIA_SUFFIXES, suffix
+from dali_pipe.sources.shard_notes import ShardNotes
+from dali_pipe.sources.splits import NONE, how_to_choose, split_of_part, wanted_splits
 
 
 class Found(NamedTuple):
@@ -24,17 +23,25 @@ class Found(NamedTuple):
     stamp: str
     split: str | None
     changed: int = 0  # see `storage.Stat`
+    notes: str = ""  # stands for the files nearby that say how to read it
 
 
-def discover(source: str) -> tuple[list[Found], list[str]]:
-    """The parts of a source, and a line for each one that is missing or empty."""
-    source, split = _cut_split(source)
-    paths, problems = [], []
+class Listing(NamedTuple):
+    parts: list[Found]
+    problems: list[str]  # a line for each part that is missing or empty
+    splits: set[str]  # that the parts' names show, if none was chosen
+    unused: list[str]  # files in the source's folders
+
+
+def discover(source: str) -> Listing:
+    source, split = cut_split(source)
+    paths, problems, unused = [], [], []
     for pattern in [source] if "{" not in source or storage.stat(source) else expand_braces(source):
         if not glob.has_magic(pattern) or storage.stat(pattern):
             paths.append(pattern)
         elif matches := storage.match(pattern):
-            paths += _shards_among(matches) or matches
+            paths += (shards := shards_among(matches) or matches)
+            unused += sorted({*matches} - {*shards})
         else:
             problems.append(f"{pattern}: nothing matches")
     parts = []
@@ -42,64 +49,56 @@ def discover(source: str) -> tuple[list[Found], list[str]]:
         if found is None:
             problems.append(f"{path}: no such file or folder")
         elif found.is_folder:
-            parts += _parts_of_folder(path, split)
+            parts += _parts_of_folder(path, split, unused)
         elif suffix(path) in MEDIA_SUFFIXES:
             raise InputError(f"{path}: is one media file. Give its folder, or a table that lists the files.")
         else:
             parts.append(Found(path, found.size, found.stamp, split, found.changed))
+    parts, splits = _of_split(source, parts, split)
     for part in parts:
         if not part.size:
             found = storage.stat(part.path)
             problems.append(f"{part.path}: is {storage.NOT_REGULAR if found and found.is_special else 'empty'}")
-    return [part for part in parts if part.size], problems
+    return Listing(_with_notes([part for part in parts if part.size]), problems, splits, unused)
 
 
-def _cut_split(source: str) -> tuple[str, str | None]:
-    path, mark, split = source.rpartition("#")
-    if mark and suffix(path) == "json":
-        return storage.absolute(path), split
+def cut_split(source: str) -> tuple[str, str | None]:
+    found = re.fullmatch(r"(.+)#([\w,.+ -]+)", source, re.DOTALL)
+    if found and not storage.stat(source) and suffix(source) not in PART_SUFFIXES:
+        return storage.absolute(found[1]), found[2]
     return storage.absolute(source), None
 
 
-def _shards_among(names: list[str], folder: str = "") -> list[str]:
-    """img2dataset puts a .parquet and a .json of metadata beside each tar, and RecordIO has its .idx."""
-    for kinds in (_ARCHIVES, _ARRAYS):
-        if chosen := {name for name in names if name.lower().endswith(kinds)}:
-            unexplained = (name for name in names if name not in chosen and suffix(name) not in _NOT_ARCHIVES)
-            return sorted(chosen | {name for name in unexplained if _is_shard(storage.join(folder, name))})
-    return []
+def _of_split(source: str, parts: list[Found], split: str | None) -> tuple[list[Found], set[str]]:
+    """Where the parts' names tell, whole parts are chosen. Otherwise each is indexed for its samples of that split."""
+    root = posixpath.dirname(posixpath.commonprefix([f"{source}/", *(part.path for part in parts)]))
+    named = {part: split_of_part(part.path[len(root) :]) or NONE for part in parts}
+    found, wanted = set(named.values()), wanted_splits(split)
+    if wanted and (len(found) > 1 or (wanted == found and parts[0].path != source)):
+        if wanted - found:
+            raise InputError(how_to_choose(source, found))
+        return [part._replace(split=None) for part in parts if named[part] in wanted], set()
+    return parts, set() if split else found
 
 
-def _is_shard(path: str) -> bool:
-    try:
-        with open_plain(path) as file:
-            return shard_scanner(file.read(512)) is not None
-    except (OSError, EOFError, zlib.error, InputError):
-        return False
+def _with_notes(parts: list[Found]) -> list[Found]:
+    @functools.cache
+    def notes(folder: str) -> str:
+        return digest(found) if any(found := ShardNotes.of(folder)) else ""
+
+    return [
+        part._replace(notes=notes(posixpath.dirname(part.path))) if suffix(part.path) == "tar" else part
+        for part in parts
+    ]
 
 
-def _parts_of_folder(folder: str, split: str | None) -> list[Found]:
+def _parts_of_folder(folder: str, split: str | None, unused: list[str]) -> list[Found]:
     names = storage.walk(folder)
-    media = [name for name in names if suffix(name) in MEDIA_SUFFIXES]
-    stems = {posixpath.splitext(name)[0] for name in media}
-    chosen = [name for name in names if posixpath.basename(name).lower() in ("metadata.csv", "metadata.jsonl")]
-    shards = _shards_among(names, folder)
-    if shards and (len(media) <= len(shards) + 2 or not (chosen or media)):  # a few pictures may illustrate a README
-        chosen = shards
-    if not chosen and not media:
-        chosen = [name for name in names if _is_shard(storage.join(folder, name))]
-    has_captions = any(suffix(name) == "txt" and name[:-4] in stems for name in names)
-    if not chosen and not has_captions:
-        tables = [name for name in names if "/" not in name and suffix(name) in _TABLES]
-        chosen = [name for name in tables if posixpath.splitext(name)[0] not in stems]
-        chosen = [name for name in chosen if suffix(name) != "json"] or ([] if media else chosen)
-        if len(chosen) > 1:
-            raise InputError(f"{folder}: holds several tables ({', '.join(chosen[:10])}). Name the one you mean.")
-    if chosen:
-        paths = [storage.join(folder, name) for name in chosen]
-        stats = zip(paths, (found or storage.Stat(False, 0, "") for found in storage.stat_all(paths)), strict=True)
-        return [Found(path, found.size, found.stamp, split, found.changed) for path, found in stats]
-    if not media:
-        raise InputError(f"{folder}: holds no shards, tables, images or audio")
-    stamp, changed = folder_stamp(folder, names)
-    return [Found(folder, 100 * len(names), stamp, split, changed)]
+    chosen = choose_parts(folder, names, split)
+    unused += passed_over(names, chosen)
+    if not chosen:
+        stamp, changed = folder_stamp(folder, names)
+        return [Found(folder, 100 * len(names), stamp, split, changed)]
+    paths = [storage.join(folder, name) for name in chosen]
+    stats = zip(paths, (found or storage.Stat(False, 0, "") for found in storage.stat_all(paths)), strict=True)
+    return [Found(path, found.size, found.stamp, split, found.changed) for path, found in stats]

@@ -23,12 +23,19 @@ class _Array(NamedTuple):
 
 
 def scan_npz(scan: Scan) -> Iterator[Sample]:
+    scan.understood = "NPZ with ready-made images"
     with storage.open_file(scan.path) as file:
         try:
             with zipfile.ZipFile(file) as archive:
                 yield from _samples(scan, file, archive)
         except (zipfile.BadZipFile, ValueError) as error:
             raise InputError(f"{scan.path}: damaged or cut short: {error}") from error
+
+
+def stored_at(file: BinaryIO, member: zipfile.ZipInfo) -> int:
+    """Where a zip member's bytes begin."""
+    file.seek(member.header_offset + 26)
+    return member.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
 
 
 def _open_array(path: str, archive: zipfile.ZipFile, name: str, dimensions: int, kinds: str) -> _Array:
@@ -65,8 +72,7 @@ def _samples(scan: Scan, file: BinaryIO, archive: zipfile.ZipFile) -> Iterator[S
 
     member = archive.getinfo("images.npy")
     in_place = member.compress_type == zipfile.ZIP_STORED and images.dtype == np.dtype("<f4")
-    file.seek(member.header_offset + 26)
-    first = member.header_offset + 30 + sum(struct.unpack("<HH", file.read(4))) + images.stream.tell()
+    first = stored_at(file, member) + images.stream.tell()
     for row in range(counts[0]):
         media = Span(first + row * size, size) if in_place else scan.unpack(images.next_row().astype("<f4").tobytes())
         yield Sample(str(row), media, tokens=[tokens.next_row().tolist()], pair_name=str(pair_ids.next_row()[0]))

@@ -1,9 +1,12 @@
 """The sample record that every format yields, and what a format's scanner is given."""
 
+import bz2
 import gzip
 import io
 import itertools
+import lzma
 import posixpath
+import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -13,11 +16,12 @@ from dali_pipe import storage
 from dali_pipe.errors import InputError
 
 IMAGE_SUFFIXES = frozenset(
-    "jpg jpeg jpe jfif mpo png apng webp gif avif avifs bmp tif tiff ppm pgm pbm pnm jp2 j2k tga ico img image".split()
+    "jpg jpeg jpe jfif mpo png apng webp gif avif avifs bmp tif tiff ppm pgm pbm pnm jp2 j2k tga ico img image "
+    "heic heif jxl".split()
 )
 AUDIO_SUFFIXES = frozenset(["wav", "flac", "ogg", "oga", "opus", "mp3", "m4a"])
 MEDIA_SUFFIXES = IMAGE_SUFFIXES | AUDIO_SUFFIXES
-GZIP_MAGIC = b"\x1f\x8b"
+_COMPRESSIONS = {b"\x1f\x8b": gzip.open, b"BZh91AY": bz2.open, b"\xfd7zXZ": lzma.open}
 _MAX_EXPANSION, _ALWAYS_UNPACKED = 200, 256 << 20
 
 
@@ -37,6 +41,8 @@ class SourceOptions:
     media_root: str | None = None
     caption_template: str | None = None
     prefer_audio: bool = False
+    id_column: str | None = None
+    group_column: str | None = None
 
 
 class Span(NamedTuple):
@@ -58,6 +64,9 @@ class Sample:
     media_name: str | None = None  # equal for samples that show the same image
     pair_name: str | None = None  # equal for samples that are each other's positives
     problem: str | None = None
+    fields: dict[str, Any] = field(default_factory=dict)  # its row or its JSON, for selecting by
+    split: str | None = None
+    image_name: str = ""  # `media_name`, or else the key that the source gave
 
 
 @dataclass
@@ -74,6 +83,9 @@ class Scan:
     lacking: Counter[str] = field(default_factory=Counter)  # for each column option, the samples without that column
     fields: set[str] = field(default_factory=set)  # what those samples have instead
     assumed_encoding: str = ""  # set when some text was not Unicode
+    understood: str = ""  # how the part was read, in a few words
+    unused: Counter[str] = field(default_factory=Counter)  # files or columns that were passed over
+    splits: Counter[str] = field(default_factory=Counter)  # of all samples, chosen or not
 
     def note_column(self, option: str, found: bool, fields: Iterable[str]) -> None:
         """For shards and folders, which have no header: each sample may or may not have the column."""
@@ -99,9 +111,9 @@ def check_expansion(path: str, packed: int, unpacked: int) -> None:
         )
 
 
-class _Gunzipped(storage.FileWrapper):
-    def __init__(self, path: str, file: BinaryIO) -> None:
-        self._path, self._packed, self._file = path, file, gzip.GzipFile(fileobj=file, mode="rb")
+class _Decompressed(storage.FileWrapper):
+    def __init__(self, path: str, file: BinaryIO, open: Any) -> None:
+        self._path, self._packed, self._file = path, file, open(file, "rb")
 
     def readinto(self, buffer: Any) -> int:
         count = self._file.readinto1(buffer)
@@ -113,11 +125,14 @@ class _Gunzipped(storage.FileWrapper):
         super().close()
 
 
-def is_gzip(path: str) -> bool:
-    return storage.patiently(path, lambda: storage.read(path, 0, 2)) == GZIP_MAGIC
+def decompressor(path: str) -> Any:
+    """None for a file that is not compressed."""
+    head = storage.patiently(path, lambda: storage.read(path, 0, 7))
+    head = re.sub(rb"^BZh\d", b"BZh9", head)
+    return next((open for magic, open in _COMPRESSIONS.items() if head.startswith(magic)), None)
 
 
 def open_plain(path: str) -> BinaryIO:
-    """The file's content, gunzipped if need be, whatever its name."""
+    """The file's content, decompressed if need be, whatever its name."""
     file = storage.open_file(path)
-    return io.BufferedReader(_Gunzipped(path, file), 1 << 16) if is_gzip(path) else file
+    return io.BufferedReader(_Decompressed(path, file, open), 1 << 16) if (open := decompressor(path)) else file

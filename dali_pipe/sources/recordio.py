@@ -17,6 +17,7 @@ _WHOLE, _FIRST, _MIDDLE, _LAST = range(4)
 
 
 def scan_recordio(scan: Scan) -> Iterator[Sample]:
+    scan.understood = "RecordIO"
     with storage.open_file(scan.path) as file:
         for number, (offset, payload) in enumerate(_records(scan.path, file)):
             if len(payload) < _HEADER.size:

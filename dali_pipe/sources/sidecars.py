@@ -1,5 +1,6 @@
 """The small files beside an image, in a shard or a folder: .txt, .json and .cls."""
 
+import re
 from typing import Any
 
 from dali_pipe.errors import InputError, Unusable
@@ -9,6 +10,7 @@ from dali_pipe.sources.record import Sample, Scan
 
 CAPTION_SUFFIXES = ("txt", "text", "caption")
 SIDECAR_SUFFIXES = frozenset((*CAPTION_SUFFIXES, "json", "cls"))
+CAPTION_FILE = re.compile(r"caption|token|descri|sentence|annot", re.IGNORECASE)  # by its name
 PACK_FIELD = "daliclip"
 PACK_VERSION = 1
 
@@ -31,6 +33,7 @@ def describe(scan: Scan, sample: Sample, sidecars: dict[str, bytes | str], capti
     if scan.options.caption_column == "none":
         sample.captions = []
     _note_columns(scan, [*fields], [*sidecars])
+    sample.fields = {name: value for name, value in fields.items() if name != PACK_FIELD}
     return sample
 
 

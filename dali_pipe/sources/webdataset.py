@@ -1,16 +1,32 @@
-"""WebDataset: a tar whose members share a name and differ in their extension."""
+"""Tar and zip archives: WebDataset, whose members share a name and differ in their extension, or class folders."""
 
+import functools
 import posixpath
 import shutil
 import tarfile
-from collections.abc import Iterator
+import zipfile
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import BinaryIO
 
 from dali_pipe import storage
 from dali_pipe.errors import InputError
-from dali_pipe.sources.record import AUDIO_SUFFIXES, MEDIA_SUFFIXES, Sample, Scan, Span, is_gzip, open_plain, suffix
-from dali_pipe.sources.sidecars import SIDECAR_SUFFIXES, describe
+from dali_pipe.sources.class_folders import classes_of, label_by_folder
+from dali_pipe.sources.npz import stored_at
+from dali_pipe.sources.record import (
+    AUDIO_SUFFIXES,
+    MEDIA_SUFFIXES,
+    Sample,
+    Scan,
+    Span,
+    check_expansion,
+    decompressor,
+    open_plain,
+    suffix,
+)
+from dali_pipe.sources.shard_notes import ShardNotes
+from dali_pipe.sources.sidecars import CAPTION_FILE, SIDECAR_SUFFIXES, describe
+from dali_pipe.sources.splits import split_of_media
 from dali_pipe.sources.text import MAX_TEXT
 
 
@@ -21,15 +37,52 @@ class _Group:
     sidecars: dict[str, bytes | str] = field(default_factory=dict)
 
 
+_TABLES = frozenset("csv tsv jsonl ndjson parquet xlsx".split())
+_Member = tuple[str, Span, Callable[[], bytes]]  # its name, its place, and a way to read it
+
+
 def scan_webdataset(scan: Scan) -> Iterator[Sample]:
-    if is_gzip(scan.path):
+    if decompressor(scan.path):
         with open_plain(scan.path) as file:
             shutil.copyfileobj(file, scan.unpacked, 1 << 20)
-        groups = _read_groups(scan.path, scan.unpacked, unpacked=True)
-    else:
-        with storage.open_file(scan.path) as file:
-            groups = _read_groups(scan.path, file, unpacked=False)
-    for group in _merge_named_fields(groups):
+        return _samples(scan, _read_groups(scan, _tar_members(scan.path, scan.unpacked, unpacked=True)))
+    with storage.open_file(scan.path) as file:
+        return _samples(scan, _read_groups(scan, _tar_members(scan.path, file, unpacked=False)))
+
+
+def scan_zip(scan: Scan) -> Iterator[Sample]:
+    try:
+        with storage.open_file(scan.path) as file, zipfile.ZipFile(file) as archive:
+            return _samples(scan, _read_groups(scan, _zip_members(scan, file, archive)))
+    except (zipfile.BadZipFile, NotImplementedError, RuntimeError, ValueError) as error:  # also passwords
+        raise InputError(f"{scan.path}: cannot be read as a zip archive ({error}). Unpack it.") from error
+
+
+def _zip_members(scan: Scan, file: BinaryIO, archive: zipfile.ZipFile) -> Iterator[_Member]:
+    members = [member for member in archive.infolist() if not member.is_dir()]
+    check_expansion(scan.path, file.seek(0, 2), sum(member.file_size for member in members))
+    for member in members:
+        span = Span(0, member.file_size)
+        if suffix(member.filename) in MEDIA_SUFFIXES and span.size <= storage.MAX_READ:
+            is_plain = member.compress_type == zipfile.ZIP_STORED and not member.flag_bits & 1
+            span = Span(stored_at(file, member), span.size) if is_plain else scan.unpack(archive.read(member))
+        yield member.filename.replace("\\", "/"), span, functools.partial(archive.read, member)
+
+
+def _samples(scan: Scan, groups: list[_Group]) -> Iterator[Sample]:
+    groups, notes = _merge_named_fields(groups), ShardNotes.of(posixpath.dirname(scan.path))
+    is_described = any(group.media and group.sidecars for group in groups)
+    classes = {} if is_described else classes_of(group.stem for group in groups if group.media)
+    classes = classes if len(set(classes.values())) > 1 else {}
+    if not is_described and any(group.media for group in groups):
+        tables = [
+            f"{group.stem}.{kind}" for group in groups for kind in group.sidecars if CAPTION_FILE.search(group.stem)
+        ]
+        if tables := tables + [name for name in scan.unused if name.partition(" ")[0][1:] in _TABLES]:
+            raise InputError(f"{scan.path}: keeps its captions apart from its media ({tables[0]}). Unpack it first.")
+    scan.understood = "class folders in an archive" if classes else "WebDataset"
+    scan.understood += ", with the names in classnames.txt" * bool(notes.classes)
+    for group in groups:
         if not group.media:
             if "/" in group.stem or group.stem.lower() not in ("readme", "license", "sizes", "meta", "metadata"):
                 yield Sample(group.stem, None, problem="no image or audio in the shard")
@@ -39,7 +92,20 @@ def scan_webdataset(scan: Scan) -> Iterator[Sample]:
         if wanted := scan.options.media_column:
             scan.note_column("media_column", wanted in group.media, [*group.media, *group.sidecars])
         media = group.media.get(scan.options.media_column or chosen, group.media[chosen])
-        yield describe(scan, Sample(group.stem, media), group.sidecars)
+        name = f"{group.stem}.{chosen}"
+        sample = describe(
+            scan, Sample(group.stem, media, split=split_of_media(name)), group.sidecars, notes.caption_per_line
+        )
+        label_by_folder(scan, sample, name, classes)
+        if "cls" in group.sidecars and notes.classes:
+            sample.labels = [_class_name(scan, label, notes.classes) for label in sample.labels]
+        yield sample
+
+
+def _class_name(scan: Scan, label: str, classes: list[str]) -> str:
+    if label.isdecimal() and int(label) >= len(classes):
+        raise InputError(f"{scan.path}: has the class {label}, but classnames.txt has only {len(classes)} lines")
+    return classes[int(label)] if label.isdecimal() else label
 
 
 def _members(path: str, file: BinaryIO) -> Iterator[tarfile.TarInfo]:
@@ -67,9 +133,11 @@ def _members(path: str, file: BinaryIO) -> Iterator[tarfile.TarInfo]:
         start = file.tell() - tarfile.BLOCKSIZE
 
 
-def _read_groups(path: str, file: BinaryIO, unpacked: bool) -> list[_Group]:
-    groups: list[_Group] = []
-    latest: dict[str, _Group] = {}
+def _tar_members(path: str, file: BinaryIO, unpacked: bool) -> Iterator[_Member]:
+    def read(span: Span) -> bytes:
+        file.seek(span.offset)
+        return file.read(span.size)
+
     spans: dict[str, Span] = {}
     for member in _members(path, file):
         name = member.name.removeprefix("./")
@@ -79,21 +147,27 @@ def _read_groups(path: str, file: BinaryIO, unpacked: bool) -> list[_Group]:
             spans[name] = target
         else:
             continue
+        yield name, spans[name], functools.partial(read, spans[name])
+
+
+def _read_groups(scan: Scan, members: Iterator[_Member]) -> list[_Group]:
+    groups: list[_Group] = []
+    latest: dict[str, _Group] = {}
+    for name, span, read in members:
         kind, stem = suffix(name), posixpath.splitext(name)[0]
-        is_litter = posixpath.basename(name).startswith("._") or "__MACOSX/" in name
-        if is_litter or not (kind in MEDIA_SUFFIXES or kind in SIDECAR_SUFFIXES):
+        if posixpath.basename(name).startswith("._") or "__MACOSX/" in name:
+            continue
+        if not (kind in MEDIA_SUFFIXES or kind in SIDECAR_SUFFIXES):
+            scan.unused.update([f".{kind[:10]} member(s)"] if kind else [])
             continue
         group = latest.get(stem)
         if group is None or kind in group.media or kind in group.sidecars:
             group = latest[stem] = _Group(stem)
             groups.append(group)
         if kind in MEDIA_SUFFIXES:
-            group.media[kind] = spans[name]
-        elif spans[name].size > MAX_TEXT:
-            group.sidecars[kind] = f"larger than {MAX_TEXT >> 20} MiB"
+            group.media[kind] = span
         else:
-            file.seek(spans[name].offset)
-            group.sidecars[kind] = file.read(spans[name].size)
+            group.sidecars[kind] = f"larger than {MAX_TEXT >> 20} MiB" if span.size > MAX_TEXT else read()
     return groups
 
 

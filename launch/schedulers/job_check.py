@@ -33,7 +33,7 @@ def check_job(config: TrainConfig, ranks: int | None) -> None:
     if ranks:
         batch_sizes(config, ranks, checkpoint.settings if checkpoint else None)
     sources = [*(() if config.is_synthetic else config.train_data), *named_sources(config.val_data).values()]
-    report_problems([problem for source in split_sources(sources) for problem in discover(source)[1]])
+    report_problems([problem for source in split_sources(sources) for problem in discover(source).problems])
 
 
 def _check_model(config: TrainConfig) -> None:

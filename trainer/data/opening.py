@@ -7,6 +7,7 @@ from dali_pipe.audio_transform import AudioTransform
 from dali_pipe.dataset import Dataset, Sources
 from dali_pipe.errors import InputError
 from dali_pipe.image_transform import ImageTransform
+from dali_pipe.selection import Selection, select
 from dali_pipe.sources.record import SourceOptions
 from dali_pipe.tokens import Tokenizer
 from dali_pipe.transform import Transform
@@ -52,3 +53,17 @@ def open_dataset(
         return dataset
 
     return ranks.first_then_all(open_here, lambda dataset: dataset.fingerprint)
+
+
+def selection_of(settings: Any, **others: Any) -> Selection:
+    return Selection(**_shared_fields(settings, Selection) | others)
+
+
+def select_samples(dataset: Dataset, selection: Selection, tokenizer: Tokenizer, ranks: Ranks) -> Dataset:
+    def select_here(expected: str | None) -> Dataset:
+        view = select(dataset, selection, tokenizer)
+        if expected and view.fingerprint != expected:
+            raise InputError(f"{' '.join(dataset.sources)}: other samples are selected there than on rank 0")
+        return view
+
+    return dataset if selection == Selection() else ranks.first_then_all(select_here, lambda view: view.fingerprint)

@@ -7,10 +7,11 @@ from typing import Any
 
 from dali_pipe.batch import Batch
 from dali_pipe.dataset import Dataset
+from dali_pipe.errors import InputError
 from dali_pipe.loader import Loader
 from dali_pipe.tokens import Tokenizer
 from dali_pipe.transform import Transform
-from trainer.data.opening import make_transform, open_dataset
+from trainer.data.opening import make_transform, open_dataset, select_samples, selection_of
 from trainer.data.synthetic import synthetic_batches
 from trainer.models.spec import ModelSpec
 from trainer.runtime.ranks import Ranks
@@ -24,12 +25,19 @@ def open_training_set(config: TrainConfig, spec: ModelSpec, tokenizer: Tokenizer
     if config.is_synthetic:
         return None
     dataset = open_dataset(config.train_data, tokenizer, spec, config, ranks)
+    if mixed := ranks.on_first(lambda: [own.mixed_splits for own in dataset.understood if own.mixed_splits]):
+        raise InputError(f"held-out samples would be trained on. {mixed[0]}")
+    for understood in dataset.understood:
+        log.info(understood.line)
     captions, cut = dataset.total("captions"), dataset.total("cut_captions")
     log.info(
         f"data: {len(dataset):,} samples in {len(dataset.parts):,} file(s); {captions:,} captions, "
         f"{cut / max(1, captions):.1%} of them cut to {dataset.context_length} tokens"
     )
-    return dataset
+    chosen = select_samples(dataset, selection_of(config), tokenizer, ranks)
+    if chosen.selection:
+        log.info(f"training on {len(chosen):,} of them")
+    return chosen
 
 
 def prefetch_for(asked: int, accumulation: int) -> int:

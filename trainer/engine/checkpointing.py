@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dali_pipe import order
+from dali_pipe.sources import READING_VERSION
 from trainer.engine.retention import Retention
 from trainer.engine.run import Run
 from trainer.engine.validation import sets_due
@@ -87,6 +88,7 @@ def describe_state(run: Run) -> dict[str, Any]:
         "seconds_trained": run.seconds_trained,
         "schedule_start": run.plan.schedule_start,
         "order_version": order.VERSION,
+        "reading_version": READING_VERSION,
         "data_fingerprint": run.data.fingerprint,
         "scaler": run.state.scaler.state_dict(),
         "counts": dict(run.counts),

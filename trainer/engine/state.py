@@ -31,7 +31,7 @@ class TrainingState:
         self.task, self.ranks, self.precision = task, task.ranks, precision
         sharded, compiled = config.fsdp and self.ranks.size > 1, compiles(config, self.ranks.device)
         depth_of = depths(task.encoder) if config.layer_decay < 1 else {}
-        self._spare = _whole_copy(task) if config.val_data and sharded else None
+        self._spare = _whole_copy(task) if (config.val_data or config.val_split) and sharded else None
         if compiled:
             compile_task(task, config.cuda_graphs, sharded)
         self.parallel = (

@@ -4,7 +4,7 @@ import functools
 import re
 from collections.abc import Sequence
 
-from dali_pipe.sources.folder import caption_from_label
+from dali_pipe.sources.class_folders import caption_from_label
 
 
 def possible_templates(captions: Sequence[str], labels: Sequence[str]) -> frozenset[str]:

@@ -1,15 +1,10 @@
 """A picture of the captions that found their image most and least easily."""
 
-import contextlib
-
 import numpy as np
 from PIL import Image
 
-from dali_pipe.errors import Unusable
-from dali_pipe.feed import ready_pixels
-from dali_pipe.reader import Reader
-from dali_pipe.screening import decode_with_pillow
-from dali_pipe.sheet import Tile, draw_sheet, to_picture
+from dali_pipe.sheet import Tile, draw_sheet
+from dali_pipe.verify import picture_of
 from trainer.evaluation.report import Evaluation
 from trainer.evaluation.retrieval import Items
 
@@ -26,20 +21,10 @@ def matches_picture(
     places: np.ndarray,
 ) -> Image.Image:
     """A row for each query: its caption, its own image, and its top matches. `queries` are (sample, caption)."""
-    reader = Reader(evaluation.dataset)
 
     def load(number: int) -> tuple[Image.Image | None, list[str]]:
-        part, entry, data = reader.read_range(number, number + 1)[0]
-        with contextlib.suppress(Unusable):
-            if not isinstance(data, str):
-                shape = part.summary.pixel_shape
-                image = (
-                    to_picture(ready_pixels(data, shape))
-                    if shape
-                    else decode_with_pillow(data, evaluation.settings.max_pixels)
-                )
-                return image, entry.texts().captions
-        return None, entry.texts().captions
+        image, texts = picture_of(evaluation.dataset, number, evaluation.settings.max_pixels)
+        return image, texts.captions
 
     # One caption per image, and ties spread over the set, or the best rows would all show the same thing.
     by_place = sorted(range(len(places)), key=lambda query: (places[query], query * 2654435761 % 2**32))

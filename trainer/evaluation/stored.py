@@ -73,8 +73,10 @@ class Outputs:
             media = synthetic_media(self.encoder.spec, 1, self.ranks.device)
             return self._encode("media", media, exactly=True)[0], (dataset.media_stamp(), transform, bool(views))
 
-        rows = self._projected("media", lambda trunk: trunk.of_media(dataset, transform, views)) or compute
-        return self._stored("media", dataset, name, rows, len(dataset), views)
+        def make() -> Compute:
+            return self._projected("media", lambda trunk: trunk.of_media(dataset, transform, views)) or compute
+
+        return self._stored("media", dataset, name, make, dataset.total("samples"), views)
 
     def of_captions(self, dataset: Dataset) -> SideArray:
         def compute(span: range, view: int) -> list[np.ndarray | str]:
@@ -92,8 +94,10 @@ class Outputs:
             trial = self._encode("text", *self._on_device(self._codec.encode([_TRIAL_CAPTION])), exactly=True)
             return trial[0], self._codec.fingerprint
 
-        rows = self._projected("text", lambda trunk: trunk.of_captions(dataset)) or compute
-        return self._stored("text", dataset, name, rows, dataset.total("captions"))
+        def make() -> Compute:
+            return self._projected("text", lambda trunk: trunk.of_captions(dataset)) or compute
+
+        return self._stored("text", dataset, name, make, dataset.total("captions"))
 
     def _projected(self, tower: str, store: Callable[["Outputs"], SideArray]) -> Compute | None:
         """A model with frozen towers has left most of its work in their arrays."""
@@ -136,27 +140,52 @@ class Outputs:
         return rows
 
     def _stored(
-        self, tower: str, dataset: Dataset, name: Any, compute: Compute, rows: int, views: int = 0
+        self, tower: str, dataset: Dataset, name: Any, make_compute: Callable[[], Compute], rows: int, views: int = 0
     ) -> SideArray:
-        def locate() -> SideArray:
-            encoder, (trial, inputs) = self.encoder, name()
-            other = "text" if tower == "media" else "media"
-            weights = {
-                name: tensor
-                for name, tensor in encoder.weights().items()
-                if encoder.tower_of(name) != other
-                and not name.startswith("logit_")
-                and (self.whole or name not in encoder.projections)
-            }
-            architecture = {key: value for key, value in encoder.spec.config.items() if key != "embed_dim"}
-            arithmetic = self.precision.name, self.ranks.device.type, self.whole
-            key = digest(
-                side_arrays.VERSION, weights_digest(weights), architecture, arithmetic, dataset.fingerprint, inputs
-            )
-            dtype, folder = "<f2" if self.whole else "<f4", dataset.cache / "arrays" / f"{tower}-{key}"
-            return current_revision(SideArray(folder, len(dataset), len(trial), dtype, tower == "text", views), trial)
+        def locate() -> tuple[SideArray, SideArray | None]:
+            trial, inputs = name()
+            identity = side_arrays.VERSION, self._identity(tower), inputs
 
-        array = self.ranks.on_first(locate)
-        array = dataclasses.replace(array, folder=dataset.cache / "arrays" / array.folder.name)  # this node's own cache
-        fill(array, rows, compute, self.ranks, f"{self.owner}'s {tower} outputs")
+            def of(samples: Dataset) -> SideArray:
+                folder = dataset.cache / "arrays" / f"{tower}-{digest(identity, samples.fingerprint)}"
+                array = SideArray(
+                    folder, len(samples), len(trial), "<f2" if self.whole else "<f4", tower == "text", views
+                )
+                return current_revision(array, trial)
+
+            return of(dataset), of(dataset.view(None)) if dataset.selection and not views else None
+
+        array, whole = (
+            own and dataclasses.replace(own, folder=dataset.cache / "arrays" / own.folder.name)  # this node's cache
+            for own in self.ranks.on_first(locate)
+        )
+        assert array
+        if whole and all(self.ranks.gather(all(whole.has(*chunk) for chunk in whole.chunks()))):
+            compute = functools.partial(_rows_of_subset, whole, dataset)
+        else:
+            compute = make_compute()
+        fill(
+            array,
+            rows * len(dataset) // dataset.total("samples"),
+            compute,
+            self.ranks,
+            f"{self.owner}'s {tower} outputs",
+        )
         return array
+
+    def _identity(self, tower: str) -> object:
+        encoder, other = self.encoder, "text" if tower == "media" else "media"
+        weights = {
+            name: tensor
+            for name, tensor in encoder.weights().items()
+            if encoder.tower_of(name) != other
+            and not name.startswith("logit_")
+            and (self.whole or name not in encoder.projections)
+        }
+        architecture = {key: value for key, value in encoder.spec.config.items() if key != "embed_dim"}
+        return weights_digest(weights), architecture, self.precision.name, self.ranks.device.type, self.whole
+
+
+def _rows_of_subset(whole: SideArray, dataset: Dataset, span: range, view: int) -> list[np.ndarray | str]:
+    contents = whole.read(dataset.numbers[span.start : span.stop].tolist())
+    return [own if isinstance(own, str) else np.frombuffer(own, whole.dtype) for own in contents]

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dali_pipe.errors import InputError
-from dali_pipe.sources.folder import caption_from_label
+from dali_pipe.sources.class_folders import caption_from_label
 from dali_pipe.tokens import TokenCodec
 from trainer.evaluation.embedding import embed_shared_texts
 from trainer.evaluation.report import Evaluation

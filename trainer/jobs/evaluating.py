@@ -7,7 +7,7 @@ import torch
 from tqdm import tqdm
 
 from dali_pipe.errors import InputError
-from trainer.data.opening import open_dataset
+from trainer.data.opening import open_dataset, select_samples, selection_of
 from trainer.evaluation.report import Evaluation, Report
 from trainer.models.registry import Blueprint, resolve_model
 from trainer.runtime.precision import Precision
@@ -25,18 +25,24 @@ from trainer.tasks.task import Task
 log = logging.getLogger("daliclip")
 
 
-def prepare(settings: PassSettings, templates: tuple[str, ...] = ()) -> tuple[Blueprint, Evaluation]:
+def prepare(
+    settings: PassSettings, templates: tuple[str, ...] = (), needs_weights: bool = True
+) -> tuple[Blueprint, Evaluation]:
     """The model, and a pass over the data."""
     ranks = join_ranks(settings.device)
     torch.manual_seed(0)
     blueprint = ranks.first_then_all(lambda _: resolve_model(settings))
     blueprint.averaged = settings.ema
-    if blueprint.weights is None and not blueprint.spec.own:
+    if needs_weights and blueprint.weights is None and not blueprint.spec.own:
         log.warning(f"{settings.model} has random weights; give --pretrained, or a run folder as --model")
     elif blueprint.spec.family == "composed" and blueprint.spec.new:
         log.warning(f"{settings.model} has random projections; train it, and give the run folder as --model")
     tokenizer = blueprint.tokenizer()
     dataset = open_dataset(settings.data, tokenizer, blueprint.spec, settings, ranks)
+    for mixed in filter(None, (own.mixed_splits for own in dataset.understood)):
+        log.warning(mixed)
+    held_out = bool(getattr(settings, "val_split", None))
+    dataset = select_samples(dataset, selection_of(settings, held_out=held_out), tokenizer, ranks)
     torch.manual_seed(0)
     total = -(-len(dataset) // ranks.size // settings.batch_size)
     return blueprint, Evaluation(

@@ -122,6 +122,11 @@ def check_resumable(plan: Plan, fingerprint: str, checkpoint: Checkpoint, is_for
     changes = _changes(config, before)
     if fingerprint != checkpoint.state["data_fingerprint"]:
         changes["train_data"] = "the training data has other samples or captions, so the order of samples would change"
+        if "reading_version" not in checkpoint.state:
+            changes["train_data"] += (
+                " (if the files are the same, the daliclip that began this run misread them: `daliclip inspect` shows "
+                "how they are read now)"
+            )
     # A --new-schedule that the checkpoint already has is part of the command that resumes it.
     new_schedule = config.new_schedule and bool(_SCHEDULE & set(changes) or (is_fork and not before.new_schedule))
     if plan.steps < checkpoint.step:

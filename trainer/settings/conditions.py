@@ -22,7 +22,7 @@ FP16 = Needs("--precision fp16 or auto", lambda c: c.precision in ("fp16", "auto
 MOMENTUM = Needs("--optimizer sgd or muon", lambda c: c.optimizer in ("sgd", "muon"))
 TEACHER = Needs("--teacher", lambda c: c.teacher)
 LORA = Needs("--lora-rank", lambda c: c.lora_rank)
-VALIDATION = Needs("--val-data", lambda c: c.val_data)
+VALIDATION = Needs("--val-data or --val-split", lambda c: c.val_data or c.val_split)
 CONTRASTIVE, PROBE, PERTURBATION = map(needs_task, ("contrastive", "probe", "perturbation"))
 TRAINS_ENCODER = Needs("a task that trains the encoder", lambda c: c.task != "perturbation")
 

@@ -11,12 +11,13 @@ from trainer.settings.conditions import (
     SYNTHETIC,
     VALIDATION,
 )
-from trainer.settings.data import AugmentationSettings, SourceSettings
+from trainer.settings.data import AugmentationSettings, SelectionSettings, SourceSettings
 from trainer.settings.learning import OptimizerSettings, ShortcutSettings, TaskSettings, TuningSettings
 from trainer.settings.own_code import OwnCode
 from trainer.settings.setting import (
     NOT_NEGATIVE,
     POSITIVE,
+    PROPER_SHARE,
     REQUIRED,
     SHARE,
     Needs,
@@ -141,6 +142,9 @@ class WatchingSettings:
 
     log_every: int = changeable(10, "steps between log lines", POSITIVE)
     val_data: tuple[str, ...] = changeable((), "validation sets, each as SRC or NAME=SRC")
+    val_split: float | None = changeable(
+        None, "hold out this share of the training data", PROPER_SHARE, needs=REAL_DATA
+    )
     val_every: int = changeable(1000, "steps between validations", POSITIVE, needs=VALIDATION)
     template: tuple[str, ...] = changeable(
         (), "zero-shot prompts, with {} for the class", needs=VALIDATION, idle=(when.NO_PROMPTS, when.NO_LABELS)
@@ -204,6 +208,7 @@ class TrainConfig(
     ModelSettings,
     OptimizerSettings,
     SourceSettings,
+    SelectionSettings,
     AugmentationSettings,
     TuningSettings,
     TaskSettings,

@@ -33,12 +33,27 @@ class SourceSettings:
     caption_template: str | None = changeable(
         None, "makes missing captions from labels, as in 'a photo of a {}.'", needs=REAL_DATA
     )
+    id_column: str | None = changeable(None, "the column or JSON field that outputs carry as key", needs=REAL_DATA)
+    group_column: str | None = changeable(
+        None,
+        "samples that agree in it are each other's positives, and stay on one side of --val-split",
+        needs=REAL_DATA,
+    )
     max_pixels: int = setting(
         64_000_000, "larger images are refused from their header", POSITIVE, needs=REAL_DATA, idle=when.ON_AUDIO
     )
     index_dir: str | None = changeable(
         None, "the index cache (default: $DALICLIP_INDEX_DIR or ~/.cache/daliclip)", idle=when.NOTHING_INDEXED
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SelectionSettings:
+    """Choosing samples"""
+
+    where: str | None = changeable(None, "a SQL condition on the samples' columns or JSON fields", needs=REAL_DATA)
+    keys: str | None = changeable(None, "a file of the keys to keep: Parquet, CSV, or a key a line", needs=REAL_DATA)
+    max_samples: int | None = changeable(None, "at most so many, from all over the data", POSITIVE, needs=REAL_DATA)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,14 +3,35 @@
 from dataclasses import dataclass
 
 from trainer.settings.config import DeviceSettings, ModelSettings, SourceSettings
-from trainer.settings.setting import POSITIVE, REQUIRED, setting
+from trainer.settings.data import SelectionSettings
+from trainer.settings.own_code import OwnCode
+from trainer.settings.setting import POSITIVE, REQUIRED, Needs, Range, setting
 
 
 @dataclass(frozen=True, kw_only=True)
-class PassSettings(ModelSettings, SourceSettings, DeviceSettings):
+class PassSettings(ModelSettings, SourceSettings, SelectionSettings, DeviceSettings):
     """The pass"""
 
     data: tuple[str, ...] = setting(REQUIRED, "files, folders, globs, brace patterns or URLs")
     batch_size: int = setting(64, "samples on one device at a time", POSITIVE)
     ema: bool = setting(True, "use a run's averaged weights, if it has them")
     hang_timeout: float = setting(900.0, "seconds without progress after which the job ends", POSITIVE)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CurateSettings(PassSettings):
+    """Find badly matched, duplicate and small samples, and write a file for --keys."""
+
+    output: str = setting(REQUIRED, "a .parquet or .csv file with every sample's verdict, or a .txt of the kept keys")
+    model: OwnCode | str = setting(
+        "", "scores how well each caption fits its image; anything that train's --model takes"
+    )
+    keep_share: float | None = setting(
+        None,
+        "keep this share, the best scoring, of what the other checks leave",
+        Range("above 0 and at most 1", lambda value: 0 < value <= 1),
+        needs=Needs("--model", lambda c: c.model),
+    )
+    deduplicate: bool = setting(False, "of images that are the same but for size or encoding, keep the largest")
+    min_side: int | None = setting(None, "drop images whose shorter side has fewer pixels", POSITIVE)
+    sheet: str | None = setting(None, "the picture of examples (default: the output, as .png)")

@@ -32,6 +32,7 @@ class Range(NamedTuple):
 POSITIVE = Range("above 0", lambda value: 0 < value < math.inf)
 NOT_NEGATIVE = Range("0 or more", lambda value: 0 <= value < math.inf)
 SHARE = Range("between 0 and 1", lambda value: 0 <= value <= 1)
+PROPER_SHARE = Range("above 0 and below 1", lambda value: 0 < value < 1)
 BELOW_ONE = Range("at least 0 and below 1", lambda value: 0 <= value < 1)
 REQUIRED: Any = dataclasses.MISSING
 # In every command, settings of these names are opened on a local file system.

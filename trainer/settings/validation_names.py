@@ -8,6 +8,11 @@ from collections.abc import Mapping, Sequence
 from dali_pipe.errors import InputError
 
 
+def given_sets(val_data: Sequence[str], val_split: float | None) -> list[str]:
+    """The share that --val-split holds out comes last, and is named like the others."""
+    return [*val_data, *[f"{'split' if val_data else 'val'}={val_split}"] * bool(val_split)]
+
+
 def named_sources(given: Sequence[str]) -> dict[str, str]:
     sources = {}
     for number, entry in enumerate(given, 1):

@@ -48,6 +48,7 @@ class Contrastive(Task):
     @staticmethod
     def defaults(config: TrainConfig, spec: ModelSpec) -> Defaults:
         loss = None if isinstance(config.task, OwnCode) else usual_loss(spec)  # a subclass may bring its own
+        loss = "multi-positive" if loss == "clip" and config.group_column else loss
         usual = Task.defaults(config, spec)._replace(loss=loss)
         if spec.family != "composed" or not spec.new or config.lora_rank:
             return usual

@@ -17,7 +17,7 @@ def load_task(code: OwnCode, config: TrainConfig) -> type[Task]:
     dataclasses.replace(config, task=task.kind)  # type: ignore[arg-type]  # refuses other tasks' settings
     if task.forward is Task.forward:
         raise InputError(f"--task {code}: needs a method forward(batch) that gives a dict of tensors")
-    if config.val_data:
+    if config.val_data or config.val_split:
         require_evaluation(task, code)
     return task
 

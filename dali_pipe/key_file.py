@@ -1,0 +1,75 @@
+"""The file that --keys names: Parquet or CSV with a column of keys, or a key a line."""
+
+import csv
+import itertools
+import tempfile
+from typing import Any, NamedTuple
+
+from dali_pipe import storage
+from dali_pipe.errors import InputError
+from dali_pipe.sources.columns import field_named
+from dali_pipe.sources.record import Scan, SourceOptions, suffix
+from dali_pipe.sources.text import lines, open_text
+from dali_pipe.spreadsheet import unguarded
+
+_KEEP, _OCCURRENCE = "keep", "occurrence"
+_TRUTH = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+
+
+class Keys(NamedTuple):
+    """Arrow arrays. Where samples share a key, `occurrences` may say which of them is meant, counting from 0."""
+
+    keys: Any
+    occurrences: Any = None
+
+
+def read_keys(path: str, id_column: str | None) -> Keys:
+    """Rows whose `keep` is false are left out."""
+    import pyarrow as pa
+    import pyarrow.parquet
+
+    if not (found := storage.stat(path)) or found.is_folder:
+        raise InputError(f"--keys {path}: no such file")
+    try:
+        with storage.open_file(path) as file:
+            is_parquet = file.read(4) == b"PAR1"
+            table = pyarrow.parquet.read_table(file) if is_parquet else pa.table(_text_columns(path, id_column))
+        if (name := _key_column(table.column_names, id_column)) is None:
+            raise InputError(f"--keys {path}: has no column 'key'. It has {', '.join(map(repr, table.column_names))}.")
+        if _KEEP in table.column_names:
+            table = table.filter(table[_KEEP].cast(pa.bool_()))
+        occurrences = table[_OCCURRENCE].cast(pa.int64()) if _OCCURRENCE in table.column_names else None
+        return Keys(table[name].cast(pa.large_string()).combine_chunks(), occurrences)
+    except (pa.ArrowException, csv.Error, UnicodeError, EOFError) as error:
+        raise InputError(f"--keys {path}: cannot be read: {error}") from error
+
+
+def _key_column(names: list[str], id_column: str | None) -> str | None:
+    found = (field_named(dict.fromkeys(names), name) for name in filter(None, ("key", id_column, "uid", "id")))
+    return next(filter(None, found), names[0] if len(names) == 1 else None)
+
+
+def _text_columns(path: str, id_column: str | None) -> dict[str, Any]:
+    import pyarrow as pa
+
+    with tempfile.TemporaryFile() as unused, open_text(Scan(path, SourceOptions(), unused)) as file:
+        filled = [line for line in lines(path, file) if line.strip("\ufeff\x1a \t\r\n")]
+    for at, separator in itertools.product(range(min(len(filled), 5)), ",\t;|"):
+        names = [cell.strip().lower() for cell in next(csv.reader([filled[at]], delimiter=separator))]
+        if _key_column([*names, ""], id_column):
+            rows = [row for row in csv.reader(filled[at + 1 :], delimiter=separator) if any(row)]
+            if len(names) == 1 and any(len(row) > 1 for row in rows):
+                continue
+            cells = {name: [row[n].strip() if n < len(row) else "" for row in rows] for n, name in enumerate(names)}
+            if _KEEP not in cells:
+                return {name: pa.array(own, pa.string()) for name, own in cells.items()}
+            if odd := {cell.lower() for cell in cells[_KEEP]} - _TRUTH.keys():
+                raise InputError(f"--keys {path}: its column 'keep' must be true or false, not {min(odd)[:40]!r}")
+            keep = pa.array([_TRUTH[cell.lower()] for cell in cells[_KEEP]], pa.bool_())
+            return {name: pa.array(map(unguarded, own), pa.string()) for name, own in cells.items()} | {_KEEP: keep}
+    if suffix(path) in ("csv", "tsv"):
+        rows = list(csv.reader(filled, delimiter="\t" if suffix(path) == "tsv" else ","))
+        if any(any(row[1:]) for row in rows):
+            raise InputError(f"--keys {path}: has several columns, and none is named 'key'")
+        filled = [row[0] for row in rows]
+    return {"key": pa.array([line.strip() for line in filled], pa.string())}

@@ -1,0 +1,34 @@
+"""The files that clip_benchmark keeps beside or above its shards, and that say how to read them."""
+
+import posixpath
+from typing import NamedTuple
+
+from dali_pipe import storage
+from dali_pipe.errors import InputError, Unusable
+from dali_pipe.sources import text
+
+NOTES = ("classnames.txt", "dataset_type.txt")
+
+
+class ShardNotes(NamedTuple):
+    classes: list[str]  # a .cls holds a line's number
+    caption_per_line: bool
+
+    @classmethod
+    def of(cls, folder: str) -> "ShardNotes":
+        classes, kind = (_lines(folder, name) for name in NOTES)
+        return cls(classes, kind[:1] == ["retrieval"])
+
+
+def _lines(folder: str, name: str) -> list[str]:
+    for path in (
+        storage.join(place, name) for place in (folder, posixpath.dirname(folder)) if place.strip("/")[-1:] != ":"
+    ):
+        try:
+            if storage.stat(path):
+                return [line.strip() for line in text.decode(storage.read_whole(path, text.MAX_TEXT))[0].splitlines()]
+        except (Unusable, UnicodeError) as error:
+            raise InputError(f"{path}: cannot be read: {error}") from error
+        except InputError:  # the rights may end at the shards' own folder
+            continue
+    return []

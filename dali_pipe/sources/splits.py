@@ -1,0 +1,65 @@
+"""Telling a sample's split from the names of its files and folders, or from its fields."""
+
+import posixpath
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+ALL, NONE = "all", "unsplit"
+_SYNONYMS = {"training": "train", "valid": "val", "validation": "val", "testing": "test", "evaluation": "eval"}
+HELD_OUT = frozenset(["val", "dev", "test", "eval", "holdout"])
+_WORD = "|".join([*_SYNONYMS, *HELD_OUT, "train", "restval"])
+_FILLER = r"(?:images?|imgs?|data|set|split|seg|shards?|audio|\d+)"
+# Folders and pictures must say nothing else: test_tube is a class, and train_station.jpg a photo.
+_BARE = re.compile(rf"(?:{_FILLER}[-_. ]*)*({_WORD})(?:[-_. ]*{_FILLER})*|.*_({_WORD})20\d\d_\d+")
+_WITHIN = re.compile(rf"(?<![a-z])({_WORD})(?![a-z])|^([a-z_]+)-\d{{5}}-of-\d{{5}}")
+_FIELDS = ("split", "subset", "partition", "set", "phase", "data_split", "dataset_split", "split_name", "usage")
+_LONGEST = 64
+
+
+def canonical(name: str) -> str:
+    name = name.strip().lower()
+    return _SYNONYMS.get(name, name)
+
+
+def _bare(name: str) -> str | None:
+    found = len(name) <= _LONGEST and re.search(_WORD, name := name.lower()) and _BARE.fullmatch(name)
+    return canonical(found[1] or found[2]) if found else None
+
+
+def split_of_media(path: str) -> str | None:
+    """`path` starts at the source."""
+    return next(filter(None, map(_bare, posixpath.splitext(path)[0].split("/"))), None)
+
+
+def split_of_part(path: str) -> str | None:
+    """Of a shard or a table."""
+    folder, name = posixpath.split(path)
+    names = [word or other for word, other in _WITHIN.findall(name.lower())]
+    return canonical(names[-1]) if names else next(filter(None, map(_bare, reversed(folder.split("/")))), None)
+
+
+def split_of_fields(fields: Mapping[str, Any]) -> str | None:
+    for name in fields:
+        if (plain := name.lower()) in _FIELDS and fields[name] not in (None, ""):
+            value = str(fields[name])[:_LONGEST]
+            if found := _bare(value.strip()) or (plain == "split" and canonical(value)):
+                return found
+    return None
+
+
+def wanted_splits(text: str | None) -> set[str] | None:
+    """None stands for all."""
+    return None if text in (None, ALL) else {_bare(name) or canonical(name) for name in str(text).split(",")}
+
+
+def is_mixed(splits: Collection[str]) -> bool:
+    return len(splits) > 1 and not HELD_OUT.isdisjoint(splits)
+
+
+def how_to_choose(source: str, splits: Collection[str]) -> str:
+    first = "train" if "train" in splits else min(splits)
+    return (
+        f"{source}: holds the splits {', '.join(sorted(splits)[:20])}. Choose by ending the source in '#{first}'; "
+        f"commas join several, and '#{ALL}' takes them all."
+    )

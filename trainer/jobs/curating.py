@@ -1,0 +1,175 @@
+"""daliclip curate: a verdict for each sample."""
+
+import dataclasses
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from dali_pipe import duplicates, side_arrays, storage
+from dali_pipe.dataset import Dataset
+from dali_pipe.errors import InputError
+from dali_pipe.feed import BadSample
+from dali_pipe.hashing import digest
+from dali_pipe.reader import Reader, Stored
+from dali_pipe.selection import all_keys, occurrences
+from dali_pipe.sheet import save_picture, to_picture
+from dali_pipe.side_arrays import SideArray
+from dali_pipe.spreadsheet import write_csv
+from dali_pipe.verify import verify
+from trainer.data.filling import fill
+from trainer.data.opening import make_transform
+from trainer.evaluation.curation_sheet import Verdicts, curation_sheet
+from trainer.evaluation.report import Evaluation
+from trainer.evaluation.stored import Outputs
+from trainer.jobs.evaluating import prepare
+from trainer.settings.passes import CurateSettings
+
+_ONLY_FOR_ITS_TOKENIZER = "ViT-B-32"
+_AT_ONCE = 64
+
+
+def curate(settings: CurateSettings) -> str | None:
+    """A summary, on rank 0."""
+    if not (settings.model or settings.deduplicate or settings.min_side):
+        raise InputError("there is nothing to check: give --model, --deduplicate or --min-side")
+    if not settings.output.endswith((".parquet", ".csv", ".txt")):
+        raise InputError(f"--output {settings.output}: must end in .parquet, .csv or .txt")
+    named = dataclasses.replace(settings, model=settings.model or _ONLY_FOR_ITS_TOKENIZER)
+    blueprint, evaluation = prepare(named, needs_weights=bool(settings.model))
+    dataset, ranks = evaluation.dataset, evaluation.ranks
+    pictures = _store_thumbnails(evaluation) if settings.deduplicate or settings.min_side else None
+    embeddings = None
+    if settings.model:
+        encoder = blueprint.build().to(ranks.device).eval()
+        outputs = Outputs(encoder, ranks, evaluation.precision, True, "the model", settings.decode_threads)
+        embeddings = outputs.of_media(dataset, make_transform(blueprint.spec, settings)), outputs.of_captions(dataset)
+
+    def decide() -> str:
+        verdicts = Verdicts.keeping_all(len(dataset))
+        if embeddings:
+            _score(*embeddings, verdicts)
+        if pictures:
+            _check_pictures(pictures, dataset, settings, verdicts)
+        if settings.keep_share:
+            left = np.flatnonzero(verdicts.kept)
+            worst = left[np.argsort(-verdicts.scores[left], kind="stable")][round(settings.keep_share * len(left)) :]
+            verdicts.drop(worst, "low score")
+        _write(settings.output, evaluation, verdicts)
+        sheet = settings.sheet or f"{settings.output.rpartition('.')[0]}.png"
+        save_picture(curation_sheet(dataset, verdicts, settings.max_pixels), sheet)
+        dropped = Counter(reason.partition(":")[0] for reason in verdicts.reasons if reason)
+        lines = [f"kept {verdicts.kept.sum():,} of {len(dataset):,} samples; wrote {settings.output} and {sheet}"]
+        return "\n".join(lines + [f"{reason}: {count:,}" for reason, count in dropped.most_common()])
+
+    summary = ranks.on_first(decide)
+    return summary if ranks.is_first else None
+
+
+def _store_thumbnails(evaluation: Evaluation) -> SideArray:
+    dataset, ranks, limit = evaluation.dataset, evaluation.ranks, evaluation.settings.max_pixels
+    key = ranks.on_first(lambda: digest(side_arrays.VERSION, dataset.fingerprint, dataset.media_stamp(), limit))
+    array = SideArray(dataset.cache / "arrays" / f"thumbnails-{key}", len(dataset), duplicates.ROW_BYTES, "u1")
+
+    def of_sample(stored: Stored) -> np.ndarray | str:
+        if isinstance(found := verify(stored, limit, needs_captions=False), BadSample):
+            return found.reason
+        if found.content is None:
+            raise InputError(f"{stored[0].found.path}: --deduplicate and --min-side are for images, and this is audio")
+        return duplicates.thumbnail(
+            to_picture(found.content) if isinstance(found.content, np.ndarray) else found.content
+        )
+
+    reader = Reader(dataset)
+    with ThreadPoolExecutor(ranks.cores) as pool:
+
+        def compute(span: range, view: int) -> list[np.ndarray | str]:
+            stretches = (reader.read_range(start, min(start + _AT_ONCE, span.stop)) for start in span[::_AT_ONCE])
+            return [row for stored in stretches for row in pool.map(of_sample, stored)]
+
+        fill(array, len(dataset), compute, ranks, "thumbnails")
+    return array
+
+
+def _usable_rows(verdicts: Verdicts, *arrays: SideArray) -> Iterator[tuple[int, list[np.ndarray]]]:
+    """Drops the other samples."""
+    for _, chunk in arrays[0].chunks():
+        span = arrays[0].span(chunk)
+        contents: Any
+        for sample, *contents in zip(span, *(array.read(span) for array in arrays), strict=True):
+            if reason := next((own for own in contents if isinstance(own, str)), None):
+                verdicts.drop([sample], f"unusable: {reason}")
+            else:
+                yield (
+                    sample,
+                    [
+                        np.frombuffer(own, array.dtype).reshape(-1, array.width)
+                        for own, array in zip(contents, arrays, strict=True)
+                    ],
+                )
+
+
+def _score(media: SideArray, text: SideArray, verdicts: Verdicts) -> None:
+    for sample, (image, captions) in _usable_rows(verdicts, media, text):
+        verdicts.scores[sample] = (captions.astype(np.float32) @ image[0].astype(np.float32)).mean()
+
+
+def _check_pictures(pictures: SideArray, dataset: Dataset, settings: CurateSettings, verdicts: Verdicts) -> None:
+    with tempfile.TemporaryFile(dir=dataset.cache) as file:
+        rows, samples = np.memmap(file, np.uint8, "w+", shape=(len(dataset), pictures.width)), []
+        for sample, (row,) in _usable_rows(verdicts, pictures):
+            if min(duplicates.sizes(row)[0]) < (settings.min_side or 0):
+                verdicts.drop([sample], "too small")
+            elif verdicts.kept[sample]:
+                rows[len(samples)] = row[0]
+                samples.append(sample)
+        if not (settings.deduplicate and samples):
+            return
+        usable = np.asarray(rows[: len(samples)])
+        groups, areas = duplicates.duplicate_groups(usable), duplicates.sizes(usable).prod(axis=1)
+    order = np.lexsort((-areas, groups))
+    largest = order[np.searchsorted(groups[order], groups)]
+
+    def image_of(sample: int) -> int:
+        ((part, (entry,)),) = dataset.entries(sample, sample + 1)
+        return dataset.identities(sample, part, entry)[0]
+
+    for at in np.flatnonzero(largest != np.arange(len(samples))).tolist():
+        copy, original = samples[at], samples[largest[at]]
+        if image_of(copy) != image_of(original):  # rows that name one file are its captions, and no copies
+            verdicts.drop([copy], "duplicate")
+            verdicts.originals[copy] = original
+
+
+def _write(output: str, evaluation: Evaluation, verdicts: Verdicts) -> None:
+    import pyarrow as pa
+    import pyarrow.parquet
+
+    dataset = evaluation.dataset
+    keys = all_keys(dataset.metadata_files(evaluation.tokenizer)).combine_chunks()
+    counts = pa.array(occurrences(keys.dictionary_encode().indices.to_numpy()))
+    keys, counts = (own.take(dataset.numbers) if dataset.selection else own for own in (keys, counts))
+    table = pa.table(
+        {
+            "key": keys,
+            "keep": verdicts.kept,
+            "score": pa.array(verdicts.scores, from_pandas=True),
+            "reason": pa.array(verdicts.reasons, pa.string()),
+            "duplicate_of": keys.take(pa.array(verdicts.originals, mask=verdicts.originals < 0)),
+            "occurrence": counts,
+        }
+    )
+    kept = keys.filter(verdicts.kept)
+    if output.endswith(".txt") and pa.compute.any(pa.compute.is_in(keys.filter(~verdicts.kept), kept)).as_py():
+        raise InputError(f"--output {output}: some kept and dropped samples share a key. Write .parquet or .csv.")
+    with storage.output_file(output) as file:
+        if output.endswith(".parquet"):
+            pyarrow.parquet.write_table(table, file)
+        elif output.endswith(".csv"):
+            write_csv(file, [table.column_names])
+            write_csv(file, (list(row.values()) for batch in table.to_batches(4096) for row in batch.to_pylist()))
+        else:
+            file.writelines(f"{key}\n".encode() for key in kept.to_pylist())
