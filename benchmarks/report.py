@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.harness import Result
 from dali_pipe.processes import usable_cores
-from trainer.jobs.provenance import versions
+from trainer.runtime.versions import versions
 
 
 def describe_machine(device: str) -> dict[str, Any]:

@@ -116,9 +116,9 @@ _ADAMW = "--beta1 0.9 --beta2 0.98 --eps 1e-6 --opt-kwargs fused=True"
 _MUON = "--opt timm/muon --opt-fallback-list *embedding* *proj text_projection *conv1*"
 _LEVERS = "--optimizer muon --lr 2e-3"
 ARMS: dict[str, Callable[[Study, Path, int], Points]] = {
-    **{f"open_clip-adamw-{lr:g}": functools.partial(open_clip, 7, lr, _ADAMW) for lr in (5e-4, 1e-3, 2e-3)},
-    "open_clip-muon": functools.partial(open_clip, 2, 2e-3, _MUON),
-    "open_clip-distilled": functools.partial(open_clip, 2, 1e-3, f"{_ADAMW} --distill-model"),
+    **{f"open_clip-adamw-{lr:g}": functools.partial(open_clip, 7, lr, _ADAMW) for lr in (2.5e-4, 5e-4, 1e-3)},
+    "open_clip-muon": functools.partial(open_clip, 2, 1e-3, _MUON),
+    "open_clip-distilled": functools.partial(open_clip, 2, 5e-4, f"{_ADAMW} --distill-model"),
     "frozen-towers": functools.partial(ours, 940, f"--model {TEACHER} --freeze media text --no-augment"),
     **{
         f"muon-{lr:g}": functools.partial(ours, 300, f"--optimizer muon --lr {lr} --early-image-size 32")

@@ -21,7 +21,7 @@ from dali_pipe import index_file, storage
 from dali_pipe.errors import InputError
 from dali_pipe.hashing import digest
 from dali_pipe.index_file import ID_BITS, Entries, Entry, Findings, Summary
-from dali_pipe.indexing import Indexer, default_index_dir, index_path
+from dali_pipe.indexing import Indexer, index_path
 from dali_pipe.metadata import metadata_path
 from dali_pipe.option_checks import check_encoding, chosen_options, report_options
 from dali_pipe.sources import READING_VERSION
@@ -30,6 +30,7 @@ from dali_pipe.sources.discover import Found, discover
 from dali_pipe.sources.paths import ROWS_SEEN, find_base
 from dali_pipe.sources.record import SourceOptions, suffix
 from dali_pipe.tokens import TokenCodec, Tokenizer
+from dali_pipe.transfer import Cache
 from dali_pipe.understanding import Understanding, understand
 
 Sources = str | os.PathLike | Sequence[str | os.PathLike]
@@ -56,7 +57,8 @@ def make_indexer(tokenizer: Tokenizer, options: SourceOptions | None, index_dir:
     check_encoding(options)
     if options.media_root:
         options = dataclasses.replace(options, media_root=storage.absolute(options.media_root))
-    return Indexer(Path(index_dir or default_index_dir()).absolute(), options, TokenCodec(tokenizer))
+    cache = Cache.at(index_dir)
+    return Indexer(cache.folder, options, TokenCodec(tokenizer), cache.url)
 
 
 def report_problems(problems: list[str]) -> None:
@@ -113,7 +115,7 @@ class Dataset:
         self._catalogue = (
             self._folder / f"{digest(self._cache_key, self.sources, Summary._fields, READING_VERSION)}.catalogue"
         )
-        self.options = indexer.options
+        self.options, self.shared = indexer.options, Cache(indexer.folder, indexer.url)
         self.selection: Path | None = None  # holds the numbers that this view's samples have in the whole
         self.understood: list[Understanding] = []  # of each source, if this process has looked at the files
         self._adopt(self._read_catalogue())
@@ -165,7 +167,9 @@ class Dataset:
         summaries = (index_file.read_summary(self.index_of(part)) for part in self.parts)
         labels = {label for summary in summaries if summary for label in summary[1]}
         unseen = set(labels if self.selection else ())
-        for start in itertools.takewhile(lambda _: unseen, range(0, len(self), ROWS_SEEN)):
+        for start in range(0, len(self), ROWS_SEEN):
+            if not unseen:
+                break
             stretches = self.entries(start, min(start + ROWS_SEEN, len(self)))
             unseen -= {label for _, entries in stretches for entry in entries for label in entry.texts().labels}
         return sorted(labels - unseen)

@@ -28,14 +28,14 @@ from dali_pipe.sources import READING_VERSION, has_sidecars, is_shard, scan_samp
 from dali_pipe.sources.discover import Found
 from dali_pipe.sources.record import Sample, Scan, SourceOptions
 from dali_pipe.tokens import TokenCodec
+from dali_pipe.transfer import Cache
 
 _CHUNK = 1024
 _WORTH_A_POOL = 4 << 20  # bytes to index
 
 
 def default_index_dir() -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("DALICLIP_INDEX_DIR") or cache / "daliclip")
+    return Cache.at(None).folder
 
 
 @functools.lru_cache(4096)  # the feed asks on every read
@@ -53,6 +53,7 @@ class Indexer:
     folder: Path
     options: SourceOptions
     codec: TokenCodec
+    url: str | None = None  # of the cache, if `folder` is only this machine's copy
     _verdicts: dict[str, bool] = field(default_factory=dict)  # by folder: whether its shards read as they used to
 
     @property
@@ -118,6 +119,12 @@ class Indexer:
         results: dict[Found, Summary | str] = {}
         cache_key = self.cache_key
         missing: dict[Found, int] = {}
+        shared, indexes = (
+            Cache(self.folder, self.url),
+            (index_path(self.folder, cache_key, part) for part in parts if self.url),
+        )
+        files = [(index.with_suffix(".unpacked"), metadata_path(index), index) for index in indexes]
+        shared.pull(*files)
         for part in dict.fromkeys(parts):
             revision, summary = self._look_up(part, cache_key)
             if summary:
@@ -141,6 +148,7 @@ class Indexer:
             else:
                 with tqdm(desc="indexing", unit=" samples", disable=None, delay=1) as progress:
                     results |= {part: self.build(part, missing[part], pool, progress) for part in missing}
+        shared.push(*files)
         return results
 
     def build(

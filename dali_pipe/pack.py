@@ -1,5 +1,6 @@
 """Writing any source as validated, pre-tokenized WebDataset shards."""
 
+import glob
 import io
 import itertools
 import json
@@ -15,6 +16,7 @@ import numpy as np
 from PIL import Image
 from tqdm import tqdm
 
+from dali_pipe import storage
 from dali_pipe.dataset import Dataset
 from dali_pipe.errors import InputError, Unusable
 from dali_pipe.feed import BadSample, describe_sample
@@ -25,7 +27,8 @@ from dali_pipe.reader import Reader, Stored
 from dali_pipe.screening import plain_size
 from dali_pipe.sources.sidecars import PACK_FIELD, PACK_VERSION
 from dali_pipe.sources.text import MAX_TEXT, parse_json
-from dali_pipe.storage import atomic_write, read_whole
+from dali_pipe.storage import read_whole
+from dali_pipe.transfer import output_file, remove
 from dali_pipe.verify import Verified, verify
 
 _CHUNK = 64
@@ -38,7 +41,7 @@ class Packer:
     """Shard n holds the usable samples of the nth stretch of the source, so shards are independent of each other."""
 
     dataset: Dataset
-    folder: Path
+    folder: Path | str  # or a URL
     transform: ImageTransform  # for its pixel limit, and to undo the normalisation of ready-made floats
     shard_size: int
     shorter_side: int | None
@@ -48,9 +51,10 @@ class Packer:
         """Write the shards that are missing. Returns how many samples were packed, and how many left out."""
         shards = range(-(-len(self.dataset) // self.shard_size))
         self._claim_folder(shards, workers)
-        missing = [number for number in shards if not self._report_path(number).exists()]
+        reports = storage.stat_all(list(map(self._report_path, shards)))
+        missing = [number for number in shards if not reports[number]]
         self._for_each(Packer.write_shard, missing, "packing", workers)
-        bad = sum(len(self._report_path(number).read_bytes().splitlines()) for number in shards)
+        bad = sum(len(read_whole(self._report_path(number)).splitlines()) for number in shards)
         return len(self.dataset) - bad, bad
 
     def _for_each(
@@ -65,11 +69,11 @@ class Packer:
             finally:
                 pool.shutdown(cancel_futures=True)
 
-    def _shard_path(self, number: int) -> Path:
-        return self.folder / f"{number:06d}.tar"
+    def _shard_path(self, number: int) -> str:
+        return f"{self.folder}/{number:06d}.tar"
 
-    def _report_path(self, number: int) -> Path:
-        return self.folder / "left-out" / f"{number:06d}.jsonl"
+    def _report_path(self, number: int) -> str:
+        return f"{self.folder}/left-out/{number:06d}.jsonl"
 
     def _claim_folder(self, shards: range, workers: int | None) -> None:
         settings = {"shard_size": self.shard_size, "shorter_side": self.shorter_side, "quality": self.quality}
@@ -79,24 +83,24 @@ class Packer:
             "max_pixels": self.transform.max_pixels,
             **settings,
         }
-        path = self.folder / "pack.json"
+        path, present = f"{self.folder}/pack.json", set(storage.children(str(self.folder)))
         earlier = _read_plan(path)
         media = digest(self.dataset.media_stamp(), self.transform.mean, self.transform.std)
         same_media = earlier is not None and earlier.pop("media", None) == media
         if earlier is not None and earlier != plan:
             raise self._refusal()
-        if earlier is None and any(self.folder.glob("[!.]*")):
+        if earlier is None and present:
             raise InputError(f"{self.folder}: is not empty. Choose another --output.")
         if earlier is not None and not same_media:  # copied, touched or rewritten: only the content can tell
-            done = [number for number in shards if self._shard_path(number).exists()]
+            done = [number for number in shards if f"{number:06d}.tar" in present]
             self._for_each(Packer.check_shard, done, "comparing", workers)
-        with atomic_write(path) as file:
+        with output_file(path) as file:
             file.write(json.dumps(plan | {"media": media}).encode())
-        for leftover in self.folder.glob(".*.tmp"):
-            leftover.unlink()
-        for report in (self.folder / "left-out").glob("*.jsonl"):  # a shard that was deleted is packed again
-            if not (self.folder / f"{report.stem}.tar").exists():
-                report.unlink()
+        for leftover in glob.glob(f"{glob.escape(str(self.folder))}/.*.tmp"):
+            remove(leftover)
+        for report in storage.children(f"{self.folder}/left-out"):  # a shard that was deleted is packed again
+            if report.endswith(".jsonl") and report.replace(".jsonl", ".tar") not in present:
+                remove(f"{self.folder}/left-out/{report}")
 
     def _refusal(self) -> InputError:
         return InputError(f"{self.folder}: was packed from other data or with other settings. Choose another --output.")
@@ -104,7 +108,7 @@ class Packer:
     def check_shard(self, number: int) -> None:
         path = self._shard_path(number)
         try:
-            with tarfile.open(path) as archive:
+            with storage.open_file(path) as content, tarfile.open(fileobj=content) as archive:
                 packed = ((member.name, file.read()) for member in archive if (file := archive.extractfile(member)))
                 if any(old != new for old, new in itertools.zip_longest(packed, self._shard_members(number, []))):
                     raise self._refusal()
@@ -114,15 +118,15 @@ class Packer:
     def write_shard(self, number: int) -> None:
         bad: list[BadSample] = []
         path = self._shard_path(number)
-        with atomic_write(path) as file, tarfile.open(fileobj=file, mode="w", format=tarfile.USTAR_FORMAT) as archive:
+        with output_file(path) as file, tarfile.open(fileobj=file, mode="w", format=tarfile.USTAR_FORMAT) as archive:
             for name, data in self._shard_members(number, bad):
                 member = tarfile.TarInfo(name)
                 member.size = len(data)
                 archive.addfile(member, io.BytesIO(data))
             is_empty = not archive.offset
         if is_empty:
-            path.unlink()
-        with atomic_write(self._report_path(number)) as file:  # last, because it marks the shard as done
+            remove(path)
+        with output_file(self._report_path(number)) as file:  # last, because it marks the shard as done
             file.writelines(json.dumps(item._asdict()).encode() + b"\n" for item in bad)
 
     def _shard_members(self, number: int, bad: list[BadSample]) -> Iterator[tuple[str, bytes]]:
@@ -170,10 +174,10 @@ class Packer:
         return {"png": encoded.getvalue()}
 
 
-def _read_plan(path: Path) -> dict[str, object] | None:
+def _read_plan(path: str) -> dict[str, object] | None:
     """None if there is none, or if the file is not ours."""
     try:
-        plan = parse_json(read_whole(str(path), MAX_TEXT).decode())
+        plan = parse_json(read_whole(path, MAX_TEXT).decode())
     except (FileNotFoundError, ValueError, Unusable):
         return None
     return plan if isinstance(plan, dict) else None

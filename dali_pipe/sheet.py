@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from dali_pipe.errors import InputError
+from dali_pipe.transfer import output_file
 
 _SIDE, _MARGIN, _LINE, _CHARACTERS = 144, 10, 15, 23
 
@@ -45,8 +46,7 @@ def draw_sheet(tiles: Sequence[Tile], columns: int, title: str, text_lines: int 
 
 
 def save_picture(picture: Image.Image, path: str) -> None:
-    try:
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
-        picture.save(path)
-    except (OSError, ValueError) as error:
-        raise InputError(f"{path}: cannot be written as a picture: {error}") from error
+    if (kind := Image.registered_extensions().get(Path(path).suffix.lower())) not in Image.SAVE:
+        raise InputError(f"{path}: cannot be written as a picture: its name should end in .png or .jpg")
+    with output_file(path) as file:
+        picture.save(file, kind)

@@ -7,7 +7,6 @@ import io
 import logging
 import os
 import posixpath
-import tempfile
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -50,7 +49,7 @@ def join(folder: str, path: str) -> str:
     return path if is_remote(path) else posixpath.join(folder, path)
 
 
-def _filesystem(url: str) -> Any:
+def filesystem_of(url: str) -> Any:
     import fsspec
 
     try:
@@ -74,7 +73,7 @@ def stat(path: str) -> Stat | None:
 def _stat_once(path: str) -> Stat | None:
     try:
         if is_remote(path):
-            filesystem = _filesystem(path)
+            filesystem = filesystem_of(path)
             filesystem.invalidate_cache(path)
             return _remote_stat(filesystem.info(path))
         found = os.stat(path)
@@ -98,7 +97,7 @@ def match(pattern: str) -> list[str]:
         return sorted(glob.glob(pattern, recursive=True))
 
     def attempt() -> list[str]:
-        filesystem = _filesystem(pattern)
+        filesystem = filesystem_of(pattern)
         filesystem.invalidate_cache()
         names = s3.match(filesystem, pattern) if s3.is_s3(pattern) else filesystem.glob(pattern)
         return sorted(map(filesystem.unstrip_protocol, names))
@@ -116,7 +115,10 @@ def children(folder: str) -> list[str]:
 
     def attempt() -> list[str]:
         try:
-            return _filesystem(folder).ls(folder, detail=False) if is_remote(folder) else os.listdir(folder)
+            if not is_remote(folder):
+                return os.listdir(folder)
+            filesystem_of(folder).invalidate_cache(folder)
+            return filesystem_of(folder).ls(folder, detail=False)
         except OSError as error:
             if isinstance(error, _LASTING) or error.errno in _LASTING_NUMBERS:
                 return []
@@ -127,7 +129,7 @@ def children(folder: str) -> list[str]:
 
 
 def _walk_remote(folder: str) -> list[str]:
-    filesystem = _filesystem(folder)
+    filesystem = filesystem_of(folder)
     filesystem.invalidate_cache()
     root = filesystem._strip_protocol(folder)
     names = [posixpath.relpath(name, root) for name in filesystem.find(folder)]
@@ -175,7 +177,8 @@ class _PatientFile(FileWrapper):
 
     def __init__(self, path: str) -> None:
         self._path = path
-        self._file = patiently(path, lambda: _filesystem(path).open(path, "rb", block_size=8 << 20))
+        filesystem_of(path).invalidate_cache(path)  # a listing's size and ETag may be out of date
+        self._file = patiently(path, lambda: filesystem_of(path).open(path, "rb", block_size=8 << 20))
 
     def readinto(self, buffer: Any) -> int:
         return patiently(self._path, lambda: self._file.readinto(buffer))
@@ -204,9 +207,9 @@ def check_size(size: int, limit: int = MAX_READ) -> None:
 def read_whole(path: str, limit: int = MAX_READ) -> bytes:
     """One attempt at a file. `Unusable` if it is over the limit, or no regular file."""
     if s3.is_s3(path):
-        return s3.get(_filesystem(path), path, 0, None, lambda size: check_size(size, limit))[0]
+        return s3.get(filesystem_of(path), path, 0, None, lambda size: check_size(size, limit))[0]
     if is_remote(path):
-        data = _filesystem(path).cat_file(path)
+        data = filesystem_of(path).cat_file(path)
         check_size(len(data), limit)
         return data
     found = os.stat(path)
@@ -221,7 +224,7 @@ def read(path: str, offset: int = 0, size: int | None = None) -> bytes:
     if is_remote(path):
         if size is None:
             return read_whole(path)
-        return _filesystem(path).cat_file(path, start=offset, end=offset + size) if size else b""
+        return filesystem_of(path).cat_file(path, start=offset, end=offset + size) if size else b""
     descriptor = _open_without_waiting(path)
     try:
         return os.pread(descriptor, os.fstat(descriptor).st_size if size is None else size, offset)
@@ -245,7 +248,7 @@ def read_range_and_stat(path: str, offset: int, size: int, file_size: int) -> tu
 
     def attempt() -> tuple[bytes, Stat]:
         if size and s3.is_s3(path):
-            data, etag = s3.get(_filesystem(path), path, offset, size, check_size)
+            data, etag = s3.get(filesystem_of(path), path, offset, size, check_size)
             return _exactly(data, size), _remote_stat({"type": "file", "size": file_size, "ETag": etag})
         data = _exactly(read(path, offset, size), size)
         if found := _stat_once(path):  # afterwards, so that a write during the read shows too
@@ -300,20 +303,3 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
-
-
-def upload(file: Path, url: str) -> None:
-    patiently(url, lambda: _filesystem(url).put_file(str(file), url))
-
-
-@contextlib.contextmanager
-def output_file(path: str) -> Iterator[BinaryIO]:
-    """A file that the user asked for, here or at a URL. It appears whole, or not at all."""
-    try:
-        with tempfile.TemporaryDirectory() if is_remote(path) else contextlib.nullcontext("") as scratch:
-            with atomic_write(local := Path(scratch, "output") if scratch else Path(path)) as file:
-                yield file
-            if scratch:
-                upload(local, path)
-    except OSError as error:
-        raise InputError(f"{path}: cannot be written: {error.strerror or error}") from error

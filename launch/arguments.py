@@ -148,6 +148,20 @@ def read_yaml(path: Path, kinds: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
+def as_flags(values: dict[str, Any]) -> list[str]:
+    """The arguments that give these settings."""
+    words = []
+    for name, value in values.items():
+        items = list(map(str, value if isinstance(value, tuple | list) else [] if value is None else [value]))
+        if isinstance(value, bool):
+            words.append(flag(name if value else f"no_{name}"))
+        elif any(item.startswith("-") for item in items):
+            words += [f"{flag(name)}={item}" for item in items]
+        elif items:
+            words += [flag(name), *items]
+    return words
+
+
 def parse(command: str, settings: type, arguments: Sequence[str], positional: str | None = None) -> Any:
     """Settings from a command's arguments. A command without a `positional` field takes a YAML file there."""
     kinds = {field.name: field.type for field in dataclasses.fields(settings)}

@@ -40,7 +40,7 @@ COMMANDS = {
     "embed": Command(settings.EmbedSettings, "model_commands:run_embed", on_ranks=True),
     "export": Command(settings.ExportSettings, "model_commands:run_export", "run"),
     "status": Command(settings.StatusSettings, "status:run_status", "run"),
-    "submit": Command(settings.SubmitSettings, "schedulers.slurm:run_submit"),
+    "submit": Command(settings.SubmitSettings, "schedulers:run_submit"),
     "bottleneck": Command(settings.BottleneckSettings, "model_commands:run_bottleneck", on_ranks=True),
     "doctor": Command(settings.DoctorSettings, "doctor:run_doctor", on_ranks=True, hang_timeout=120),
 }

@@ -4,7 +4,6 @@ import json
 import logging
 import re
 import sys
-from pathlib import Path
 
 from dali_pipe.dataset import Dataset, make_indexer, report_problems, split_sources
 from dali_pipe.errors import InputError
@@ -74,14 +73,13 @@ def run_index(settings: IndexSettings) -> None:
 def run_pack(settings: PackSettings) -> None:
     blueprint = _blueprint(settings)
     preprocess = blueprint.spec.preprocess if blueprint.spec.modality == "image" else {}
-    transform, folder = ImageTransform(**preprocess, max_pixels=settings.max_pixels), Path(settings.output)
+    transform, folder = ImageTransform(**preprocess, max_pixels=settings.max_pixels), settings.output.rstrip("/")
     dataset = _open(settings, blueprint, settings.workers)
     packed, bad = Packer(dataset, folder, transform, settings.shard_size, settings.shorter_side, settings.quality).run(
         settings.workers
     )
     if not packed:
-        raise InputError(f"{settings.source[0]}: no usable samples; {folder / 'left-out'} has the reasons")
+        raise InputError(f"{settings.source[0]}: no usable samples; {folder}/left-out has the reasons")
     print(
-        f"packed {packed:,} samples into {folder}"
-        + (f"; left out {bad:,}, listed in {folder / 'left-out'}" if bad else "")
+        f"packed {packed:,} samples into {folder}" + (f"; left out {bad:,}, listed in {folder}/left-out" if bad else "")
     )

@@ -8,6 +8,8 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw
 
+from dali_pipe.errors import InputError
+from dali_pipe.storage import is_remote
 from launch.model_commands import run_train
 from launch.settings import DemoSettings
 from trainer.runtime.outcome import DONE
@@ -72,6 +74,8 @@ def write_shapes(folder: Path) -> None:
 
 
 def run_demo(settings: DemoSettings) -> int:
+    if is_remote(settings.output):
+        raise InputError(f"--output {settings.output}: must be a local path, since the demo draws its data there")
     run = Path(settings.output)
     data = run / "shapes"
     if not (data / "open_clip_config.json").exists():

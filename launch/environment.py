@@ -1,12 +1,17 @@
 """Reading a process's place in the job from what started it."""
 
+import contextlib
+import fcntl
 import os
 import re
+import socket
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dali_pipe.errors import InputError
 from trainer.runtime.place import whole_number
+
+_GET_ADDRESS = 0x8915  # SIOCGIFADDR
 
 
 class Task(NamedTuple):
@@ -61,6 +66,47 @@ def current_task(environment: Mapping[str, str] = os.environ) -> Task:
         whole_number(environment, "MASTER_PORT", port, 1, 65535),
         cores,
     )
+
+
+def node_task(settings: Any, environment: Mapping[str, str] = os.environ) -> Task | None:
+    """From --nodes, or from the variables that Kubeflow sets for torchrun. None on a single node."""
+
+    def first(*names: str) -> str | None:
+        return next((name for name in names if environment.get(name)), None)
+
+    total = getattr(settings, "nodes", None) or whole_number(environment, "PET_NNODES", 1, least=1)
+    number, master = getattr(settings, "node_rank", None), getattr(settings, "master", None)
+    if number is None and (name := first("PET_NODE_RANK", "JOB_COMPLETION_INDEX", "NODE_RANK", "RANK")) and total > 1:
+        number = whole_number(environment, name, 0)
+    if (number or 0) >= total:
+        raise InputError(f"--node-rank {number}: with {total} node(s), it counts from 0 to {total - 1}")
+    if total == 1:
+        return None
+    if (
+        not master
+        and (host := first("PET_MASTER_ADDR", "MASTER_ADDR"))
+        and (port := first("PET_MASTER_PORT", "MASTER_PORT"))
+    ):
+        master = f"{environment[host]}:{environment[port]}"
+    found = re.fullmatch(r"\[?([^\s/\]]+?)\]?:(\d{1,5})", master or "")
+    if number is None or not found or not 0 < int(found[2]) < 2**16:
+        raise InputError(
+            f"{total} nodes need --node-rank I and --master HOST:PORT"
+            + (f", not {master}" if master and not found else "")
+        )
+    return Task(number, total, address=found[1], port=int(found[2]))
+
+
+def interface_towards(task: Task) -> dict[str, str]:
+    """gloo goes by the host's name, which in a container often stands for the loopback interface."""
+    with contextlib.suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect((task.address, task.port or 1))  # sends nothing
+        own = socket.inet_aton(probe.getsockname()[0])
+        for _, name in socket.if_nameindex():
+            with contextlib.suppress(OSError):
+                if fcntl.ioctl(probe, _GET_ADDRESS, name.encode().ljust(40, b"\0"))[20:24] == own and name != "lo":
+                    return {"GLOO_SOCKET_IFNAME": name}
+    return {}
 
 
 def rank_variables(task: Task, child: int, children: int, port: int) -> dict[str, str]:

@@ -1,7 +1,6 @@
 """The commands that run a model."""
 
 import shlex
-from pathlib import Path
 
 from dali_pipe.errors import InputError
 from dali_pipe.sheet import save_picture
@@ -60,7 +59,7 @@ def run_embed(settings: EmbedSettings) -> None:
     from trainer.jobs.evaluating import prepare
 
     blueprint, evaluation = prepare(settings)
-    rows = write_embeddings(blueprint.build().to(evaluation.ranks.device).eval(), evaluation, Path(settings.output))
+    rows = write_embeddings(blueprint.build().to(evaluation.ranks.device).eval(), evaluation, settings.output)
     if evaluation.ranks.is_first:
         print(f"wrote {rows:,} rows to {settings.output}")
 
@@ -76,9 +75,9 @@ def run_export(settings: ExportSettings) -> None:
     from trainer.export import export
 
     difference = export(
-        Path(settings.run),
+        settings.run,
         settings.format,
-        Path(settings.output),
+        settings.output,
         settings.ema,
         settings.pretrained,
         settings.trust_code,

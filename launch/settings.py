@@ -8,6 +8,9 @@ from trainer.settings.data import SelectionSettings
 from trainer.settings.passes import PassSettings
 from trainer.settings.setting import NOT_NEGATIVE, POSITIVE, PROPER_SHARE, REQUIRED, Needs, Range, setting
 
+_SLURM = Needs("--scheduler slurm", lambda c: c.scheduler == "slurm")
+_KUBERNETES = Needs("--scheduler kubernetes", lambda c: c.scheduler == "kubernetes")
+
 
 @dataclass(frozen=True, kw_only=True)
 class DemoSettings:
@@ -115,21 +118,35 @@ class BottleneckSettings(TrainConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class SubmitSettings:
-    """Write a SLURM batch script for a training run, and submit it: daliclip submit [options] -- <train arguments>"""
+    """Send a training run to SLURM or Kubernetes: daliclip submit [options] -- <train arguments>"""
 
+    scheduler: Literal["slurm", "kubernetes"] = setting("slurm", "where it runs")
     nodes: int = setting(1, "nodes", POSITIVE)
     gpus_per_node: int = setting(8, "GPUs on each; 0 trains on CPUs", NOT_NEGATIVE)
     tasks_per_node: int | None = setting(None, "ranks on each (default: one per GPU)", POSITIVE)
     cpus_per_task: int | None = setting(None, "cores for each rank (default: 8 with GPUs, else 1)", POSITIVE)
-    time: str = setting("24:00:00", "the time limit of one allocation")
-    partition: str | None = setting(None, "the partition")
-    account: str | None = setting(None, "the account")
     job_name: str | None = setting(None, "default: the run folder's name")
-    sbatch: tuple[str, ...] = setting((), "more sbatch options without their dashes, as in: mem=0 qos=long")
-    signal_seconds: int = setting(180, "how long before the limit to save and requeue", POSITIVE)
-    max_idle_requeues: int = setting(3, "requeues in a row that bring no new checkpoint", NOT_NEGATIVE)
-    snapshot: bool = setting(False, "run from a copy of daliclip's code, safe from later edits")
-    dry_run: bool = setting(False, "print the script, and write and submit nothing")
+    signal_seconds: int = setting(180, "time to save: before SLURM's limit, or a pod's grace period", POSITIVE)
+    dry_run: bool = setting(False, "print the script or the manifests, and write and submit nothing")
+    time: str = setting("24:00:00", "SLURM: the time limit of one allocation", needs=_SLURM)
+    partition: str | None = setting(None, "SLURM: the partition", needs=_SLURM)
+    account: str | None = setting(None, "SLURM: the account", needs=_SLURM)
+    sbatch: tuple[str, ...] = setting(
+        (), "SLURM: more options without their dashes, as in: mem=0 qos=long", needs=_SLURM
+    )
+    setup: tuple[str, ...] = setting((), "SLURM: shell lines to run first, as in 'module load cuda'", needs=_SLURM)
+    max_idle_requeues: int = setting(
+        3, "SLURM: requeues in a row that bring no new checkpoint", NOT_NEGATIVE, needs=_SLURM
+    )
+    snapshot: bool = setting(False, "SLURM: run from a copy of daliclip's code, safe from later edits", needs=_SLURM)
+    image: str | None = setting(None, "Kubernetes: the container image", needs=_KUBERNETES)
+    namespace: str | None = setting(None, "Kubernetes: the namespace (default: kubectl's)", needs=_KUBERNETES)
+    secret: tuple[str, ...] = setting(
+        (), "Kubernetes: secrets whose keys become environment variables", needs=_KUBERNETES
+    )
+    volume: tuple[str, ...] = setting(
+        (), "Kubernetes: persistent volume claims, each as CLAIM:/PATH", needs=_KUBERNETES
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

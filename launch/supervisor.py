@@ -15,7 +15,8 @@ from typing import Any
 
 from dali_pipe.errors import InputError
 from dali_pipe.processes import STOP_SIGNALS, AwakeClock, die_with_parent, handle_stop_signals
-from launch.environment import Task, current_task, rank_variables
+from launch.environment import Task, current_task, interface_towards, node_task, rank_variables
+from launch.nodes import Nodes
 from trainer.runtime.outcome import CRASHED, DONE, NEEDS_ATTENTION, RUN_AGAIN, WRONG_INPUT
 from trainer.runtime.place import SUPERVISED, is_supervised, read_place, whole_number
 from trainer.store.run_folder import RunFolder
@@ -31,9 +32,11 @@ def supervise_if_needed(arguments: list[str], settings: Any) -> int | None:
     if is_supervised():
         return None
     if "LOCAL_RANK" in os.environ:
-        if children > 1 or restarts:
-            raise InputError("--nproc and --max-restarts have no effect under torchrun; give torchrun its own")
+        if children > 1 or restarts or getattr(settings, "nodes", None):
+            raise InputError("--nodes, --nproc and --max-restarts have no effect under torchrun; give torchrun its own")
         return RUN_AGAIN if _was_stopped_before_restart(settings) else None
+    if task := node_task(settings):
+        return _NodeSupervisor(arguments, task, settings.nproc or _ranks_from_kubeflow(), settings).run(restarts)
     task = current_task()
     if arguments[0] == "doctor" and not settings.nproc and task.total == 1:
         import torch
@@ -46,7 +49,7 @@ def supervise_if_needed(arguments: list[str], settings: Any) -> int | None:
     if task.total == 1 and os.environ.get("WORLD_SIZE", "1") not in ("", "1"):
         log.warning(
             f"WORLD_SIZE={os.environ['WORLD_SIZE']} is ignored: with --nproc or --max-restarts this node trains alone. "
-            "Several nodes need torchrun or srun."
+            "Several nodes need --nodes, torchrun or srun."
         )
     return _Supervisor(arguments, task, children).run(restarts)
 
@@ -58,6 +61,14 @@ def _was_stopped_before_restart(settings: Any) -> bool:
     status = RunFolder(settings.output).read_status()
     is_recent = time.time() - status.get("time", 0) < 300
     return status.get("state") == "stopped" and is_recent and status.get("job") == os.environ.get("TORCHELASTIC_RUN_ID")
+
+
+def _ranks_from_kubeflow() -> int:
+    if os.environ.get("PET_NPROC_PER_NODE") in ("auto", "gpu", "cpu"):
+        import torch
+
+        return torch.cuda.device_count() or 1
+    return whole_number(os.environ, "PET_NPROC_PER_NODE", 1, least=1)
 
 
 def _free_port() -> int:
@@ -72,6 +83,7 @@ class _Supervisor:
         self._task, self._count = task, children
         self._children: list[subprocess.Popen] = []
         self._signalled = False
+        self._environment = dict(os.environ)
 
     def run(self, restarts: int) -> int:
         previous = handle_stop_signals(self._pass_on)
@@ -110,7 +122,9 @@ class _Supervisor:
             # In sessions of their own, so that Ctrl-C reaches each rank once, through this process.
             bind = functools.partial(die_with_parent, os.getpid())
             self._children.append(
-                subprocess.Popen(self._command, env=os.environ | variables, start_new_session=True, preexec_fn=bind)
+                subprocess.Popen(
+                    self._command, env=self._environment | variables, start_new_session=True, preexec_fn=bind
+                )
             )
             if self._signalled:
                 self._children[-1].terminate()
@@ -133,15 +147,52 @@ class _Supervisor:
                 )
         return CRASHED
 
+    def _is_called_off(self) -> bool:
+        return False
+
     def _wait(self) -> list[int | None]:
         """Until all ranks are done, one has crashed, or one has left in good order and the rest do not follow."""
         deadline, clock = None, AwakeClock()
         while True:
             statuses = [child.poll() for child in self._children]
             crashed = any(status not in (None, DONE, *_ORDERLY) for status in statuses)
-            if None not in statuses or crashed or (deadline and clock.seconds() > deadline):
+            if None not in statuses or crashed or self._is_called_off() or (deadline and clock.seconds() > deadline):
                 return statuses
             if deadline is None and any(statuses):
                 # Ranks leave only once the checkpoint is on disk, so whoever remains has nothing to save.
                 deadline = clock.seconds() + _GRACE_SECONDS
             time.sleep(0.05)
+
+
+class _NodeSupervisor(_Supervisor):
+    """All nodes start each attempt together, and end it with the same status."""
+
+    def __init__(self, arguments: list[str], task: Task, children: int, settings: Any) -> None:
+        super().__init__(arguments, task, children)
+        self._settings, self._server = settings, Nodes.serve(task)
+
+    def _attempt(self) -> int:
+        nodes = self._nodes = Nodes(self._task, self._settings, self._count, self._server)
+        log.info(f"node {self._task.number} is waiting for the other {self._task.total - 1}")
+        while not (nodes.is_going or nodes.verdict):
+            self._is_called_off()
+            time.sleep(0.05)
+        if not nodes.verdict:
+            self._environment = interface_towards(self._task) | dict(os.environ, TORCHELASTIC_USE_AGENT_STORE="True")
+            nodes.own_status = super()._attempt()
+        while not nodes.verdict:
+            self._is_called_off()
+            time.sleep(0.05)
+        nodes.close()
+        status, message = nodes.verdict
+        if message:
+            print(f"error: {message}", file=sys.stderr, flush=True)
+        return status
+
+    def _is_called_off(self) -> bool:
+        nodes = self._nodes
+        if nodes.must_stop and not self._signalled:
+            self._pass_on(signal.SIGTERM, None)
+        nodes.wants_stop = self._signalled
+        nodes.poll()
+        return nodes.must_abort or nodes.verdict is not None

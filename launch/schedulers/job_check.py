@@ -1,8 +1,8 @@
 """What can be known to be wrong with a training job before it is queued. Nothing is downloaded or indexed."""
 
 import os
-from pathlib import Path
 
+from dali_pipe import storage
 from dali_pipe.dataset import report_problems, split_sources
 from dali_pipe.errors import InputError
 from dali_pipe.sources.discover import discover
@@ -16,16 +16,18 @@ from trainer.settings.config import TrainConfig
 from trainer.settings.own_code import OwnCode
 from trainer.settings.plan import batch_sizes
 from trainer.settings.validation_names import named_sources
+from trainer.store.bucket import checkpoints_at
 from trainer.store.checkpoint import find_checkpoint
 from trainer.store.run_folder import RunFolder
 
 
 def check_job(config: TrainConfig, ranks: int | None) -> None:
     """`ranks` is None where the scheduler decides."""
-    own = find_checkpoint(Path(config.output)) if RunFolder(config.output).checkpoints() else None
+    run = RunFolder(config.output)
+    own = find_checkpoint(config.output) if (checkpoints_at(run.url) if run.url else run.checkpoints()) else None
     if own and config.resume_from:
         check_same_fork(config.resume_from, config.skip_batches, own)
-    checkpoint = own or (find_checkpoint(Path(config.resume_from)) if config.resume_from else None)
+    checkpoint = own or (find_checkpoint(config.resume_from) if config.resume_from else None)
     if checkpoint:
         check_same_kind(config, checkpoint)
     else:
@@ -40,8 +42,10 @@ def _check_model(config: TrainConfig) -> None:
     name = config.model.replace("/", "-")
     scheme, _, place = config.model.partition(":")
     is_builtin = name in builtin_names() and not os.path.isdir(config.model)
-    is_on_hub = scheme == "hf-hub" or (
-        scheme == "transformers" and not os.path.exists(place) and not place.startswith(("/", "."))
+    is_on_hub = (
+        scheme in ("hf-hub", "timm")
+        or storage.is_remote(config.model)
+        or (scheme == "transformers" and not os.path.exists(place) and not place.startswith(("/", ".")))
     )
     files = {"--classes": config.classes, "--generator": config.generator}
     if is_builtin:
@@ -51,13 +55,13 @@ def _check_model(config: TrainConfig) -> None:
     else:
         check_patch_fits(resolve_model(config).spec)
     for flag, path in files.items():
-        if path and not os.path.isfile(path):
+        if path and not (storage.stat(path) if storage.is_remote(path) else os.path.isfile(path)):
             raise InputError(f"{flag} {path}: no such file")
 
 
 def _check_builtin(name: str, config: TrainConfig) -> None:
     """Without resolving it, which would fetch its weights and perhaps its tokenizer."""
-    if config.pretrained and not os.path.isfile(config.pretrained):
+    if config.pretrained and not storage.stat(config.pretrained):
         import open_clip
 
         if not open_clip.get_pretrained_cfg(name, config.pretrained):

@@ -11,7 +11,6 @@ import time
 from pathlib import Path
 
 from dali_pipe.errors import InputError
-from launch.arguments import parse
 from launch.recipe_files import find_yaml
 from launch.settings import SubmitSettings
 from trainer.settings.config import TrainConfig
@@ -93,7 +92,8 @@ def batch_script(settings: SubmitSettings, arguments: list[str], run: Path, code
     return _SCRIPT.format(
         directives="\n".join(directives),
         directory=shlex.quote(os.getcwd()),
-        setup=f"export PYTHONPATH={shlex.quote(str(code))}${{PYTHONPATH:+:$PYTHONPATH}}\n" if code else "",
+        setup="".join(f"{line}\n" for line in settings.setup)
+        + (f"export PYTHONPATH={shlex.quote(str(code))}${{PYTHONPATH:+:$PYTHONPATH}}\n" if code else ""),
         cpus=cpus,
         python=shlex.quote(sys.executable),
         arguments=" ".join(words),
@@ -102,14 +102,8 @@ def batch_script(settings: SubmitSettings, arguments: list[str], run: Path, code
     )
 
 
-def run_submit(settings: SubmitSettings, arguments: list[str]) -> None:
-    if not arguments:
-        raise InputError("put the arguments of `daliclip train` after --")
-    arguments = arguments[1:] if arguments[0] == "train" else arguments
-    config = parse("train", TrainConfig, arguments)
-    if config.nproc:
-        raise InputError("--nproc has no effect here: srun starts the ranks. Use --gpus-per-node or --tasks-per-node.")
-    run = Path(config.output).absolute()
+def submit(settings: SubmitSettings, arguments: list[str], config: TrainConfig) -> None:
+    run = RunFolder(config.output).path.absolute()
     folder = RunFolder(run).submitted / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
     # The job reads a copy of the YAML file, so that editing it does not change a job in the queue.
     file = find_yaml(arguments[0]) if not arguments[0].startswith("-") else None

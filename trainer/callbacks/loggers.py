@@ -151,6 +151,9 @@ class TensorBoard(_Service):
             pixels = np.asarray(report.picture)
             self._attempt(lambda: self._writer.add_image(f"{name}/examples", pixels, run.step, dataformats="HWC"))
 
+    def on_checkpoint(self, run: Run) -> None:
+        self._attempt(lambda: self._writer.flush())
+
     def _write(self, run: Run, scalars: dict[str, float]) -> None:
         self._attempt(lambda: [self._writer.add_scalar(tag, value, run.step) for tag, value in scalars.items()])
 
@@ -172,7 +175,11 @@ class WeightsAndBiases(_Service):
             # The id follows from the folder, so every attempt at a run lands on the same page.
             folder = run.folder.resolve()
             self._session = self._wandb.init(
-                project=run.config.wandb_project, name=folder.name, id=digest(str(folder)), resume="allow", dir=folder
+                project=run.config.wandb_project,
+                name=folder.name,
+                id=digest(run.store.url or str(folder)),
+                resume="allow",
+                dir=folder,
             )
             self._session.config.update(settings_of(run.config), allow_val_change=True)
             self._session.define_metric("*", step_metric="step")

@@ -21,7 +21,7 @@ class Profile(Callback):
             self._has_traced, folder, name = True, run.store.profile, f"rank-{run.ranks.rank}"
             costliest = "self_device_time_total" if run.ranks.device.type == "cuda" else "self_cpu_time_total"
             try:
-                folder.mkdir(exist_ok=True)
+                folder.mkdir(parents=True, exist_ok=True)
                 finished.export_chrome_trace(str(folder / f"{name}.json.gz"))
                 (folder / f"{name}.txt").write_text(finished.key_averages().table(costliest, row_limit=40))
                 log.info(f"wrote a trace to {folder}")

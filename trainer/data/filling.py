@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from dali_pipe.side_arrays import SideArray
 from dali_pipe.storage import atomic_write
+from dali_pipe.transfer import Cache
 from trainer.runtime.outcome import CannotContinue
 from trainer.runtime.ranks import Ranks
 
@@ -37,11 +38,12 @@ def _writing(array: SideArray) -> Iterator[None]:
         ) from error
 
 
-def current_revision(array: SideArray, trial: np.ndarray) -> SideArray:
+def current_revision(array: SideArray, trial: np.ndarray, cache: Cache) -> SideArray:
     """An array's name cannot cover the code that computes it, so its output for a made-up input is kept with it."""
     revision, name = 0, array.folder.name
     while True:
         array = replace(array, folder=array.folder.with_name(f"{name}-{revision}"))
+        cache.pull([array.folder / _TRIAL])
         try:
             earlier = np.array(json.loads((array.folder / _TRIAL).read_bytes()))
         except (OSError, ValueError):
@@ -55,16 +57,18 @@ def current_revision(array: SideArray, trial: np.ndarray) -> SideArray:
         log.warning(f"{array.folder.parent}: the rows stored there are stale, as the model now gives other outputs")
     with _writing(array), atomic_write(array.folder / _TRIAL) as file:
         file.write(json.dumps(trial.tolist()).encode())
+    cache.push([array.folder / _TRIAL])
     return array
 
 
-def fill(array: SideArray, rows: int, compute: Compute, ranks: Ranks, title: str) -> None:
+def fill(array: SideArray, rows: int, compute: Compute, ranks: Ranks, title: str, cache: Cache) -> None:
     """`rows` is their number in one view. Afterwards every rank can read all of them."""
     chunks = array.chunks()
 
     def holders() -> np.ndarray:
         return np.stack(ranks.gather(np.array([array.has(*chunk) for chunk in chunks])))
 
+    ranks.on_all(lambda: cache.pull(*([array.path(*chunk)] for chunk in chunks[ranks.rank :: ranks.size])))
     present = holders()
     if present.all():
         log.info(f"{title}: using the rows stored in {array.folder}")
@@ -80,6 +84,7 @@ def fill(array: SideArray, rows: int, compute: Compute, ranks: Ranks, title: str
             computed = compute(array.span(number), view)
             with _writing(array):
                 array.write(view, number, computed)
+            cache.push([array.path(view, number)])
 
     began = time.monotonic()
     ranks.on_all(compute_own)

@@ -3,6 +3,7 @@
 import collections
 import logging
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -54,26 +55,34 @@ class Checkpointing:
         if not run.ranks.is_first:
             collections.deque(run.state.whole_tensors(), maxlen=0)  # sharded tensors need every rank's part
             return
-        self._collect()
+        self._collect(run.mirror and run.mirror.wait_for_room)
 
         def prune(folder: Path) -> None:
             log.info(f"saved {folder}")
-            self._retention.prune()
+            self._prune()
 
         self._writer.save(describe_state(run), run.state.whole_tensors(), prune)
 
     def finish(self) -> None:
-        """Returns once the last checkpoint is on disk, or has failed."""
+        """Returns once the last checkpoint is on disk and in its bucket, or has failed."""
 
         def wait_and_prune() -> None:
             self._collect()
-            self._retention.prune()
+            self._prune()
+            self._collect(self._run.mirror and self._run.mirror.finish)
 
         self._run.ranks.on_first(wait_and_prune)
 
-    def _collect(self) -> None:
+    def _prune(self) -> None:
+        lasting = self._retention.prune()
+        if self._run.mirror:
+            self._run.mirror.catch_up(lasting)
+
+    def _collect(self, wait_for_bucket: Callable[[], None] | None = None) -> None:
         try:
             self._writer.wait()
+            if self._run.mirror:
+                (wait_for_bucket or self._run.mirror.check)()
         except CannotContinue as error:
             self._run.stop_request = None  # whatever else was asked, a run that cannot save must not look resumable
             self._run.request_stop(NEEDS_ATTENTION, str(error))

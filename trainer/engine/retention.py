@@ -112,7 +112,8 @@ class Retention:
     def is_among_best(self, step: int, being_saved: int) -> bool:
         return step in self._record.winners({*self._run.store.checkpoints(), being_saved, step} - {0})
 
-    def prune(self) -> None:
+    def prune(self) -> set[int]:
+        """Returns the steps that are kept for more than being recent."""
         folders = self._run.store.checkpoints()
         kept = self._kept(folders)
         self._link_best({step: folders[step] for step in kept})
@@ -121,6 +122,8 @@ class Retention:
                 remove_checkpoint(folders[step])
             except OSError as error:
                 log.warning(f"{folders[step]} could not be removed: {error}")
+        record = self._record
+        return kept & {*record.for_good, *record.winners(kept), *_multiples(self._run.config.keep_every, kept)}
 
     def _asked_for(self, steps: Collection[int]) -> set[int]:
         """What today's settings keep."""

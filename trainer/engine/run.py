@@ -19,6 +19,7 @@ from trainer.runtime.ranks import Ranks
 from trainer.runtime.watchdog import Watchdog
 from trainer.settings.config import TrainConfig
 from trainer.settings.plan import Plan
+from trainer.store.mirror import Mirror
 from trainer.store.run_folder import RunFolder
 from trainer.tasks.task import Task
 
@@ -72,6 +73,7 @@ class Run:
     caveats: list[str] = field(default_factory=list)  # what the closing message of a finished run must add
     figures: Figures = field(default_factory=Figures)
     status: dict[str, Any] = field(default_factory=dict)  # rank 0's goes to status.json
+    mirror: Mirror | None = None  # on rank 0, for a run in a bucket
     callbacks: list[Callback] = field(default_factory=list)
     watchdog: Watchdog = field(default_factory=lambda: Watchdog(None, 0, 1, math.inf))  # the job's own replaces it
 

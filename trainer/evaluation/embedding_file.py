@@ -1,8 +1,9 @@
 """Writing a whole source's embeddings to an NPZ, through files, so that memory does not grow with the source."""
 
+import contextlib
 import itertools
 import json
-import shutil
+import os
 import tempfile
 import zipfile
 from collections.abc import Iterable, Iterator
@@ -11,49 +12,64 @@ from pathlib import Path
 import numpy as np
 
 from dali_pipe.errors import InputError
-from dali_pipe.storage import atomic_write
+from dali_pipe.storage import is_remote
+from dali_pipe.transfer import output_file
 from trainer.evaluation.embedding import embed_media, embed_tokens
 from trainer.evaluation.report import Evaluation
+from trainer.evaluation.stored import weights_digest
 from trainer.models.encoder import Encoder
+from trainer.runtime.ranks import Ranks
+
+VERSION = 1
 
 
-def write_embeddings(encoder: Encoder, evaluation: Evaluation, output: Path) -> int:
+def write_embeddings(encoder: Encoder, evaluation: Evaluation, output: str) -> int:
     """Returns the number of rows. A sample without a caption gets zeros for its text."""
     ranks = evaluation.ranks
-    scratch = Path(ranks.on_first(lambda: _make_scratch(output)))
-    try:
+    with contextlib.ExitStack() as stack:
+        scratch = Path(ranks.on_all(lambda: stack.enter_context(_scratch_for(output))))
         shapes = ranks.gather(_write_own_part(encoder, evaluation, scratch))
         counts, widths, key_lengths = zip(*shapes, strict=True)
-        rows, width, key_length = sum(counts), max(widths), max(key_lengths)
-        if ranks.is_first:
-            with atomic_write(output) as file, zipfile.ZipFile(file, "w") as archive:
-                key_type = f"<U{max(1, key_length)}"
-                _add_array(archive, "key", key_type, (rows,), _keys(scratch, ranks.size, key_type))
-                for name, part in ((encoder.spec.modality, "media"), ("text", "text")):
-                    _add_array(archive, name, "<f4", (rows, width), _chunks(scratch, ranks.size, part))
-        return rows
-    finally:
-        if ranks.is_first:
-            shutil.rmtree(scratch, ignore_errors=True)
+        rows, width, key_type = sum(counts), max(widths), f"<U{max(1, *key_lengths)}"
+        file = stack.enter_context(output_file(output)) if ranks.is_first else None
+        with zipfile.ZipFile(file, "w") if file else contextlib.nullcontext() as archive:
+            arrays = [
+                ("key", key_type, (rows,), _keys(scratch / "key", key_type)),
+                (encoder.spec.modality, "<f4", (rows, width), _pieces(scratch / "media")),
+                ("text", "<f4", (rows, width), _pieces(scratch / "text")),
+            ]
+            for name, dtype, shape, own in arrays:
+                _add_array(archive, name, dtype, shape, _of_all_ranks(own, ranks))
+            if archive:  # a comment, so that programs which go through the arrays meet no new one
+                about = {"version": VERSION, "model": model_digest(encoder), "data": evaluation.dataset.sources[:100]}
+                archive.comment = json.dumps(about | {"options": vars(evaluation.dataset.options)}).encode()
+    return rows
 
 
-def _make_scratch(output: Path) -> str:
-    if output.is_dir():
+def model_digest(encoder: Encoder) -> str:
+    return weights_digest({name: tensor for name, tensor in encoder.weights().items() if not name.startswith("logit_")})
+
+
+def _scratch_for(output: str) -> tempfile.TemporaryDirectory:
+    """Beside the output, where there must be room for as much."""
+    if is_remote(output):
+        return tempfile.TemporaryDirectory()
+    if (path := Path(output).absolute()).is_dir():
         raise InputError(f"--output {output}: is a folder; name a .npz file")
     try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        return tempfile.mkdtemp(prefix=f".{output.name}.", dir=output.absolute().parent)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent)
     except OSError as error:
         raise InputError(f"--output {output}: cannot be written: {error.strerror}") from error
 
 
 def _write_own_part(encoder: Encoder, evaluation: Evaluation, scratch: Path) -> tuple[int, int, int]:
-    rank, dataset, precision = evaluation.ranks.rank, evaluation.dataset, evaluation.precision
+    dataset, precision = evaluation.dataset, evaluation.precision
     rows = width = key_length = 0
     with (
-        open(scratch / f"key-{rank}", "w") as keys,
-        open(scratch / f"media-{rank}", "wb") as media_file,
-        open(scratch / f"text-{rank}", "wb") as text_file,
+        open(scratch / "key", "w") as keys,
+        open(scratch / "media", "wb") as media_file,
+        open(scratch / "text", "wb") as text_file,
     ):
         for batch in evaluation.batches():
             media = embed_media(encoder, batch.media, precision).cpu().numpy()
@@ -73,24 +89,28 @@ def _write_own_part(encoder: Encoder, evaluation: Evaluation, scratch: Path) -> 
     return rows, width, key_length
 
 
-def _keys(scratch: Path, ranks: int, dtype: str) -> Iterator[bytes]:
-    for rank in range(ranks):
-        with open(scratch / f"key-{rank}") as file:
-            while lines := list(itertools.islice(file, 4096)):
-                yield np.array([json.loads(line) for line in lines], dtype).tobytes()
+def _keys(path: Path, dtype: str) -> Iterator[bytes]:
+    with open(path) as file:
+        while lines := list(itertools.islice(file, 4096)):
+            yield np.array([json.loads(line) for line in lines], dtype).tobytes()
 
 
-def _chunks(scratch: Path, ranks: int, part: str) -> Iterator[bytes]:
-    for rank in range(ranks):
-        with open(scratch / f"{part}-{rank}", "rb") as file:
-            while chunk := file.read(1 << 22):
-                yield chunk
+def _pieces(path: Path) -> Iterator[bytes]:
+    with open(path, "rb") as file:
+        yield from iter(lambda: file.read(1 << 22), b"")
+
+
+def _of_all_ranks(own: Iterator[bytes], ranks: Ranks) -> Iterator[bytes]:
+    """Through the network, since nodes need share no disk."""
+    for rank in range(ranks.size):
+        while piece := ranks.broadcast(next(own, b"") if rank == ranks.rank else b"", rank):
+            yield piece
 
 
 def _add_array(
-    archive: zipfile.ZipFile, name: str, dtype: str, shape: tuple[int, ...], content: Iterable[bytes]
+    archive: zipfile.ZipFile | None, name: str, dtype: str, shape: tuple[int, ...], content: Iterable[bytes]
 ) -> None:
-    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+    with archive.open(f"{name}.npy", "w", force_zip64=True) if archive else open(os.devnull, "wb") as member:
         np.lib.format.write_array_header_1_0(member, {"descr": dtype, "fortran_order": False, "shape": shape})
         for chunk in content:
             member.write(chunk)

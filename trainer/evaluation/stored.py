@@ -151,7 +151,7 @@ class Outputs:
                 array = SideArray(
                     folder, len(samples), len(trial), "<f2" if self.whole else "<f4", tower == "text", views
                 )
-                return current_revision(array, trial)
+                return current_revision(array, trial, dataset.shared)
 
             return of(dataset), of(dataset.view(None)) if dataset.selection and not views else None
 
@@ -170,6 +170,7 @@ class Outputs:
             compute,
             self.ranks,
             f"{self.owner}'s {tower} outputs",
+            dataset.shared,
         )
         return array
 

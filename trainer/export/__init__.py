@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from dali_pipe import storage, transfer
 from dali_pipe.errors import InputError
 from trainer.export.check import Reference
 from trainer.models.registry import Blueprint, adapted_model, open_run
@@ -13,10 +14,23 @@ from trainer.models.spec import ModelSpec
 
 
 def export(
-    run: Path, format: str, output: Path, averaged: bool = True, base: str | None = None, trust_code: bool = False
+    run: Path | str,
+    format: str,
+    output: Path | str,
+    averaged: bool = True,
+    base: str | None = None,
+    trust_code: bool = False,
 ) -> float:
     """Write, reload and compare; only then does `output` appear. Returns the greatest difference in embeddings."""
-    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+    if storage.is_remote(url := str(output).rstrip("/")):
+        if storage.children(url):
+            raise InputError(f"--output {url}: exists and is not an empty folder")
+        with tempfile.TemporaryDirectory() as scratch:
+            difference = export(run, format, folder := Path(scratch, "export"), averaged, base, trust_code)
+            for file in sorted(folder.iterdir(), key=lambda file: "config" in file.name):  # which makes it a model
+                transfer.upload(file, f"{url}/{file.name}")
+        return difference
+    if (output := Path(output)).exists() and (not output.is_dir() or any(output.iterdir())):
         raise InputError(f"--output {output}: exists and is not an empty folder")
     checkpoint = open_run(run, base, trust_code)
     spec = ModelSpec.of(checkpoint)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dali_pipe import duplicates, side_arrays, storage
+from dali_pipe import duplicates, side_arrays
 from dali_pipe.dataset import Dataset
 from dali_pipe.errors import InputError
 from dali_pipe.feed import BadSample
@@ -19,6 +19,7 @@ from dali_pipe.selection import all_keys, occurrences
 from dali_pipe.sheet import save_picture, to_picture
 from dali_pipe.side_arrays import SideArray
 from dali_pipe.spreadsheet import write_csv
+from dali_pipe.transfer import output_file
 from dali_pipe.verify import verify
 from trainer.data.filling import fill
 from trainer.data.opening import make_transform
@@ -90,7 +91,7 @@ def _store_thumbnails(evaluation: Evaluation) -> SideArray:
             stretches = (reader.read_range(start, min(start + _AT_ONCE, span.stop)) for start in span[::_AT_ONCE])
             return [row for stored in stretches for row in pool.map(of_sample, stored)]
 
-        fill(array, len(dataset), compute, ranks, "thumbnails")
+        fill(array, len(dataset), compute, ranks, "thumbnails", dataset.shared)
     return array
 
 
@@ -165,7 +166,7 @@ def _write(output: str, evaluation: Evaluation, verdicts: Verdicts) -> None:
     kept = keys.filter(verdicts.kept)
     if output.endswith(".txt") and pa.compute.any(pa.compute.is_in(keys.filter(~verdicts.kept), kept)).as_py():
         raise InputError(f"--output {output}: some kept and dropped samples share a key. Write .parquet or .csv.")
-    with storage.output_file(output) as file:
+    with output_file(output) as file:
         if output.endswith(".parquet"):
             pyarrow.parquet.write_table(table, file)
         elif output.endswith(".csv"):

@@ -1,11 +1,11 @@
 """Evaluating or embedding outside a training run."""
 
 import logging
-import os
 
 import torch
 from tqdm import tqdm
 
+from dali_pipe import storage
 from dali_pipe.errors import InputError
 from trainer.data.opening import open_dataset, select_samples, selection_of
 from trainer.evaluation.report import Evaluation, Report
@@ -84,7 +84,7 @@ def trained_task(blueprint: Blueprint, settings: PassSettings, ranks: Ranks) -> 
 def evaluate_under_noise(victim: Task, generator: str, settings: PassSettings, evaluation: Evaluation) -> Report:
     """`generator` is a perturbation run, which brings its own encoder, or a published file made for the victim's."""
     ranks = evaluation.ranks
-    if os.path.isdir(generator):
+    if (found := storage.stat(generator)) and found.is_folder:
         task = trained_task(
             resolve_model(ModelSettings(model=generator, trust_code=settings.trust_code)), settings, ranks
         )

@@ -6,9 +6,16 @@ import os
 from pathlib import Path
 
 from dali_pipe.errors import InputError
+from dali_pipe.hashing import digest
+from dali_pipe.storage import atomic_write
+from dali_pipe.transfer import local_home
+from trainer.runtime.place import read_place
+from trainer.runtime.ranks import Ranks
 from trainer.settings.config import TrainConfig
 from trainer.store.checkpoint import Checkpoint, find_checkpoint, latest_checkpoint
-from trainer.store.run_folder import RunFolder, place_in_its_run
+from trainer.store.run_folder import STATE, RunFolder, place_in_its_run
+
+_PIECE = 64 << 20
 
 
 def starting_point(config: TrainConfig) -> tuple[Checkpoint | None, bool]:
@@ -17,9 +24,38 @@ def starting_point(config: TrainConfig) -> tuple[Checkpoint | None, bool]:
     if config.resume_from is None:
         return own, False
     if own is None:
-        return find_checkpoint(Path(config.resume_from), for_training=True), True
+        return find_checkpoint(config.resume_from, for_training=True), True
     check_same_fork(config.resume_from, config.skip_batches, own)
     return own, False
+
+
+def on_every_node(checkpoint: Checkpoint, ranks: Ranks) -> Checkpoint:
+    """Nodes that cannot see rank 0's checkpoint are sent a copy."""
+    if ranks.size == 1:
+        return checkpoint
+    names, stamp = [*checkpoint.state["checksums"], STATE], None
+    with contextlib.suppress(OSError):
+        stamp = (
+            (checkpoint.folder / STATE).read_bytes()
+            if all((checkpoint.folder / name).exists() for name in names)
+            else None
+        )
+    stamps = ranks.gather(stamp and digest(stamp))
+    if all(own == stamps[0] for own in stamps):
+        return checkpoint
+    is_lacking = stamps[ranks.rank] != stamps[0]
+    folder = local_home("received", str(checkpoint.folder.parent)) if is_lacking else checkpoint.folder
+    for name in names:
+        with contextlib.ExitStack() as stack:
+            source = stack.enter_context(open(folder / name, "rb")) if ranks.is_first else None
+            target = (
+                stack.enter_context(atomic_write(folder / name)) if is_lacking and not read_place().local_rank else None
+            )
+            while piece := ranks.broadcast(source.read(_PIECE) if source else b"", 0):
+                if target:
+                    target.write(piece)
+    ranks.sum([0])
+    return dataclasses.replace(checkpoint, folder=folder)
 
 
 def with_origin(config: TrainConfig, own: Checkpoint) -> TrainConfig:
@@ -41,7 +77,7 @@ def check_same_fork(source: str, skip_batches: int, own: Checkpoint) -> None:
     asked = f"--resume-from {source}" + (f" --skip-batches {skip_batches}" if skip_batches or skipped else "")
     origin = f", forked from {before.resume_from} with {skipped} batches skipped" if before.resume_from else ""
     raise InputError(
-        f"{asked}: {own.run.path} already holds a run at step {own.step}{origin}. Choose a new --output "
+        f"{asked}: {own.url or own.run.path} already holds a run at step {own.step}{origin}. Choose a new --output "
         "for this fork, or leave out --resume-from and --skip-batches to resume that run."
     )
 
@@ -57,5 +93,5 @@ def _same_source(now: str, before: str) -> bool:
 
 def _state_at(path: str) -> dict | None:
     with contextlib.suppress(InputError):
-        return find_checkpoint(Path(path)).state
+        return find_checkpoint(path).state
     return None

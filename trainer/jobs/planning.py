@@ -10,7 +10,7 @@ from dali_pipe.errors import InputError
 from trainer.data.training import TrainData, open_training_set
 from trainer.data.validation import ValidationSet, open_validation_sets
 from trainer.jobs.cautions import micro_batch_effects
-from trainer.jobs.forking import starting_point, with_origin
+from trainer.jobs.forking import on_every_node, starting_point, with_origin
 from trainer.jobs.resume import check_classes, check_regrouping, check_resumable, check_same_kind
 from trainer.jobs.resumed_model import resumed_blueprint
 from trainer.models.float8 import check_float8
@@ -65,6 +65,7 @@ def plan_job(asked: TrainConfig, ranks: Ranks) -> Job:
     checkpoint, is_fork = ranks.on_first(lambda: starting_point(asked))
     if checkpoint:
         check_same_kind(asked, checkpoint)
+        checkpoint = on_every_node(checkpoint, ranks)
     task = task_of(asked)
     if isinstance(asked.loss, OwnCode):
         asked.loss.load()

@@ -1,7 +1,5 @@
 """Recording what a run was made with."""
 
-import contextlib
-import importlib.metadata
 import platform
 import sys
 import time
@@ -11,20 +9,9 @@ import torch
 import yaml
 
 from trainer.engine.run import Run
+from trainer.runtime.versions import versions
 from trainer.settings.stored import settings_of
 from trainer.store.lines import json_line
-
-_PACKAGES = (
-    "daliclip torch nvidia-dali-cuda120 nvidia-dali-cuda130 open_clip_torch numpy pillow triton transformers peft"
-)
-
-
-def versions() -> dict[str, str]:
-    found = {"python": platform.python_version()}
-    for package in _PACKAGES.split():
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            found[package] = importlib.metadata.version(package)
-    return found
 
 
 def record_provenance(run: Run) -> None:

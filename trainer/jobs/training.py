@@ -24,6 +24,7 @@ from trainer.runtime.seats import describe_seats
 from trainer.runtime.watchdog import Watchdog
 from trainer.settings.config import TrainConfig
 from trainer.store.lock import RunLock
+from trainer.store.mirror import Mirror
 from trainer.store.run_folder import RunFolder
 
 log = logging.getLogger("daliclip")
@@ -33,9 +34,9 @@ def train(config: TrainConfig, callbacks: Sequence[Callback] = ()) -> Outcome:
     """Train, or resume, in this process. Under torchrun every rank calls this. Raises `InputError`."""
     with noting_the_start(), outliving_the_console(), logging_to(None, read_place().rank):
         ranks = join_ranks(config.device, config.hang_timeout)
-        if (config.nproc or 1) > ranks.size:
+        if (config.nproc or 1) * (config.nodes or 1) > ranks.size:
             raise InputError(
-                "nproc has no effect from Python: start this script with torchrun, or use `daliclip train`"
+                f"{'nproc' if config.nproc else 'nodes'} has no effect from Python: start this script with torchrun, or use `daliclip train`"
             )
         if config.max_restarts and not is_supervised():
             log.warning("max_restarts has no effect from Python: give it to torchrun, or use `daliclip train`")
@@ -62,7 +63,12 @@ def _thawing_afterwards(model: object) -> Iterator[None]:
 def _train_in_folder(config: TrainConfig, callbacks: Sequence[Callback], ranks: Ranks, watchdog: Watchdog) -> Outcome:
     folder = RunFolder(config.output)
     held: list[RunLock] = []
-    ranks.on_first(lambda: held.append(RunLock(folder)))
+    mirrors: list[Mirror] = []
+
+    def fetch() -> None:
+        mirrors.extend([Mirror(folder, config.keep_last, config.hang_timeout / 3)] if folder.url else [])
+
+    ranks.on_first(lambda: held.append(RunLock(folder, fetch)))
     ending: tuple[str, str] | None = "failed", ""
     first_step = None
 
@@ -71,7 +77,7 @@ def _train_in_folder(config: TrainConfig, callbacks: Sequence[Callback], ranks: 
         return finished_at is not None and (first_step is None or finished_at == first_step == run.step)
 
     try:
-        with logging_to(folder.log, ranks.rank):
+        with logging_to(folder.log if folder.path.is_dir() else None, ranks.rank):
             with making_lasting_objects():
                 run = assemble(config, ranks)
                 run.callbacks = standard_callbacks(run, callbacks)
@@ -81,6 +87,9 @@ def _train_in_folder(config: TrainConfig, callbacks: Sequence[Callback], ranks: 
             if held:
                 run.status = held[0].status
                 _prepare_folder(run)
+            for mirror in mirrors:
+                run.mirror = mirror
+                mirror.start()
             outcome = run_loop(run)
             run.status["deliberate"] = outcome.deliberate
             if outcome.status == RUN_AGAIN:
@@ -102,6 +111,8 @@ def _train_in_folder(config: TrainConfig, callbacks: Sequence[Callback], ranks: 
                 lock.release(*ending)
             else:
                 lock.withdraw()
+        for mirror in mirrors:
+            mirror.close()
 
 
 def _prepare_folder(run: Run) -> None:

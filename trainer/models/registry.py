@@ -9,8 +9,10 @@ from typing import Any
 
 import torch
 
+from dali_pipe import storage
 from dali_pipe.errors import InputError
 from dali_pipe.tokens import Tokenizer
+from dali_pipe.transfer import local_copy
 from trainer.models.encoder import Encoder
 from trainer.models.image_size import check_image_passes, check_patch_fits
 from trainer.models.origin import adopt_origin
@@ -18,6 +20,7 @@ from trainer.models.spec import ModelSpec
 from trainer.models.weights import describe_positions
 from trainer.settings.config import ModelSettings
 from trainer.settings.own_code import PREFIX, OwnCode
+from trainer.store.bucket import checkpoints_at
 from trainer.store.checkpoint import Checkpoint, find_checkpoint
 
 # By the start of --model. All other names are open_clip's.
@@ -60,7 +63,7 @@ class Blueprint:
 
 def absolute_model_name(name: str) -> str:
     """The same model from any working directory."""
-    if isinstance(name, OwnCode):
+    if isinstance(name, OwnCode) or storage.is_remote(name):
         return name
     if name.startswith("timm:") and "+transformers:" in name:
         image, joined, text = name.partition("+transformers:")
@@ -81,7 +84,18 @@ def _with_scheme(name: str) -> str:
     return name
 
 
-def open_run(run: Path, base: str | None, trust_code: bool) -> Checkpoint:
+def _downloaded(name: str) -> str:
+    """A model's folder at a URL. A run's checkpoint is fetched when it is opened."""
+    scheme = next((own for own in ("local-dir:", "transformers:", "rwkv:") if name.startswith(own)), "")
+    place = name.removeprefix(scheme).rstrip("/")
+    if not storage.is_remote(place) or (not scheme and checkpoints_at(place)):
+        return name
+    if not scheme and not {"config.json", "open_clip_config.json"} & {*storage.children(place)}:
+        raise InputError(f"--model {name}: is neither a run that has a checkpoint nor a model's folder")
+    return scheme + local_copy(place)
+
+
+def open_run(run: Path | str, base: str | None, trust_code: bool) -> Checkpoint:
     """A run's checkpoint. `base` is what --pretrained says: where a LoRA run's base is now."""
     checkpoint = dataclasses.replace(find_checkpoint(run), is_trusted=trust_code)
     if base and not checkpoint.state["model"]["lora"]:
@@ -93,18 +107,23 @@ def resolve_model(settings: ModelSettings) -> Blueprint:
     name, pretrained = absolute_model_name(settings.model), settings.pretrained
     if pretrained and (os.path.isfile(pretrained) or os.path.isdir(_with_scheme(name))):
         pretrained = absolute_model_name(os.fspath(pretrained))
-    name = _with_scheme(name)
-    if os.path.isdir(name):
-        checkpoint = open_run(Path(name), pretrained, settings.trust_code)
-        blueprint, name = Blueprint(ModelSpec.of(checkpoint), checkpoint), str(checkpoint.folder)
+    urls = {
+        key: value for key, value in (("model", name), ("pretrained", pretrained)) if storage.is_remote(value or "")
+    }
+    name = _with_scheme(_downloaded(name))
+    if os.path.isdir(name) or storage.is_remote(name):
+        checkpoint = open_run(name, pretrained, settings.trust_code)
+        blueprint, name = Blueprint(ModelSpec.of(checkpoint), checkpoint), checkpoint.url or str(checkpoint.folder)
+        urls.pop("model", None)
         blueprint.spec.lora, blueprint.spec.new = None, []
     else:
+        pretrained = pretrained and local_copy(pretrained)
         family = next((family for prefix, family in _FAMILIES.items() if name.startswith(prefix)), "open_clip")
         blueprint = Blueprint(*family_of(family).resolve(name, pretrained))
         if pretrained and os.path.isfile(pretrained):
             adopt_origin(blueprint.spec, pretrained, family_of(family))
     spec = blueprint.spec
-    spec.base = {"model": str(name), "pretrained": pretrained} if blueprint.weights else None
+    spec.base = {"model": str(name), "pretrained": pretrained} | urls if blueprint.weights else None
     if settings.image_size:
         if spec.modality != "image":
             raise InputError("--image-size has no effect on an audio model")
@@ -138,8 +157,8 @@ def _base_weights(model: str, pretrained: str | None, trust_code: bool) -> str |
     # A base that is a LoRA run too passes `pretrained` on to its own base.
     is_lora_run = pretrained and os.path.isdir(_with_scheme(model)) and ModelSpec.of(find_checkpoint(Path(model))).lora
     if pretrained and not is_lora_run:
-        if os.path.isfile(pretrained):
-            return pretrained
+        if (found := storage.stat(pretrained)) and not found.is_folder and not pretrained.endswith("/best"):
+            return local_copy(pretrained)
         if ":" in pretrained or os.sep in pretrained:  # a tag has neither
             model, pretrained = pretrained, None
     if (weights := recorded_weights(model, pretrained, trust_code)) is None:

@@ -1,6 +1,7 @@
 """Reading files of weights without running their code, and fitting them to a model."""
 
 import math
+import os
 import pickle
 import re
 import zipfile
@@ -14,6 +15,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from dali_pipe.errors import InputError
+from dali_pipe.transfer import local_copy
 
 _WRAPPERS = re.compile(r"(^|(?<=\.))_orig_mod\.|^(_orig_mod\.)?module\.")
 _IMAGE_POSITIONS = re.compile(
@@ -26,10 +28,11 @@ _NOT_WEIGHTS = ("input_resolution", "context_length", "vocab_size", "position_id
 
 def read_weights(path: str) -> dict[str, Tensor]:
     """A safetensors or torch file: a bare state dict, or a training checkpoint around one."""
+    local = local_copy(os.fspath(path))
     try:
-        with open(path, "rb") as file:
+        with open(local, "rb") as file:
             is_safetensors = file.read(9)[8:] == b"{"
-        stored = load_file(path) if is_safetensors else torch.load(path, "cpu", weights_only=True)
+        stored = load_file(local) if is_safetensors else torch.load(local, "cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise InputError(
             f"{path}: is not a file of weights, or holds other Python objects too, and loading those could run code. "

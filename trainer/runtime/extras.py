@@ -13,6 +13,9 @@ EXTRAS = {
     "lora": "peft",
     "float8": "torchao",
     "wandb": "wandb",
+    "prometheus": "prometheus_client",
+    "onnx": "onnx onnxruntime onnxscript",
+    "bench": "matplotlib pandas psutil 'webdataset<=0.2.86'",
 }
 
 

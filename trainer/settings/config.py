@@ -32,6 +32,7 @@ _LOSSES = {
     "probe": ("ce", "bce", "mse"),
     "perturbation": (),
 }
+_PORTS = Range("from 1 to 65535", lambda value: 0 < value < 2**16)
 _SEEDS = Range("0 or more and below 2**64", lambda value: 0 <= value < 2**64)
 
 
@@ -40,6 +41,9 @@ class DeviceSettings:
     """Devices and processes"""
 
     nproc: int | None = changeable(None, "processes to start on this node, one per GPU", POSITIVE)
+    nodes: int | None = changeable(None, "nodes that each run this command", POSITIVE)
+    node_rank: int | None = changeable(None, "this node's number, from 0", NOT_NEGATIVE, needs=when.NODES)
+    master: str | None = changeable(None, "HOST:PORT at which the others reach node 0", needs=when.NODES)
     device: Literal["auto", "cuda", "cpu"] = changeable("auto", "auto takes a GPU where there is one")
     precision: Literal["auto", "bf16", "fp16", "tf32", "fp32"] = changeable(
         "auto", "auto is bf16 on a GPU (fp16 before Ampere) and fp32 on a CPU", idle=when.TF32_ON_CPU
@@ -78,7 +82,7 @@ class JobSettings:
     """The job"""
 
     train_data: tuple[str, ...] = changeable(REQUIRED, "files, folders, globs, brace patterns or URLs, or 'synthetic'")
-    output: str = changeable(REQUIRED, "the run folder; the same command resumes from it")
+    output: str = changeable(REQUIRED, "the run folder, or its URL in a bucket; the same command resumes from it")
     task: Literal["contrastive", "probe", "perturbation"] | OwnCode = setting("contrastive", "what to train")
     loss: Literal["clip", "siglip", "multi-positive", "ce", "bce", "mse"] | OwnCode | None = setting(
         None, "default: clip; siglip for a model with a logit bias; bce for a probe", idle=when.NO_GROUPS
@@ -151,6 +155,7 @@ class WatchingSettings:
     )
     tensorboard: bool = changeable(True, "write RUN/tensorboard")
     wandb_project: str | None = changeable(None, "also log to this Weights & Biases project")
+    metrics_port: int | None = changeable(None, "serve Prometheus metrics on this port of rank 0", _PORTS)
     peak_tflops: float | None = changeable(
         None, "one device's peak, for MFU (default: known for common GPUs)", POSITIVE
     )

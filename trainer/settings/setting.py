@@ -35,22 +35,13 @@ SHARE = Range("between 0 and 1", lambda value: 0 <= value <= 1)
 PROPER_SHARE = Range("above 0 and below 1", lambda value: 0 < value < 1)
 BELOW_ONE = Range("at least 0 and below 1", lambda value: 0 <= value < 1)
 REQUIRED: Any = dataclasses.MISSING
-# In every command, settings of these names are opened on a local file system.
-LOCAL_PATHS = {
-    "output",
-    "run",
-    "index_dir",
-    "resume_from",
-    "classes",
-    "pretrained",
-    "teacher_pretrained",
-    "generator",
-    "sheet",
-    "picture",
+# In every command, settings of these names are paths or plain URLs.
+_PLACES = {
+    *"output run index_dir resume_from classes pretrained teacher_pretrained generator sheet picture keys".split()
 }
-_URL = re.compile(
-    r"(?!local-dir:|transformers:|rwkv:)[a-zA-Z][\w+:-]+:/"
-)  # with one slash, because `Path` drops the second
+# With one slash, as `Path` leaves of a URL, or chained.
+_ODD_URL = re.compile(r"(?!local-dir:|transformers:|rwkv:)(file:/|[a-zA-Z][\w+-]+:(/(?!/)|:))")
+CREDENTIALS = re.compile(r"://[^/\s]*:[^\s@]*@|[?&](X-Amz-(Signature|Credential)|sig|token)=", re.IGNORECASE)
 
 
 def setting(
@@ -98,8 +89,14 @@ def check_settings(settings: Any) -> None:
         for item in value if isinstance(value, tuple) else [value]:
             if rules["within"] and isinstance(item, int | float) and not rules["within"].holds(item):
                 raise InputError(f"{flag(field.name)} must be {rules['within'].description}, not {item}")
-        if field.name in LOCAL_PATHS and _URL.match(value):
-            raise InputError(f"{flag(field.name)} {value}: must be a local path. Only data can be read from a URL.")
+        for text in [item for item in (value if isinstance(value, tuple) else [value]) if isinstance(item, str)]:
+            if CREDENTIALS.search(text) and (field.name in {*_PLACES, "model", "teacher"} or text.startswith("s3")):
+                raise InputError(
+                    f"{flag(field.name)}: its URL holds credentials, which would end up in logs and checkpoints. "
+                    "Give them in the environment."
+                )
+            if field.name in _PLACES and _ODD_URL.match(text):
+                raise InputError(f"{flag(field.name)} {text}: must be a local path, or a URL like s3://bucket/name")
         if rules["needs"] and not rules["needs"].holds(settings):
             raise InputError(f"{flag(field.name)} has no effect without {rules['needs'].description}")
 

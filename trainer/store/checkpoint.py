@@ -15,14 +15,15 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from dali_pipe import storage
 from dali_pipe.errors import InputError
 from trainer.runtime.outcome import CannotContinue
 from trainer.settings.config import TrainConfig
 from trainer.settings.stored import config_of
-from trainer.store.run_folder import RunFolder, step_of
+from trainer.store.bucket import checkpoints_at, local_checkpoint
+from trainer.store.run_folder import STATE, RunFolder, step_of
 
 VERSION = 1
-_STATE = "state.json"
 _TOKENIZER = "tokenizer"
 log = logging.getLogger("daliclip")
 
@@ -36,6 +37,7 @@ class Checkpoint:
     folder: Path
     state: dict[str, Any]
     is_trusted: bool = False  # whether the code that it names may be imported
+    url: str | None = None  # where `folder` was downloaded from
 
     @property
     def step(self) -> int:
@@ -109,9 +111,9 @@ def _state_checksum(state: dict[str, Any]) -> int:
 def open_checkpoint(folder: Path, for_training: bool) -> Checkpoint:
     """Verify and open. Only training needs the optimizer's state, which is two thirds of the bytes."""
     try:
-        state = json.loads((folder / _STATE).read_text())
+        state = json.loads((folder / STATE).read_text())
         if state.pop("checksum") != _state_checksum(state):
-            raise Damaged(f"{_STATE} does not match its checksum")
+            raise Damaged(f"{STATE} does not match its checksum")
         if state["version"] > VERSION:
             raise InputError(f"{folder}: written by a newer daliclip (format {state['version']}). Upgrade to open it.")
         for name, expected in state["checksums"].items():
@@ -120,14 +122,14 @@ def open_checkpoint(folder: Path, for_training: bool) -> Checkpoint:
     except FileNotFoundError as error:
         raise Damaged(f"{Path(error.filename).name} is missing") from error
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise Damaged(f"{_STATE} cannot be read") from error
+        raise Damaged(f"{STATE} cannot be read") from error
     except OSError as error:  # the storage is at fault, and the checkpoint may be fine
         raise CannotContinue(f"{folder}: cannot be read: {error}") from error
     return Checkpoint(folder, state)
 
 
 def unverified_settings(folder: Path) -> dict[str, Any]:
-    return json.loads((folder / _STATE).read_bytes())["config"]
+    return json.loads((folder / STATE).read_bytes())["config"]
 
 
 def latest_checkpoint(run: RunFolder, for_training: bool) -> Checkpoint | None:
@@ -152,9 +154,22 @@ def latest_checkpoint(run: RunFolder, for_training: bool) -> Checkpoint | None:
     return None
 
 
-def find_checkpoint(path: Path, for_training: bool = False) -> Checkpoint:
+def _from_bucket(url: str, for_training: bool) -> Checkpoint:
+    for place in checkpoints_at(url):
+        try:
+            return dataclasses.replace(open_checkpoint(local_checkpoint(place, for_training), for_training), url=place)
+        except Damaged as reason:
+            log.warning(f"{place} is damaged ({reason})")
+    raise InputError(f"{url}: is neither an intact checkpoint nor a run that has one")
+
+
+def find_checkpoint(path: Path | str, for_training: bool = False) -> Checkpoint:
     """`path` is a checkpoint, or a run folder."""
-    if (path / _STATE).exists() or step_of(path) is not None and path.is_dir():
+    if storage.is_remote(str(path)):
+        return _from_bucket(storage.absolute(str(path)), for_training)
+    if (path := Path(path)).name == "best" and path.is_file():
+        path = RunFolder(path.parent).best_checkpoint() or path
+    if (path / STATE).exists() or step_of(path) is not None and path.is_dir():
         try:
             return open_checkpoint(path.resolve(), for_training)
         except Damaged as reason:
@@ -192,10 +207,10 @@ def write_checkpoint(
         state = json.loads(
             json.dumps({"version": VERSION, **state, "model": model.description, "checksums": checksums})
         )
-        (partial / _STATE).write_text(json.dumps(state | {"checksum": _state_checksum(state)}, indent=1))
+        (partial / STATE).write_text(json.dumps(state | {"checksum": _state_checksum(state)}, indent=1))
         for path in (*partial.rglob("*"), partial):
             if path.suffix == ".safetensors":  # safetensors ignores the umask, which locks a team out
-                shutil.copymode(partial / _STATE, path)
+                shutil.copymode(partial / STATE, path)
             _sync(path)
         partial.rename(folder)
         _sync(folder.parent)

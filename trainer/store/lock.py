@@ -7,6 +7,7 @@ import os
 import socket
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
@@ -46,7 +47,8 @@ class RunLock:
     _file: IO[bytes]
     _made: list[Path]  # what did not exist before, innermost first
 
-    def __init__(self, run: RunFolder) -> None:
+    def __init__(self, run: RunFolder, first: Callable[[], None] = lambda: None) -> None:
+        """`first` runs under the lock, before anything in the folder is looked at."""
         self._run = run
         is_ours = run.lock.exists() or run.checkpoints()
         if not is_ours and (
@@ -57,6 +59,11 @@ class RunLock:
         while not os.fstat(self._file.fileno()).st_nlink:  # its holder has withdrawn, and removed the file
             self._file.close()
             self._take()
+        try:
+            first()
+        except BaseException:
+            self._file.close()
+            raise
         before = run.read_status()
         self.finished_at: int | None = before.get("step") if before.get("state") == "finished" else None
         self._made = [
@@ -99,7 +106,7 @@ class RunLock:
                 taken = now != before and now.get("state") == "running"
         if taken:
             raise InputError(
-                f"{self._run.path}: another job is using this run folder (process {before.get('pid')} on "
+                f"{self._run.url or self._run.path}: another job is using this run folder (process {before.get('pid')} on "
                 f"{before.get('host')}). Stop that one, or choose another --output."
             )
 

@@ -6,12 +6,19 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from dali_pipe import storage
+from dali_pipe.transfer import local_home
 from trainer.store.lines import forget_after, read_lines
+
+STATE = "state.json"
 
 
 class RunFolder:
+    """For a run in a bucket, `path` is the folder on this machine that `Mirror` keeps in step with it."""
+
     def __init__(self, path: str | os.PathLike) -> None:
-        path = self.path = Path(path)
+        self.url = storage.absolute(path) if isinstance(path, str) and storage.is_remote(path) else None
+        path = self.path = local_home("runs", self.url) / Path(self.url).name if self.url else Path(path)
         self.checkpoint_root = path / "checkpoints"
         self.best = path / "best"
         self.retention = path / "kept_checkpoints.json"
@@ -29,12 +36,21 @@ class RunFolder:
         self.stalls = path / "stalls"
         self.submitted = path / "submitted"
         self.requeues = path / "requeues.json"
+        lines = self.metrics, self.validation, self.bad_samples, self.starts, self.log
+        self.records = (*lines, self.retention, self.resolved, self.status)
+        self.record_folders = self.examples, self.tensorboard, self.profile
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoint_root / f"step-{step:09d}"
 
     def checkpoints(self) -> dict[int, Path]:
         return {step: path for path in self.checkpoint_root.glob("*") if (step := step_of(path)) is not None}
+
+    def best_checkpoint(self) -> Path | None:
+        """`best` is a link, or in a copy from a bucket a file that names it."""
+        if self.best.is_symlink():
+            return self.path / self.best.readlink()
+        return self.path / self.best.read_text(errors="replace").strip() if self.best.is_file() else None
 
     def read_status(self) -> dict[str, Any]:
         return next(read_lines(self.status), {})

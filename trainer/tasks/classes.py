@@ -9,6 +9,7 @@ import numpy as np
 
 from dali_pipe.errors import InputError
 from dali_pipe.sources import text
+from dali_pipe.transfer import local_copy
 
 log = logging.getLogger("daliclip")
 
@@ -16,7 +17,7 @@ log = logging.getLogger("daliclip")
 def read_classes(path: str) -> list[str]:
     """A JSON list, a JSON object whose keys count in their order, or one name a line."""
     try:
-        content, assumed = text.decode(_read(path))
+        content, assumed = text.decode(_read(local_copy(str(path))))
         content = content.strip("\ufeff\x1a \t\r\n")
         is_json = str(path).lower().endswith(".json") or content.startswith(("[", "{"))
         items = list(text.parse_json(content)) if is_json else content.splitlines()

@@ -1,0 +1,108 @@
+"""Writing to a path or a URL, and bringing what is at a URL onto this machine."""
+
+import contextlib
+import os
+import posixpath
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+from dali_pipe import storage
+from dali_pipe.errors import InputError
+from dali_pipe.hashing import digest
+
+
+def default_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "daliclip"
+
+
+def local_home(kind: str, url: str) -> Path:
+    """The folder on this machine that stands for a URL."""
+    root = os.environ.get("DALICLIP_INDEX_DIR", "")
+    return (Path(root) if root and not storage.is_remote(root) else default_cache()).absolute() / kind / digest(url)
+
+
+def upload(file: Path, url: str) -> None:
+    storage.patiently(url, lambda: storage.filesystem_of(url).put_file(str(file), url))
+
+
+def download(url: str, file: Path) -> None:
+    with storage.atomic_write(file) as target, storage.open_file(url) as source:
+        shutil.copyfileobj(source, target, 8 << 20)
+
+
+def remove(path: str) -> None:
+    if storage.is_remote(path):
+        storage.patiently(path, lambda: storage.filesystem_of(path).rm_file(path))
+    else:
+        os.unlink(path)
+
+
+def local_copy(path: str) -> str:
+    """A file or a folder, downloaded once for each version of it. A local path stays as it is."""
+    if not storage.is_remote(path):
+        return path
+    if not (found := storage.stat(path)):
+        raise InputError(f"{path}: no such file or folder")
+    urls = [f"{path}/{name}" for name in storage.walk(path)] if found.is_folder else [path]
+    home = local_home("downloads", f"{path} {storage.stat_all(urls)}")
+    for url in urls:
+        if not (file := home / url[len(posixpath.dirname(path)) + 1 :]).exists():
+            download(url, file)
+    return str(home / posixpath.basename(path))
+
+
+@contextlib.contextmanager
+def output_file(path: str) -> Iterator[BinaryIO]:
+    """A file that the user asked for. It appears whole, or not at all."""
+    try:
+        with tempfile.TemporaryDirectory() if storage.is_remote(path) else contextlib.nullcontext("") as scratch:
+            with storage.atomic_write(local := Path(scratch, "output") if scratch else Path(path)) as file:
+                yield file
+            if scratch:
+                upload(local, path)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be written: {error.strerror or error}") from error
+
+
+@dataclass(frozen=True)
+class Cache:
+    """The index cache. If it is at a URL, `folder` holds what this machine has needed or made of it."""
+
+    folder: Path
+    url: str | None = None
+
+    @classmethod
+    def at(cls, place: str | os.PathLike | None) -> "Cache":
+        place = storage.absolute(os.fspath(place or os.environ.get("DALICLIP_INDEX_DIR") or default_cache()))
+        return cls(local_home("caches", place), place) if storage.is_remote(place) else cls(Path(place))
+
+    def _url_of(self, file: Path) -> str:
+        return f"{self.url}/{file.relative_to(self.folder)}"
+
+    def pull(self, *groups: Sequence[Path]) -> None:
+        """The last file of a group says that the group is whole."""
+
+        def fetch(files: Sequence[Path]) -> None:
+            if not files[-1].exists() and storage.stat(self._url_of(files[-1])):
+                for file in files:
+                    if file == files[-1] or storage.stat(self._url_of(file)):
+                        download(self._url_of(file), file)
+
+        if self.url:
+            with ThreadPoolExecutor(16) as pool:
+                list(pool.map(fetch, groups))
+
+    def push(self, *groups: Sequence[Path]) -> None:
+        def send(files: Sequence[Path]) -> None:
+            if files[-1].exists() and not storage.stat(self._url_of(files[-1])):
+                for file in filter(Path.exists, files):
+                    upload(file, self._url_of(file))
+
+        if self.url:
+            with ThreadPoolExecutor(16) as pool:
+                list(pool.map(send, groups))

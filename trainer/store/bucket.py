@@ -1,0 +1,59 @@
+"""Reading a run that is in a bucket. It has a local run's layout, but `best` is a file that names the checkpoint."""
+
+import json
+import posixpath
+import re
+from pathlib import Path
+
+from dali_pipe import storage, transfer
+from trainer.store.run_folder import STATE, RunFolder, step_of
+
+_WHOLE = re.compile(rf"checkpoints/step-(\d+)/{re.escape(STATE)}")
+
+
+def whole_steps(names: list[str]) -> list[int]:
+    """`names` are a run's files. A checkpoint's state is uploaded last."""
+    return sorted(int(found[1]) for name in names if (found := _WHOLE.fullmatch(name)))
+
+
+def fetch_checkpoint(url: str, folder: Path, for_training: bool) -> None:
+    """Into a folder that already has its state."""
+    try:
+        names = list(json.loads((folder / STATE).read_bytes())["checksums"])
+    except (ValueError, KeyError, TypeError):
+        return  # opening it says that it is damaged
+    for name in names:
+        is_wanted = (for_training or not name.startswith("optimizer")) and ".." not in name and name[0] != "/"
+        if is_wanted and not (folder / name).exists() and storage.stat(f"{url}/{name}"):
+            transfer.download(f"{url}/{name}", folder / name)
+
+
+def checkpoints_at(url: str) -> list[str]:
+    """What a URL may mean, newest first: a checkpoint, a run's `best`, or all those of a run."""
+    if storage.stat(f"{url}/{STATE}"):
+        return [url]
+    run, name = posixpath.split(url)
+    if name == "best" and (found := storage.stat(url)) and not found.is_folder:
+        return [f"{run}/{storage.read_whole(url, 4096).decode(errors='replace').strip()}"]
+    folders = [f"{url}/checkpoints/{name}" for name in storage.children(f"{url}/checkpoints") if step_of(Path(name))]
+    states = storage.stat_all([f"{folder}/{STATE}" for folder in folders])
+    return [folder for folder, state in zip(folders, states, strict=True) if state][::-1]
+
+
+def local_checkpoint(url: str, for_training: bool) -> Path:
+    state = Path(transfer.local_copy(f"{url}/{STATE}"))
+    fetch_checkpoint(url, state.parent, for_training)
+    return state.parent
+
+
+def looked_at(place: str, scratch: Path) -> RunFolder:
+    """A run as it is now, for reading. Of one in a bucket, `scratch` gets the records, and the checkpoints' names."""
+    if not storage.is_remote(place):
+        return RunFolder(place)
+    url, run = storage.absolute(place), RunFolder(scratch)
+    for file in (run.status, run.metrics, run.validation, run.resolved, run.best):
+        if (found := storage.stat(f"{url}/{file.name}")) and not found.is_folder:
+            transfer.download(f"{url}/{file.name}", file)
+    for checkpoint in checkpoints_at(url):
+        (run.checkpoint_root / posixpath.basename(checkpoint)).mkdir(parents=True)
+    return run
