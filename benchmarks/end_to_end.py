@@ -19,7 +19,7 @@ from dali_pipe.processes import usable_cores
 from trainer.models.open_clip.files import clip_tokenizer
 
 MODEL = "ViT-B-32"
-_OUR_LINE, _PEER_LINE = r"^step \d+/", "Train Epoch"
+OUR_LINE, _PEER_LINE = r"^step \d+/", "Train Epoch"
 
 
 def _log_lines(command: list[str], pattern: str) -> Iterator[str]:
@@ -45,7 +45,7 @@ def _job(command: list[str], pattern: str, samples_per_line: int) -> Callable[[i
     return watch
 
 
-def _rates_and_waits(bench: Bench, jobs: dict[str, tuple[Any, ...]]) -> tuple[dict[str, list[float]], list[int]]:
+def rates_and_waits(bench: Bench, jobs: dict[str, tuple[Any, ...]]) -> tuple[dict[str, list[float]], list[int]]:
     # A GPU works through its queue during a pause, so the stretch after one does not count there.
     steps = (2, 4) if bench.on_gpu else (0, 1)
     found = bench.compare({name: (_job, *job) for name, job in jobs.items()}, (2, 1), *steps)
@@ -53,7 +53,7 @@ def _rates_and_waits(bench: Bench, jobs: dict[str, tuple[Any, ...]]) -> tuple[di
     return rates, [wait for _, waits in found["ours"] for wait in waits]
 
 
-def _our_command(bench: Bench, data: object, *options: object) -> list[str]:
+def our_command(bench: Bench, data: object, *options: object) -> list[str]:
     run = tempfile.mkdtemp(dir=bench.scratch)
     fixed = ["--model", MODEL, "--train-data", data, "--output", run, "--steps", 10**6, "--device", bench.device]
     return [sys.executable, "-m", "launch", "train", *map(str, [*fixed, "--index-dir", bench.scratch, *options])]
@@ -76,10 +76,10 @@ def measure_end_to_end(bench: Bench) -> Iterator[Result]:
     dataset = Dataset(bench.data or bench.shards(256), clip_tokenizer(), index_dir=bench.scratch)
     size, every = BATCH[bench.device][MODEL], 10 if bench.on_gpu else 1
     options = ["--batch-size", size, "--log-every", every, "--compile" if bench.we_compile else "--no-compile"]
-    jobs = {"ours": (_our_command(bench, dataset.sources[0], *options), _OUR_LINE, size * every)}
+    jobs = {"ours": (our_command(bench, dataset.sources[0], *options), OUR_LINE, size * every)}
     for name, compiled in bench.peer_modes(room_for_both=not bench.on_gpu).items():
         jobs[name] = _peer_command(bench, dataset, size, every, compiled), _PEER_LINE, size * every
-    rates, waits = _rates_and_waits(bench, jobs)
+    rates, waits = rates_and_waits(bench, jobs)
     yield against_best_peer(
         f"{MODEL} end to end from shards", rates, batch=size, data_wait_percent=statistics.fmean(waits)
     )
@@ -87,14 +87,14 @@ def measure_end_to_end(bench: Bench) -> Iterator[Result]:
 
 def _seconds_to_first_step(command: list[str]) -> float:
     began = clock()
-    next(_log_lines(command, _OUR_LINE))
+    next(_log_lines(command, OUR_LINE))
     return clock() - began
 
 
 def measure_start_up(bench: Bench) -> Iterator[Result]:
     dataset = Dataset(bench.data or bench.shards(256), clip_tokenizer(), index_dir=bench.scratch)
     options = ["--batch-size", 64 if bench.on_gpu else 2, "--no-compile"]
-    commands = (_our_command(bench, dataset.sources[0], *options) for _ in range(bench.rounds))
+    commands = (our_command(bench, dataset.sources[0], *options) for _ in range(bench.rounds))
     times = [round(in_fresh_process(_seconds_to_first_step, command), 2) for command in commands]
     details = {"batch": options[1], "rounds": times}
     yield Result(f"indexed data to the end of the first {MODEL} step", "s", statistics.median(times), details=details)
@@ -108,7 +108,7 @@ def measure_scaling(bench: Bench) -> Iterator[Result]:
     share = ["env", f"DALICLIP_CORES={max(1, usable_cores() // 2)}"]
     options = ["--batch-size", size, "--log-every", every]
     jobs = {
-        name: ([*share, *_our_command(bench, "synthetic", *options, "--nproc", ranks)], _OUR_LINE, ranks * size * every)
+        name: ([*share, *our_command(bench, "synthetic", *options, "--nproc", ranks)], OUR_LINE, ranks * size * every)
         for name, ranks in (("ours", 2), ("one rank", 1))
     }
-    yield against_best_peer(f"{MODEL} on 2 ranks, against 1", _rates_and_waits(bench, jobs)[0], batch=size)
+    yield against_best_peer(f"{MODEL} on 2 ranks, against 1", rates_and_waits(bench, jobs)[0], batch=size)

@@ -109,7 +109,7 @@ def _open_and_seek(source: Path, cache: Path, fingerprint: str | None) -> dict[s
 def measure_opening(bench: Bench) -> Iterator[Result]:
     """100,000 shards of 10,000 samples, whose indexes are links to one real index."""
     source, cache = _linked_shards(bench, 100_000, 10_000, 16), Path(tempfile.mkdtemp(dir=bench.scratch))
-    indexer, (parts, _) = make_indexer(clip_tokenizer(), None, cache), discover(str(source))
+    indexer, parts = make_indexer(clip_tokenizer(), None, cache), discover(str(source)).parts
     indexer.build(parts[0])
     real, *others = (index_path(cache, indexer.cache_key, part) for part in parts)
     for path in others:

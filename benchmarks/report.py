@@ -29,27 +29,32 @@ def table_row(result: Result) -> str:
     return f"| {result.measure} | {result.unit} | {_number(result.ours)} | {_number(result.peer)} | {ratio} |"
 
 
-def write_report(folder: Path, machine: dict[str, Any], results: list[Result], not_measured: dict[str, str]) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
+def as_json(machine: dict[str, Any], results: list[Result], not_measured: dict[str, str]) -> str:
     rows = [dataclasses.asdict(result) | {"ratio": result.ratio} for result in results]
-    (folder / "results.json").write_text(
-        json.dumps({"machine": machine, "results": rows, "not_measured": not_measured}, indent=1)
-    )
-    hardware = f"{machine['gpu'] or 'no GPU'}, {machine['cores']} cores of {machine['cpu']}"
-    lines = [f"{hardware}; " + ", ".join(f"{name} {version}" for name, version in machine["versions"].items()), ""]
+    return json.dumps({"machine": machine, "results": rows, "not_measured": not_measured}, indent=1)
+
+
+def _hardware(machine: dict[str, Any]) -> str:
+    return f"{machine['gpu'] or 'no GPU'}, {machine['cores']} cores of {machine['cpu']}"
+
+
+def as_table(machine: dict[str, Any], results: list[Result], not_measured: dict[str, str]) -> str:
+    lines = [f"{_hardware(machine)}; " + ", ".join(f"{name} {own}" for name, own in machine["versions"].items()), ""]
     lines += ["| measure | unit | daliclip | peer | advantage |", "|---|---|--:|--:|--:|", *map(table_row, results), ""]
     lines += [f"Not measured: {name}: {reason.strip().splitlines()[-1]}" for name, reason in not_measured.items()]
-    (folder / "results.md").write_text("\n".join(lines) + "\n")
-    plot(
-        folder / "results.png", hardware, [result for result in results if result.ratio and result.unit == "samples/s"]
-    )
+    return "\n".join(lines) + "\n"
+
+
+def write_report(folder: Path, machine: dict[str, Any], results: list[Result], not_measured: dict[str, str]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "results.json").write_text(as_json(machine, results, not_measured))
+    (folder / "results.md").write_text(as_table(machine, results, not_measured))
+    plot(folder / "results.png", _hardware(machine), [own for own in results if own.ratio and own.unit == "samples/s"])
 
 
 def plot(path: Path, hardware: str, results: list[Result]) -> None:
-    try:
-        from matplotlib.figure import Figure
-    except ImportError:
-        return
+    from matplotlib.figure import Figure
+
     figure = Figure((9, 1.2 + 0.36 * len(results)), layout="constrained")
     axes = figure.subplots()
     bars = axes.barh([result.measure for result in results], [result.ratio for result in results], color="#4c8c2b")

@@ -1,7 +1,4 @@
-"""Loose files read from an S3 server on loopback, through a proxy that adds delay or failures.
-
-tests/with_s3.sh WEED_BINARY python -m benchmarks.s3_reads
-"""
+"""Loose files read from an S3 server on loopback, through a proxy that adds delay or failures."""
 
 import http.client
 import http.server
@@ -16,6 +13,7 @@ from typing import Any
 import fsspec
 import numpy as np
 
+from benchmarks.s3_server import serving
 from dali_pipe import Dataset, InputError, StorageError
 from dali_pipe.reader import Reader
 
@@ -60,7 +58,7 @@ class _Forwarder(http.server.BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(content)
 
-    do_GET = do_HEAD = do_PUT = forward
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = forward
 
 
 def _tokenize(texts: list[str]) -> np.ndarray:
@@ -68,9 +66,8 @@ def _tokenize(texts: list[str]) -> np.ndarray:
 
 
 def main() -> None:
-    with Proxy(os.environ["DALICLIP_TEST_S3"]) as proxy, tempfile.TemporaryDirectory() as cache:
-        keys = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test"}
-        os.environ.update(keys, AWS_ENDPOINT_URL=proxy.url, AWS_EC2_METADATA_DISABLED="true")
+    with serving() as server, Proxy(server.endpoint) as proxy, tempfile.TemporaryDirectory() as cache:
+        os.environ.update(server.environment, AWS_ENDPOINT_URL=proxy.url)
         bucket, s3 = f"s3://reads-{uuid.uuid4().hex[:8]}", fsspec.filesystem("s3")
         s3.mkdir(bucket)
         s3.pipe({f"{bucket}/set/class/{number}.jpg": os.urandom(20_000) for number in range(256)})

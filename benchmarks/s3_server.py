@@ -50,7 +50,7 @@ class Server:
         options = (
             f"server -dir=. -ip={self._address} -ip.bind={self._address} -master.port={master} -master.telemetry=false "
             f"-master.volumeSizeLimitMB=64 -volume.port={volume} -volume.max=400 -filer.port={filer} -s3 -s3.port={s3} "
-            "-s3.port.iceberg=0 -s3.config=s3.json -s3.autoCreateBucket=false"
+            "-s3.port.iceberg=0 -s3.config=s3.json"
         )
         with open(self._folder / "log", "ab") as log:
             self.process = subprocess.Popen([str(WEED), *options.split()], cwd=self._folder, stdout=log, stderr=log)

@@ -114,7 +114,6 @@ def ours(steps: int, options: str, study: Study, run: Path, seed: int) -> Points
 
 _ADAMW = "--beta1 0.9 --beta2 0.98 --eps 1e-6 --opt-kwargs fused=True"
 _MUON = "--opt timm/muon --opt-fallback-list *embedding* *proj text_projection *conv1*"
-_LEVERS = "--optimizer muon --lr 2e-3"
 ARMS: dict[str, Callable[[Study, Path, int], Points]] = {
     **{f"open_clip-adamw-{lr:g}": functools.partial(open_clip, 7, lr, _ADAMW) for lr in (2.5e-4, 5e-4, 1e-3)},
     "open_clip-muon": functools.partial(open_clip, 2, 1e-3, _MUON),

@@ -49,7 +49,13 @@ class Part(NamedTuple):
 def split_sources(sources: Sources) -> list[str]:
     """Several sources come as a list, or joined by '::' as open_clip takes them."""
     given = [sources] if isinstance(sources, str | os.PathLike) else sources
-    return [storage.absolute(source) for joined in given for source in os.fspath(joined).split("::")]
+    split = [source for joined in given for source in os.fspath(joined).split("::")]
+    if piped := next((source for source in split if source.startswith("pipe:")), None):
+        url = storage.url_in_pipe(piped)
+        raise InputError(
+            f"{piped}: commands are not run, since shards are read by byte ranges. Give {url or 'its URL'}"
+        )
+    return list(map(storage.absolute, split))
 
 
 def make_indexer(tokenizer: Tokenizer, options: SourceOptions | None, index_dir: str | os.PathLike | None) -> Indexer:

@@ -50,3 +50,8 @@ def save_picture(picture: Image.Image, path: str) -> None:
         raise InputError(f"{path}: cannot be written as a picture: its name should end in .png or .jpg")
     with output_file(path) as file:
         picture.save(file, kind)
+
+
+def literally(text: str) -> str:
+    """For matplotlib, which takes $...$ for a formula."""
+    return text.replace("$", r"\$")

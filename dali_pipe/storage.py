@@ -7,6 +7,7 @@ import io
 import logging
 import os
 import posixpath
+import re
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -43,6 +44,12 @@ def is_remote(path: str) -> bool:
 def absolute(path: str) -> str:
     path = path.removeprefix("file://")
     return path.rstrip("/") if is_remote(path) else os.path.abspath(os.path.expanduser(path))
+
+
+def url_in_pipe(command: str) -> str | None:
+    """What WebDataset's pipe:aws s3 cp URL - and its like fetch."""
+    found = re.findall(r"\w+://[^\s'\"]+", command) or re.findall(r"^pipe:\s*cat\s+(\S+)$", command)
+    return max(found, key=lambda url: ".tar" in url, default=None)
 
 
 def join(folder: str, path: str) -> str:

@@ -10,39 +10,14 @@ from typing import Any, NoReturn
 import yaml
 
 from dali_pipe.errors import InputError
+from launch.extending import settings_of_run
+from launch.open_clip_flags import advice
 from launch.recipe_files import find_yaml
 from trainer.settings.conversion import alternatives, convert, describe_type, item_type
 from trainer.settings.setting import check_settings, flag
 
-# What open_clip and its relatives call things, for the suggestion.
-_OTHER_NAMES = {
-    "wd": "weight_decay",
-    "learning_rate": "lr",
-    "workers": "decode_threads",
-    "accum_freq": "global_batch_size",
-    "grad_clip_norm": "grad_clip",
-    "grad_checkpointing": "activation_checkpointing",
-    "lr_scheduler": "schedule",
-    "torchcompile": "compile",
-    "logs": "output",
-    "name": "output",
-    "image_column": "media_column",
-    "audio_column": "media_column",
-    "csv_img_key": "media_column",
-    "csv_caption_key": "caption_column",
-    "csv_separator": "separator",
-    "siglip": "loss",
-    "lock_image": "freeze",
-    "lock_text": "freeze",
-}
-_NOT_NEEDED = {
-    "train_num_samples": "Samples are counted for you.",
-    "val_num_samples": "Samples are counted for you.",
-    "dataset_type": "The format is recognised.",
-    "local_loss": "The loss is always local, and its gradient always exact.",
-    "gather_with_grad": "The loss is always local, and its gradient always exact.",
-    "resume": "The same command resumes.",
-}
+# What other trainers call things. open_clip's names have a table of their own.
+_OTHER_NAMES = {"learning_rate": "lr", "image_column": "media_column", "audio_column": "media_column"}
 MAX_YAML_BYTES = 4 << 20
 
 
@@ -79,14 +54,15 @@ def _build_parser(command: str, settings: type, positional: str | None) -> _Pars
             nargs="?",
             default=None,
             metavar="CONFIG.yaml",
-            help="settings, or a recipe's name; flags override them",
+            help="settings, a recipe's name, or a run to carry on; flags override them",
         )
     for title, fields in sections(settings):
         group = parser.add_argument_group(title)
         for field in fields:
             default, many = shown_default(field), "+" if item_type(field.type) else None
             text = (field.metadata["help"] + (f" [{default}]" if default else "")).replace("%", "%%")
-            if field.name == positional:
+            if field.name in (positional or "").split():
+                many = many or (None if field.default is dataclasses.MISSING else "?")
                 group.add_argument(field.name, nargs=many, metavar=field.name.upper(), help=field.metadata["help"])
             elif bool in alternatives(field.type):
                 group.add_argument(flag(field.name), action=argparse.BooleanOptionalAction, help=text)
@@ -100,9 +76,9 @@ def _build_parser(command: str, settings: type, positional: str | None) -> _Pars
 
 def _unknown(name: str, known: Sequence[str], where: str, as_flag: bool) -> InputError:
     close = [_OTHER_NAMES[name]] if _OTHER_NAMES.get(name) in known else difflib.get_close_matches(name, known, 1)
-    hint = _NOT_NEEDED.get(name) or (
-        f"Did you mean {flag(close[0]) if as_flag else close[0]}?" if close else "See --help."
-    )
+    hint = f"Did you mean {flag(close[0]) if as_flag else close[0]}?" if close else "See --help."
+    if (found := advice(name)) and found[0] in (None, *known):
+        hint = found[1] if as_flag or not found[0] else f"Did you mean {found[0]}?"
     return InputError(f"{where}: no such setting. {hint}")
 
 
@@ -170,9 +146,15 @@ def parse(command: str, settings: type, arguments: Sequence[str], positional: st
         given = argument.partition("=")[0]
         if given.startswith("--") and given not in parser._option_string_actions and " " not in given:
             raise _unknown(given[2:].replace("-", "_"), list(kinds), given, as_flag=True)
-    flags = vars(parser.parse_args(arguments))
+    flags = vars(parser.parse_intermixed_args(arguments) if " " in (positional or "") else parser.parse_args(arguments))
     file = flags.pop("yaml", None)
-    values = read_yaml(find_yaml(file), kinds) if file else {}
+    if command == "train" and (earlier := settings_of_run(file, flags, lambda path: read_yaml(path, kinds))):
+        values = earlier
+    else:
+        values = read_yaml(find_yaml(file), kinds) if file else {}
+    for name in {"val", "checkpoint", "keep"}:  # either flag overrides the file's interval
+        if {f"{name}_every", f"{name}_epochs"} & set(flags):
+            values = {key: value for key, value in values.items() if key not in (f"{name}_every", f"{name}_epochs")}
     if {"steps", "epochs"} & set(flags):  # either flag overrides the file's length
         values = {name: value for name, value in values.items() if name not in ("steps", "epochs")}
     values |= flags

@@ -18,7 +18,7 @@ from launch.supervisor import supervise_if_needed
 from trainer.runtime.logs import end_with_the_reader, outliving_the_console
 from trainer.runtime.place import noting_the_start
 from trainer.settings.config import TrainConfig
-from trainer.settings.passes import CurateSettings
+from trainer.settings.passes import CurateSettings, SearchSettings
 
 
 class Command(NamedTuple):
@@ -38,9 +38,12 @@ COMMANDS = {
     "curate": Command(CurateSettings, "model_commands:run_curate", "data", on_ranks=True),
     "eval": Command(settings.EvalSettings, "model_commands:run_eval", on_ranks=True),
     "embed": Command(settings.EmbedSettings, "model_commands:run_embed", on_ranks=True),
+    "search": Command(SearchSettings, "model_commands:run_search", "file text"),
     "export": Command(settings.ExportSettings, "model_commands:run_export", "run"),
     "status": Command(settings.StatusSettings, "status:run_status", "run"),
     "submit": Command(settings.SubmitSettings, "schedulers:run_submit"),
+    "from-open-clip": Command(settings.FromOpenClipSettings, "from_open_clip:run_from_open_clip"),
+    "benchmark": Command(settings.BenchmarkSettings, "benchmark:run_benchmark"),
     "bottleneck": Command(settings.BottleneckSettings, "model_commands:run_bottleneck", on_ranks=True),
     "doctor": Command(settings.DoctorSettings, "doctor:run_doctor", on_ranks=True, hang_timeout=120),
 }
@@ -48,7 +51,7 @@ COMMANDS = {
 
 def _overview() -> str:
     lines = [
-        f"  {name:<12}{(command.settings.__doc__ or '').split('. ')[0].split(':')[0].rstrip('.')}"
+        f"  {name:<16}{(command.settings.__doc__ or '').split('. ')[0].split(':')[0].rstrip('.')}"
         for name, command in COMMANDS.items()
     ]
     return "\n".join(["usage: daliclip COMMAND [--help]", "", "Train CLIP-style models on NVIDIA DALI.", "", *lines])
@@ -62,7 +65,7 @@ def _dispatch(arguments: list[str]) -> int:
     if name not in COMMANDS:
         raise InputError(f"{name}: no such command. There are: {', '.join(COMMANDS)}.")
     command, passed_on = COMMANDS[name], []
-    if name == "submit":
+    if name in ("submit", "from-open-clip"):
         at = rest.index("--") if "--" in rest else len(rest)
         rest, passed_on = rest[:at], [rest[at + 1 :]]
     chosen = parse(name, command.settings, rest, command.positional)

@@ -1,6 +1,9 @@
 """The commands that run a model."""
 
+import dataclasses
+import json
 import shlex
+from typing import Any
 
 from dali_pipe.errors import InputError
 from dali_pipe.sheet import save_picture
@@ -9,7 +12,7 @@ from launch.settings import BottleneckSettings, EmbedSettings, EvalSettings, Exp
 from trainer.runtime.garbage import making_lasting_objects
 from trainer.runtime.outcome import DONE, RUN_AGAIN
 from trainer.settings.config import TrainConfig
-from trainer.settings.passes import CurateSettings
+from trainer.settings.passes import CurateSettings, SearchSettings
 from trainer.store.lines import json_line
 
 
@@ -26,9 +29,16 @@ def run_train(config: TrainConfig) -> int:
 def run_eval(settings: EvalSettings) -> None:
     from trainer.evaluation.report import checked_report
     from trainer.jobs.evaluating import evaluate_under_noise, prepare, trained_task
+    from trainer.tasks.classes import read_names
 
+    if settings.templates:
+        in_file = read_names(settings.templates, "--templates")
+        settings = dataclasses.replace(settings, template=(*settings.template, *in_file), templates=None)
     blueprint, evaluation = prepare(settings, settings.template)
     task = trained_task(blueprint, settings, evaluation.ranks)
+    if settings.classifies:
+        _report_classes(settings, task.requires_grad_(False), evaluation)
+        return
     if settings.template and not evaluation.dataset.labels():
         raise InputError(f"--template has no effect: {settings.data[0]} has no labels (see --label-column)")
     if task.kind == "probe" and not settings.generator:
@@ -52,6 +62,43 @@ def run_eval(settings: EvalSettings) -> None:
         if not report.picture:
             raise InputError("--picture: there is nothing to draw without images and captions")
         save_picture(report.picture, settings.picture)
+
+
+def _report_classes(settings: EvalSettings, task: Any, evaluation: Any) -> None:
+    from trainer.evaluation.report import Report
+    from trainer.jobs.evaluating import classify_all
+
+    if task.kind == "probe" and settings.template and not settings.classes:
+        evaluation.remark("--template has no effect: a probe classifies with its own head")
+    classified = classify_all(task, settings.classes, evaluation)
+    if not evaluation.ranks.is_first:
+        return
+    metrics = classified.metrics() | evaluation.counts(len(classified.predictions))
+    if settings.predictions:
+        classified.write(settings.predictions)
+    elif "top1" not in metrics:
+        raise InputError(f"{settings.data[0]}: no sample is labelled with one of the classes. See --predictions.")
+    if settings.confusion:
+        save_picture(classified.picture(), settings.confusion)
+    if settings.json:
+        print(json_line(metrics).strip())
+        return
+    per_class = metrics.pop("per_class", {})
+    print(Report(metrics).summary().replace(", ", "\n"))
+    print(f"\n{'samples':>8}{'recall':>8}{'precision':>11}  class" if per_class else f"wrote {settings.predictions}")
+    for name, own in per_class.items():
+        recall, precision = ("-" if own[key] is None else f"{own[key]:.3f}" for key in ("recall", "precision"))
+        print(f"{own['samples']:>8}{recall:>8}{precision:>11}  {name}")
+
+
+def run_search(settings: SearchSettings) -> None:
+    from trainer.jobs.searching import search
+
+    hits = search(settings)
+    if settings.json:
+        print(json.dumps([{"key": key, "score": score} for key, score in hits]))
+    else:
+        print(*(f"{score:.4f}\t{key}" for key, score in hits), sep="\n")
 
 
 def run_embed(settings: EmbedSettings) -> None:

@@ -7,6 +7,11 @@ from dali_pipe.errors import InputError
 RECIPES = {path.stem: path for path in sorted((Path(__file__).parent / "recipes").glob("*.yaml"))}
 
 
+def is_settings_file(word: str) -> bool:
+    """Of `train`'s first argument, which may also be a flag or a run."""
+    return not word.startswith("-") and (word.removesuffix(".yaml") in RECIPES or Path(word).is_file())
+
+
 def find_yaml(name: str) -> Path:
     # A folder of that name is more likely the recipe's own run.
     if Path(name).exists() and not Path(name).is_dir():

@@ -19,7 +19,7 @@ def reference() -> str:
             seen[title] = name
             lines += ["", f"| {title} | takes | default | |", "|---|---|---|---|"]
             for field in fields:
-                shown = field.name.upper() if field.name == command.positional else flag(field.name)
+                shown = field.name.upper() if field.name in (command.positional or "").split() else flag(field.name)
                 takes = describe_type(field.type).replace("true|false", "").replace("|", ", ")
                 takes += " ..." if str(field.type).startswith("tuple") else ""
                 lines.append(f"| `{shown}` | {takes} | {shown_default(field)} | {field.metadata['help']} |")

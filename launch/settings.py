@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from dali_pipe.errors import InputError
 from trainer.settings.config import AugmentationSettings, SourceSettings, TrainConfig
 from trainer.settings.data import SelectionSettings
 from trainer.settings.passes import PassSettings
@@ -72,6 +73,22 @@ class EvalSettings(PassSettings):
     json: bool = setting(False, "print one JSON object")
     generator: str | None = setting(None, "also score under the noise of this perturbation run or AnyAttack checkpoint")
     picture: str | None = setting(None, "write a picture of examples to this PNG file")
+    templates: str | None = setting(None, "a file of zero-shot prompts: a line each, or a JSON list")
+    classes: str | None = setting(
+        None, "classify into these: a name a line, a JSON list, or an object from labels to names"
+    )
+    predictions: str | None = setting(None, "classify, and write each sample's class to this CSV file")
+    confusion: str | None = setting(None, "classify, and write the confusion matrix to this PNG file")
+    per_class: bool = setting(False, "classify, and print each class's scores, as the three flags above do too")
+
+    @property
+    def classifies(self) -> bool:
+        return bool(self.classes or self.predictions or self.confusion or self.per_class)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.classifies and (self.picture or self.generator):
+            raise InputError("--picture and --generator do not go with the flags that classify. Run them apart.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,7 +103,7 @@ class ExportSettings:
     """Write a run's weights for another library, reload them there, and check the embeddings."""
 
     run: str = setting(REQUIRED, "a run folder (its latest checkpoint), RUN/best, or a checkpoint")
-    format: Literal["open_clip", "transformers", "peft", "rwkv", "safetensors"] = setting(
+    format: Literal["open_clip", "transformers", "peft", "rwkv", "safetensors", "onnx"] = setting(
         REQUIRED, "peft keeps LoRA adapters apart; the others merge them. safetensors is for a py: model"
     )
     output: str = setting(REQUIRED, "a new folder")
@@ -97,10 +114,30 @@ class ExportSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class StatusSettings:
-    """Show a run's step, speed, time left and last checkpoint, and whether its job is alive."""
+    """Show runs' steps, speed, best score and checkpoints, and whether their jobs are alive."""
 
-    run: str = setting(REQUIRED, "the run folder")
-    json: bool = setting(False, "print one JSON object")
+    run: tuple[str, ...] = setting(REQUIRED, "run folders, or a folder of them")
+    json: bool = setting(False, "print a JSON object, or for several runs a list")
+    plot: str | None = setting(None, "draw their curves against steps and hours into this PNG file")
+    metric: str | None = setting(
+        None, "the validation score to draw (default: what chooses the best)", needs=Needs("--plot", lambda c: c.plot)
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class FromOpenClipSettings:
+    """Print our command for one of open_clip's, and what differs: daliclip from-open-clip -- <its command>"""
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchmarkSettings:
+    """Time daliclip and open_clip side by side on this machine, and write one file to attach to a report."""
+
+    output: str = setting("daliclip-benchmark.md", "the report")
+    measures: tuple[str, ...] = setting((), "what to time, by name, or all (default: a short list)")
+    data: str | None = setting(None, "WebDataset shards with .jpg and .txt (default: made up)")
+    minutes: float | None = setting(None, "stop after this long (default: 7.5 for the short list)", POSITIVE)
+    device: Literal["auto", "cuda", "cpu"] = setting("auto", "auto takes a GPU where there is one")
 
 
 @dataclass(frozen=True, kw_only=True)

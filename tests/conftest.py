@@ -1,12 +1,17 @@
 import json
 import os
+import uuid
 from pathlib import Path
 from typing import NamedTuple
 
+import fsspec
 import pytest
 import torch
 from hypothesis import settings
 
+from benchmarks.s3_reads import Proxy
+from benchmarks.s3_server import WEED, serving
+from dali_pipe import storage
 from launch import cli
 from tests.samples import TINY_MODEL, write_jsonl, write_model
 from trainer.models.open_clip.files import clip_tokenizer
@@ -83,3 +88,33 @@ def train(daliclip, tiny_model, pairs, tmp_path):
         return daliclip("train", *common, *quick, *arguments, expect=expect)
 
     return run
+
+
+@pytest.fixture(scope="module")
+def s3_server():
+    if not WEED:
+        pytest.skip("needs SeaweedFS, which .ci/run installs")
+    with serving() as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(s3_server, monkeypatch):
+    for name, value in s3_server.environment.items():
+        monkeypatch.setenv(name, value)
+    fsspec.get_filesystem_class("s3").clear_instance_cache()
+    name = f"test-{uuid.uuid4().hex[:8]}"
+    fsspec.filesystem("s3").mkdir(name)
+    return f"s3://{name}"
+
+
+@pytest.fixture
+def proxy(s3_server, bucket, monkeypatch):
+    """Stands between daliclip and the server. botocore's own retries are off, so that ours show."""
+    with Proxy(s3_server.endpoint) as running:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", running.url)
+        monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+        monkeypatch.setattr(storage, "RETRY_PAUSES", (0, 0))
+        fsspec.get_filesystem_class("s3").clear_instance_cache()
+        yield running
+    fsspec.get_filesystem_class("s3").clear_instance_cache()

@@ -29,8 +29,10 @@ def write_inputs(folder):
         "timm": model("timm", timm_model_name="test_convnext", timm_pool=""),
     }
     places |= {name: folder / f"{name}-files" for name in ("weights", "rwkv", "clips", "transformers")}
-    weights = resolve_model(ModelSettings(model=places["clip"])).build().weights()
-    save_file({name: tensor.detach() for name, tensor in weights.items()}, places["weights"])
+    places["wide_weights"] = folder / "wide-weights"
+    for name, file in (("clip", "weights"), ("wide", "wide_weights")):
+        weights = resolve_model(ModelSettings(model=places[name])).build().weights()
+        save_file({name: tensor.detach() for name, tensor in weights.items()}, places[file])
     sizes = {"width": 32, "image_size": 32, "patch_size": 8, "image_heads": 2, "text_heads": 2}
     places["rwkv"].write_text(json.dumps(sizes | {"image_layers": 2, "text_layers": 2}))
     for number in range(12):
@@ -43,4 +45,24 @@ def write_inputs(folder):
         transformers.CLIPTokenizer(vocab={"<|startoftext|>": 0, "<|endoftext|>": 1}, merges=[]),
     ):
         part.save_pretrained(places["transformers"])
-    return places
+    return places | {"composed": write_composed(folder)}
+
+
+def write_composed(folder, image="test_vit", text="bert"):
+    """Folders that timm and Transformers load as pretrained models."""
+    import timm
+    import transformers
+    from timm.models._hub import save_for_hf
+
+    torch.manual_seed(0)
+    arguments = {"img_size": 32, "patch_size": 8, "depth": 2} if image == "test_vit" else {}
+    trunk = timm.create_model(image, **arguments)
+    trunk.pretrained_cfg |= {"input_size": (3, 32, 32), "mean": (0.4, 0.5, 0.6), "std": (0.2, 0.3, 0.4)}
+    save_for_hf(trunk, folder / image, model_args=arguments, safe_serialization=True)
+    words = "[PAD] [UNK] [CLS] [SEP] [MASK] red green blue yellow picture something and more a two boats".split()
+    words += [*"0123456789", *(f"##{digit}" for digit in range(10))]
+    transformers.BertTokenizer(vocab={word: at for at, word in enumerate(words)}).save_pretrained(folder / text)
+    sizes = {"vocab_size": len(words), "hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
+    sizes |= {"d_ff": 32, "d_kv": 12} if text == "t5" else {"intermediate_size": 32}
+    transformers.AutoModel.from_config(transformers.AutoConfig.for_model(text, **sizes)).save_pretrained(folder / text)
+    return f"timm:{folder / image}+transformers:{folder / text}"

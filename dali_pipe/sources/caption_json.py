@@ -37,7 +37,7 @@ def scan_json(scan: Scan) -> Iterator[Sample]:
             raise
         except ValueError as error:
             raise InputError(f"{scan.path}: cannot be read as JSON: {error}") from error
-    images = document.get("images") if isinstance(document, dict) else None
+    images: Any = document.get("images") if isinstance(document, dict) else None
     is_listed = isinstance(images, list) and images and isinstance(images[0], dict)
     if not (is_listed and ("annotations" in document or "sentences" in images[0])):
         scan.understood = "a JSON document"

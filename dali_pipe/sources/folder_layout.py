@@ -113,7 +113,7 @@ def choose_parts(folder: str, names: list[str], split: str | None) -> list[str]:
 def _one_table(folder: str, tables: list[str], split: str | None) -> list[str]:
     named = [split_of_part(name) for name in tables]
     if split and len(tables) > 1 and all(named):
-        wanted = wanted_splits(split) or set(named)
+        wanted = wanted_splits(split) or set(filter(None, named))
         if all(named.count(name) <= 1 for name in wanted):
             return [name for name, own in zip(tables, named, strict=True) if own in wanted or not wanted <= set(named)]
     if len(tables) > 1:

@@ -14,7 +14,7 @@ def run_submit(settings: SubmitSettings, arguments: list[str]) -> None:
     config = parse("train", TrainConfig, arguments)
     if config.nproc or config.nodes:
         raise InputError(
-            f"{'--nproc' if config.nproc else '--nodes'} has no effect here: the scheduler starts the ranks. Give submit "
-            "--nodes, and --gpus-per-node or --tasks-per-node."
+            f"{'--nproc' if config.nproc else '--nodes'} has no effect here: the scheduler starts the ranks. "
+            "Give submit --nodes, and --gpus-per-node or --tasks-per-node."
         )
     (kubernetes if settings.scheduler == "kubernetes" else slurm).submit(settings, arguments, config)

@@ -13,7 +13,7 @@ from dali_pipe.errors import InputError
 from dali_pipe.hashing import digest
 from dali_pipe.storage import is_remote
 from launch.arguments import as_flags, read_yaml
-from launch.recipe_files import find_yaml
+from launch.recipe_files import find_yaml, is_settings_file
 from launch.settings import SubmitSettings
 from trainer.runtime.outcome import RUN_AGAIN, WRONG_INPUT
 from trainer.settings.config import TrainConfig
@@ -50,7 +50,7 @@ def _claims(settings: SubmitSettings) -> list[tuple[str, str]]:
 
 def _without_file(arguments: list[str], config: TrainConfig) -> list[str]:
     """A pod cannot read a YAML file on this machine, so its settings become flags."""
-    if arguments[0].startswith("-"):
+    if not is_settings_file(arguments[0]):
         return arguments
     in_file = read_yaml(find_yaml(arguments[0]), {field.name: field.type for field in dataclasses.fields(config)})
     given = {word.partition("=")[0].replace("--no-", "--") for word in arguments}

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 from dali_pipe.errors import InputError
-from launch.recipe_files import find_yaml
+from launch.recipe_files import find_yaml, is_settings_file
 from launch.settings import SubmitSettings
 from trainer.settings.config import TrainConfig
 from trainer.store.run_folder import RunFolder
@@ -106,7 +106,7 @@ def submit(settings: SubmitSettings, arguments: list[str], config: TrainConfig) 
     run = RunFolder(config.output).path.absolute()
     folder = RunFolder(run).submitted / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
     # The job reads a copy of the YAML file, so that editing it does not change a job in the queue.
-    file = find_yaml(arguments[0]) if not arguments[0].startswith("-") else None
+    file = find_yaml(arguments[0]) if is_settings_file(arguments[0]) else None
     arguments = [str(folder / file.name), *arguments[1:]] if file else arguments
     script = batch_script(settings, arguments, run, folder / "code" if settings.snapshot else None)
     _check(settings, config)

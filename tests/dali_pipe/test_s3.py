@@ -1,50 +1,17 @@
-"""Against a real S3 server, which .ci/run starts on loopback."""
+"""Against a real S3 server on loopback."""
 
 import itertools
-import os
 import threading
-import uuid
 
 import fsspec
 import pytest
 import torch
 
-from benchmarks.s3_reads import Proxy
 from dali_pipe import Dataset, ImageTransform, InputError, Loader, StorageError, storage
 from dali_pipe.feed import Feed
 from dali_pipe.reader import Reader
 from tests.dali_pipe.reading import read
 from tests.samples import encode, picture, write_shard
-
-
-@pytest.fixture
-def bucket(monkeypatch):
-    endpoint = os.environ.get("DALICLIP_TEST_S3")
-    if not endpoint:
-        pytest.skip("DALICLIP_TEST_S3 is not set")
-    settings = {
-        "ENDPOINT_URL": endpoint,
-        "ACCESS_KEY_ID": "test",
-        "SECRET_ACCESS_KEY": "test",
-        "EC2_METADATA_DISABLED": "true",
-    }
-    for name, value in settings.items():
-        monkeypatch.setenv(f"AWS_{name}", value)
-    name = f"test-{uuid.uuid4().hex[:8]}"
-    fsspec.filesystem("s3").mkdir(name)
-    return f"s3://{name}"
-
-
-@pytest.fixture
-def proxy(bucket, monkeypatch):
-    """Stands between daliclip and the server. botocore's own retries are off, so that ours show."""
-    with Proxy(os.environ["DALICLIP_TEST_S3"]) as running:
-        monkeypatch.setenv("AWS_ENDPOINT_URL", running.url)
-        monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
-        monkeypatch.setattr(storage, "RETRY_PAUSES", (0, 0))
-        fsspec.get_filesystem_class("s3").clear_instance_cache()
-        yield running
-    fsspec.get_filesystem_class("s3").clear_instance_cache()
 
 
 def upload(bucket, files):

@@ -28,12 +28,18 @@ ALONE = [
         "own": "eager train --model py:examples.own_model.SmallClip --loss py:examples.own_loss.with_alignment "
         f"--global-batch-size 16 --ema-decay 0.9 {VALIDATED}",
         "automatic": "eager train --model {clip} --no-compile --batch-size auto --global-batch-size 16",
+        "taught": "eager train --model {clip} --teacher {wide} --teacher-pretrained {wide_weights} --teacher-views 2 "
+        "--optimizer muon --layer-decay 0.8 --global-batch-size 16",
+        "early": "eager train --model {clip} --early-image-size 16",
         "eval": "- eval --model {folder}/clip --data {pairs}",
         "embed": "- embed --model {folder}/clip --data {pairs} --output {folder}/embedded.npz",
     },
     {
         "rwkv": f"eager train --model rwkv:{{rwkv}} {VALIDATED}",
         "resnet": f"eager train --model {{resnet}} --global-batch-size 16 {VALIDATED}",
+        "composed": "eager train --model {composed} --embed-dim 16 --freeze text",
+        "frozen towers": f"eager train --model {{composed}} --freeze media text --no-augment {VALIDATED}",
+        "composed text": "eager train --model {composed} --freeze media --no-augment",
         "timm": "eager train --model {timm}",
         "audio": f"eager train --model CLAP-mini --train-data {{clips}} --val-data {{clips}} --val-every {EVENTFUL}",
         "frozen probe": f"eager train --model {{clip}} --task probe --freeze media --no-augment {VALIDATED}",
@@ -95,7 +101,7 @@ def test_a_job_finishes_and_touches_no_other_device(rehearsed, name):
 def test_a_step_never_waits_and_nothing_compiles_late(rehearsed, name):
     for rank in rehearsed[name]:
         assert rank["device"] == "cuda:1" and rank["launches"] > 0
-        assert rank["waits"] == 0 and rank["late"] == {"compiles": 0, "captures": 0}
+        assert rank["waits"] == 0 and rank["late"] == {"compiles": int(name == "early"), "captures": 0}
 
 
 def test_the_counts_are_alive(rehearsed):

@@ -27,6 +27,9 @@ def measure(stepper, loss, count, layout):
 for loss, count, fsdp in itertools.product(["clip", "siglip", "multi-positive"], [1, 2], {False, ranks.size > 1}):
     measure(make_stepper(model, ranks, loss, fsdp=fsdp), loss, count, fsdp)
 
+for count in (1, 2):
+    measure(make_stepper(model, ranks, teacher="t", fsdp=count == 2), "taught", count, "teacher")
+
 own_losses = {"clip": "py:examples.own_loss.info_nce", "multi-positive": "py:tests.trainer.users_code.SharedPositives"}
 for (loss, own), count in itertools.product(own_losses.items(), [1, 2]):
     measure(make_stepper(model, ranks, own, fsdp=count == 1 and loss != "clip"), loss, count, "own")

@@ -12,10 +12,30 @@ from trainer.models.registry import family_of, resolve_model
 from trainer.runtime.precision import Precision
 from trainer.settings.config import TrainConfig
 from trainer.settings.plan import Defaults, make_plan
-from trainer.tasks.contrastive import Contrastive
+from trainer.tasks import task_of
 
 LENGTHS = np.array([2, 77, 9, 14, 3, 30, 12, 12, 5, 60, 8, 21, 4, 17, 11, 6])
 PAIR_IDS = torch.tensor([7, 1, 2, 7, 3, 4, 5, 5, 6, 7, 8, 9, 10, 1, 11, 12]) + 2**55
+
+
+TEACHER = {"width": 24, "scale": 30.0}
+_ROWS = F.normalize(torch.randn(2, 16, 24, generator=torch.Generator().manual_seed(2)), dim=-1).half()
+TEACHER_ROWS = {"teacher_media": _ROWS[0], "teacher_text": _ROWS[1]}
+
+
+def plain_distillation(contrastive, images, texts, scale, projection):
+    taught = [F.normalize(rows.double(), dim=-1) for rows in TEACHER_ROWS.values()]
+    ours, theirs = scale * images @ texts.T, TEACHER["scale"] * taught[0] @ taught[1].T
+    pairs = ((ours, theirs), (ours.T, theirs.T))
+    divergence = sum(F.kl_div(a.log_softmax(1), b.softmax(1), reduction="batchmean") for a, b in pairs) / 2
+    cosine = (
+        sum(
+            F.cosine_similarity(own @ projection.T, rows).mean()
+            for own, rows in zip((images, texts), taught, strict=True)
+        )
+        / 2
+    )
+    return 0.3 * contrastive + 0.7 * divergence + 4 * (1 - cosine)
 
 
 def plain_loss(kind, images, texts, scale, bias, pair_ids):
@@ -38,10 +58,13 @@ def inputs(size=32):
 def micro_batches(ranks, count):
     images, tokens = inputs()
     own = np.arange(16).reshape(ranks.size, count, -1)[ranks.rank]
-    return [
+    batches = [
         Batch(images[n].to(ranks.device), tokens[n].to(ranks.device), LENGTHS[n], PAIR_IDS[n].to(ranks.device), n)
         for n in own
     ]
+    for batch in batches:
+        batch.arrays = {name: rows[batch.samples].to(ranks.device) for name, rows in TEACHER_ROWS.items()}
+    return batches
 
 
 def make_stepper(model, ranks, loss="clip", **settings):
@@ -60,7 +83,8 @@ def make_stepper(model, ranks, loss="clip", **settings):
         family_of("open_clip").add_logit_bias(blueprint.spec)
     plan = make_plan(config, Defaults(), ranks.size, samples=16, epoch_size=16)
     torch.manual_seed(0)
-    task = Contrastive(plan.config, build_encoder(plan.config, blueprint, ranks.device), ranks, {}).to(ranks.device)
+    encoder = build_encoder(plan.config, blueprint, ranks.device)
+    task = task_of(config)(plan.config, encoder, ranks, {"teacher": TEACHER}).to(ranks.device).train()
     task.freeze()
     return Stepper(plan, TrainingState(plan.config, task, Precision(config.precision, ranks.device).set_up_process()))
 

@@ -9,7 +9,16 @@ import torch.nn.functional as F
 
 from tests.processes import torchrun
 from tests.samples import TINY_MODEL, write_model
-from tests.trainer.reference import PAIR_IDS, assert_close, gradients, inputs, make_stepper, micro_batches, plain_loss
+from tests.trainer.reference import (
+    PAIR_IDS,
+    assert_close,
+    gradients,
+    inputs,
+    make_stepper,
+    micro_batches,
+    plain_distillation,
+    plain_loss,
+)
 from trainer.engine.parallel import _norm
 from trainer.jobs.step_check import TOLERANCE, compiled_gradient_error
 from trainer.optim import adam8bit
@@ -22,16 +31,20 @@ GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 def open_clip_twin(model, stepper):
     bias = {} if stepper.task.encoder.logit_bias is None else {"init_logit_bias": 0}
     twin = open_clip.create_model(model, **bias)
-    twin.load_state_dict(stepper.state.weights)
+    twin.load_state_dict(stepper.task.encoder.weights())
     return twin
 
 
 @functools.cache
 def in_float64(model, loss):
-    twin = open_clip_twin(model, make_stepper(model, CPU, loss)).double()
+    stepper = make_stepper(model, CPU, teacher="t") if loss == "taught" else make_stepper(model, CPU, loss)
+    twin = open_clip_twin(model, stepper).double()
     images, tokens = inputs()
     features = twin.encode_image(images.double(), True), twin.encode_text(tokens, True)
     value = plain_loss(loss, *features, twin.logit_scale.exp(), twin.logit_bias, PAIR_IDS)
+    if loss == "taught":
+        twin.to_teacher = stepper.task.to_teacher.double()
+        value = plain_distillation(value, *features, twin.logit_scale.exp(), twin.to_teacher.weight)
     value.backward()
     return value.item(), {name: tensor.grad for name, tensor in twin.named_parameters()}
 
@@ -61,7 +74,7 @@ def test_every_layout_gives_the_gradient_of_the_one_global_loss(tiny_model, tmp_
     assert_close(rounded, in_float64(tiny_model, "clip")[1], 0.03)
     assert processes == 1 or all(gradient.equal(gradient.bfloat16().float()) for gradient in rounded.values())
     assert_close(in_bf16[-1], in_bf16[0], 1e-5)  # FSDP gathers matrices in bf16, which autocast would round anyway
-    assert len(results) == {1: 10, 2: 17, 4: 16}[processes] and skipped == [True] * processes
+    assert len(results) == {1: 12, 2: 19, 4: 18}[processes] and skipped == [True] * processes
     for (loss, _, _), (value, norm, found) in results.items():
         expected_value, expected = in_float64(tiny_model, loss)
         assert value == pytest.approx(expected_value, rel=1e-5)

@@ -16,7 +16,6 @@ from tests.trainer.labelled import write_class_folders
 from trainer.evaluation.classification import classification_metrics
 from trainer.losses.classification import CrossEntropy
 from trainer.tasks.classes import read_classes
-from trainer.tasks.probe import Probe
 
 PROBE = ["--task", "probe"]
 FROZEN = [*PROBE, "--freeze", "media", "--no-augment", "--lr", 0.05]
@@ -82,7 +81,7 @@ def test_cached_features_train_as_the_loader_would(train, tmp_path, monkeypatch)
     config = TINY_MODEL | {"vision_cfg": TINY_MODEL["vision_cfg"] | {"patch_dropout": 0.5}}
     options = [*FROZEN, "--interpolation", "bilinear", "--model", write_model(tmp_path / "model", config)]
     train(*options, data=data, run="cached")
-    monkeypatch.setattr(Probe, "prepare", lambda *_: None)
+    monkeypatch.setattr("trainer.jobs.frozen_towers._is_constant", lambda *_: False)
     train(*options, data=data)
     cached, plain = ([line["loss"] for line in metrics(tmp_path / run)] for run in ("cached", "run"))
     assert cached == pytest.approx(plain, rel=1e-5)

@@ -30,7 +30,7 @@ UNCONDITIONAL = """
     train_data output task batch_size global_batch_size steps seed model pretrained image_size context_length audio_fill
     optimizer grad_clip schedule warmup ema_decay nproc device compile log_every val_data tensorboard wandb_project
     peak_tflops profile checkpoint_minutes keep_last resume_from time_limit hang_timeout max_restarts max_skipped_steps
-    trust_code
+    trust_code image_mean image_std quick_gelu embed_dim nodes metrics_port
 """
 # For each `Needs`: settings that meet it, and settings that do not.
 PROBE, NOISE, SYNTHETIC = {"task": "probe"}, {"task": "perturbation"}, {"train_data": "synthetic"}
@@ -39,7 +39,7 @@ NEEDS = {
     "--augment on real data": ({}, {"augment": False}),
     "--color-jitter": ({"color_jitter": (0.1,) * 4}, {}),
     "an Adam --optimizer": ({}, {"optimizer": "sgd"}),
-    "--optimizer sgd": ({"optimizer": "sgd"}, {}),
+    "--optimizer sgd or muon": ({"optimizer": "sgd"}, {}),
     "--schedule constant": ({"schedule": "constant"}, {}),
     "--schedule restarts": ({"schedule": "restarts"}, {}),
     "--schedule onecycle": ({}, {"schedule": "cosine"}),
@@ -53,7 +53,13 @@ NEEDS = {
     "--compile on a GPU": ({}, {"compile": False}),
     "--task contrastive and no LoRA": ({}, {"lora_rank": 2}),
     "real data on a GPU": ({}, {"device": "cpu"}),
-    "--val-data": ({"val_data": "v"}, {}),
+    "--teacher": ({"teacher": "t"}, {}),
+    "--teacher and --augment": ({"teacher": "t"}, {"teacher": "t", "augment": False}),
+    "--task contrastive, a built-in --loss and real data": ({}, PROBE),
+    "--nodes": ({"nodes": 8}, {}),
+    "a media tower that trains, and that no other flag freezes": ({}, {"freeze": "media"}),
+    "a text tower that trains, and that no other flag freezes": ({}, {"freeze_text_blocks": 1}),
+    "--val-data or --val-split": ({"val_data": "v"}, {}),
     "--resume-from": ({"resume_from": "r"}, {}),
 }
 
@@ -130,11 +136,14 @@ def test_none_turns_off_as_it_did_in_the_first_release():
         "demo --output",
     ],
 )
-def test_a_url_is_no_local_path(command):
+def test_a_mangled_url_or_one_with_credentials_is_refused(command):
     name, *words = command.split()
-    for url in ("s3://runs/a", "s3:/runs/a", "file:///runs/a", "simplecache::gs://runs/a"):
+    for url in ("s3:/runs/a", "file:///runs/a", "simplecache::gs://runs/a"):
         with pytest.raises(InputError, match=f"{words[-1]} {url}: must be a local path"):
             parse(name, COMMANDS[name].settings, [*words, url], COMMANDS[name].positional)
+    with pytest.raises(InputError, match="holds credentials") as refusal:
+        parse(name, COMMANDS[name].settings, [*words, "s3://me:hunter2@runs/a"], COMMANDS[name].positional)
+    assert "hunter2" not in str(refusal.value)
     parse(name, COMMANDS[name].settings, [*words, "./s3:/runs/12:30"], COMMANDS[name].positional)
 
 
@@ -149,6 +158,8 @@ BUSY = {
     "has_checkpoint": True,
     "schedule_start": 3,
     "synced_batch_norms": 1,
+    "trains_blocks": True,
+    "early_steps": 8,
     "roles": {"lr": EVERY_ROLE, "weight_decay": EVERY_ROLE},
     "has_groups": lambda: True,
     "has_validation_labels": lambda: True,
@@ -167,6 +178,11 @@ IDLE = {
     "train_weights": [{"sources": 1}],
     "decay_all": [{"weight_decay": 0}],
     "momentum": [{"cycle_momentum": True}],
+    "new_betas": [NO_ROLES],
+    "new_eps": [NO_ROLES],
+    "new_momentum": [NO_ROLES, {"cycle_momentum": True}],
+    "layer_decay": [{"trains_blocks": False}],
+    "early_image_size": [{"early_steps": 0}],
     "loss_scale": [{"precision": "auto"}],
     "loss_scale_interval": [{"precision": "auto"}],
     "freeze": [{"freeze": "text"}],

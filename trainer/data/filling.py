@@ -75,7 +75,7 @@ def fill(array: SideArray, rows: int, compute: Compute, ranks: Ranks, title: str
         return
     size = rows * (array.views or 1) * array.width * np.dtype(array.dtype).itemsize
     ranks.on_all(lambda: _check_room(array, size * (1 - present[ranks.rank].mean()), title))
-    missing = [chunk for chunk, found in zip(chunks, present.any(0), strict=True) if not found]
+    missing = [chunk for chunk, found in zip(chunks, present.T, strict=True) if not found.any()]
     log.info(f"{title}: computing {len(missing):,} of {len(chunks):,} chunks ({size / 1e6:,.1f} MB) in {array.folder}")
 
     def compute_own() -> None:

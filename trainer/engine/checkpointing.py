@@ -15,6 +15,7 @@ from trainer.engine.validation import sets_due
 from trainer.runtime.outcome import NEEDS_ATTENTION, CannotContinue
 from trainer.settings.stored import settings_of
 from trainer.store.checkpoint_writer import CheckpointWriter
+from trainer.store.mirror import Mirror
 
 log = logging.getLogger("daliclip")
 
@@ -55,7 +56,7 @@ class Checkpointing:
         if not run.ranks.is_first:
             collections.deque(run.state.whole_tensors(), maxlen=0)  # sharded tensors need every rank's part
             return
-        self._collect(run.mirror and run.mirror.wait_for_room)
+        self._collect(Mirror.wait_for_room)
 
         def prune(folder: Path) -> None:
             log.info(f"saved {folder}")
@@ -69,7 +70,7 @@ class Checkpointing:
         def wait_and_prune() -> None:
             self._collect()
             self._prune()
-            self._collect(self._run.mirror and self._run.mirror.finish)
+            self._collect(Mirror.finish)
 
         self._run.ranks.on_first(wait_and_prune)
 
@@ -78,11 +79,11 @@ class Checkpointing:
         if self._run.mirror:
             self._run.mirror.catch_up(lasting)
 
-    def _collect(self, wait_for_bucket: Callable[[], None] | None = None) -> None:
+    def _collect(self, then: Callable[[Mirror], None] = Mirror.check) -> None:
         try:
             self._writer.wait()
             if self._run.mirror:
-                (wait_for_bucket or self._run.mirror.check)()
+                then(self._run.mirror)
         except CannotContinue as error:
             self._run.stop_request = None  # whatever else was asked, a run that cannot save must not look resumable
             self._run.request_stop(NEEDS_ATTENTION, str(error))

@@ -21,6 +21,7 @@ from trainer.models.encoder import Encoder
 from trainer.runtime.ranks import Ranks
 
 VERSION = 1
+_COMMENT_BYTES = 50_000  # a zip archive's comment holds 64 KiB
 
 
 def write_embeddings(encoder: Encoder, evaluation: Evaluation, output: str) -> int:
@@ -41,8 +42,11 @@ def write_embeddings(encoder: Encoder, evaluation: Evaluation, output: str) -> i
             for name, dtype, shape, own in arrays:
                 _add_array(archive, name, dtype, shape, _of_all_ranks(own, ranks))
             if archive:  # a comment, so that programs which go through the arrays meet no new one
-                about = {"version": VERSION, "model": model_digest(encoder), "data": evaluation.dataset.sources[:100]}
-                archive.comment = json.dumps(about | {"options": vars(evaluation.dataset.options)}).encode()
+                dataset = evaluation.dataset
+                about = {"version": VERSION, "model": model_digest(encoder), "options": vars(dataset.options)}
+                about["index"] = dataset.shared.url or str(dataset.cache)
+                about["data"] = dataset.sources if len(json.dumps(dataset.sources)) < _COMMENT_BYTES else None
+                archive.comment = json.dumps(about).encode()
     return rows
 
 

@@ -61,7 +61,8 @@ class Outputs:
         def compute(span: range, view: int) -> list[np.ndarray | str]:
             options: dict[str, Any] = {"span": span, "view": view if views else None, "describe": False}
             options |= {"device": self.ranks.device, "threads": self.threads or self.ranks.cores}
-            rows, reasons = {}, []
+            rows: dict[int, np.ndarray] = {}
+            reasons = []
             for batch in Loader(dataset, _BATCH[self.ranks.device.type], transform, train=False, **options):
                 reasons += [bad.reason for bad in batch.bad]
                 if len(batch):
@@ -160,6 +161,7 @@ class Outputs:
             for own in self.ranks.on_first(locate)
         )
         assert array
+        compute: Compute
         if whole and all(self.ranks.gather(all(whole.has(*chunk) for chunk in whole.chunks()))):
             compute = functools.partial(_rows_of_subset, whole, dataset)
         else:

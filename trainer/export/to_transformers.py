@@ -39,8 +39,6 @@ def write(encoder: Encoder, folder: Path) -> None:
     model.load_state_dict(clip_layouts.weights_to_transformers(spec.config, encoder.weights()))
     model.save_pretrained(folder)
 
-    bpe = clip_tokenizer()
-    vocabulary = {CLIP_NAMES.get(token, token): number for token, number in bpe.encoder.items()}
     context = model.config.text_config.max_position_embeddings
     square = dict(zip(("height", "width"), transform.shape, strict=True))
     crops = transform.resize_mode == "shortest"
@@ -53,9 +51,13 @@ def write(encoder: Encoder, folder: Path) -> None:
         image_std=list(transform.std),
     )
     images.save_pretrained(folder)
-    transformers.CLIPTokenizer(vocab=vocabulary, merges=list(bpe.bpe_ranks), model_max_length=context).save_pretrained(
-        folder
-    )
+    converted_clip_tokenizer(context).save_pretrained(folder)
+
+
+def converted_clip_tokenizer(context: int) -> Any:
+    bpe = clip_tokenizer()
+    vocabulary = {CLIP_NAMES.get(token, token): number for token, number in bpe.encoder.items()}
+    return library().CLIPTokenizer(vocab=vocabulary, merges=list(bpe.bpe_ranks), model_max_length=context)
 
 
 def embed_with(model: Any, processor: Any, media: Any, captions: list[str]) -> Reloaded:

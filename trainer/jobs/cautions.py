@@ -142,5 +142,6 @@ def _about_random_weights(config: TrainConfig, kind: str, spec: ModelSpec) -> It
         return
     for tower in ("media", "text"):
         is_frozen = tower in config.freeze or getattr(config, f"freeze_{tower}_blocks")
+        is_frozen = is_frozen or getattr(config, f"unfreeze_{tower}_blocks") is not None
         if is_frozen and not config.freeze_after_epochs and not is_pretrained[tower]:
             yield f"what is frozen of the {tower} tower keeps its random weights. {advice}"

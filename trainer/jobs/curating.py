@@ -120,7 +120,8 @@ def _score(media: SideArray, text: SideArray, verdicts: Verdicts) -> None:
 
 def _check_pictures(pictures: SideArray, dataset: Dataset, settings: CurateSettings, verdicts: Verdicts) -> None:
     with tempfile.TemporaryFile(dir=dataset.cache) as file:
-        rows, samples = np.memmap(file, np.uint8, "w+", shape=(len(dataset), pictures.width)), []
+        rows = np.memmap(file, np.uint8, "w+", shape=(len(dataset), pictures.width))
+        samples: list[int] = []
         for sample, (row,) in _usable_rows(verdicts, pictures):
             if min(duplicates.sizes(row)[0]) < (settings.min_side or 0):
                 verdicts.drop([sample], "too small")

@@ -1,14 +1,19 @@
 """Evaluating or embedding outside a training run."""
 
+import functools
 import logging
 
 import torch
 from tqdm import tqdm
 
 from dali_pipe import storage
+from dali_pipe.batch import Batch
 from dali_pipe.errors import InputError
 from trainer.data.opening import open_dataset, select_samples, selection_of
+from trainer.evaluation.embedding import embed_media
+from trainer.evaluation.predictions import Classified, classify
 from trainer.evaluation.report import Evaluation, Report
+from trainer.evaluation.zero_shot import class_vectors
 from trainer.models.registry import Blueprint, resolve_model
 from trainer.runtime.precision import Precision
 from trainer.runtime.ranks import Ranks, join_ranks
@@ -17,9 +22,11 @@ from trainer.settings.own_code import OwnCode, untrusted
 from trainer.settings.passes import PassSettings
 from trainer.store.checkpoint import Checkpoint
 from trainer.tasks import task_of
+from trainer.tasks.classes import read_names
 from trainer.tasks.contrastive import Contrastive
 from trainer.tasks.own import require_evaluation
 from trainer.tasks.perturbation import Perturbation
+from trainer.tasks.probe import Probe
 from trainer.tasks.task import Task
 
 log = logging.getLogger("daliclip")
@@ -98,3 +105,21 @@ def evaluate_under_noise(victim: Task, generator: str, settings: PassSettings, e
         raise InputError(f"--generator {generator}: was not trained with --task perturbation")
     loss = victim.set_loss(evaluation) if isinstance(victim, Contrastive) else None
     return task.to(ranks.device).eval().evaluate(evaluation, victim.encoder, loss)
+
+
+def classify_all(task: Task, classes_file: str | None, evaluation: Evaluation) -> Classified:
+    """By a probe's head, unless other classes are given; otherwise zero-shot."""
+    if isinstance(task, Probe) and not classes_file:
+        scores = functools.partial(task.scores, evaluation=evaluation)
+        return classify(scores, {name: name for name in task.metadata["classes"]}, evaluation)
+    classes = (
+        read_names(classes_file, "--classes") if classes_file else {own: own for own in evaluation.dataset.labels()}
+    )
+    if not classes:
+        raise InputError(f"{evaluation.dataset.sources[0]}: has no labels. Name the classes with --classes.")
+    vectors = class_vectors(task.encoder, list(classes.values()), evaluation) * task.encoder.logit_terms()[0]
+
+    def logits(batch: Batch) -> torch.Tensor:
+        return embed_media(task.encoder, batch.media, evaluation.precision) @ vectors.T
+
+    return classify(logits, classes, evaluation)

@@ -124,8 +124,9 @@ def _check_layers_are_named(config: TrainConfig, model: OwnModel) -> None:
     if config.optimizer == "muon":
         model.require_layers("--optimizer muon")
     for tower in ("media", "text"):
-        if getattr(config, name := f"freeze_{tower}_blocks"):
-            model.require_layers(flag(name), [tower])
+        for name in (f"freeze_{tower}_blocks", f"unfreeze_{tower}_blocks"):
+            if getattr(config, name) != getattr(TrainConfig, name):
+                model.require_layers(flag(name), [tower])
 
 
 def _new_blueprint(config: TrainConfig) -> Blueprint:

@@ -4,19 +4,35 @@ import platform
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 import torch
 import yaml
 
+from dali_pipe.dataset import split_sources
+from dali_pipe.storage import absolute
 from trainer.engine.run import Run
 from trainer.runtime.versions import versions
+from trainer.settings.config import TrainConfig
 from trainer.settings.stored import settings_of
+from trainer.settings.validation_names import named_sources
 from trainer.store.lines import json_line
+
+
+def _from_anywhere(config: TrainConfig) -> dict[str, Any]:
+    """With the data's paths absolute, so that they hold in another working directory."""
+    settings = settings_of(config)
+    settings |= {name: absolute(settings[name]) for name in ("keys", "media_root", "index_dir") if settings[name]}
+    sources = zip(config.val_data, named_sources(config.val_data).values(), strict=True)
+    settings["val_data"] = [given.removesuffix(own) + "::".join(split_sources(own)) for given, own in sources]
+    return settings | ({} if config.is_synthetic else {"train_data": split_sources(config.train_data)})
 
 
 def record_provenance(run: Run) -> None:
     """The settled configuration, which `daliclip train` takes back, and a line for each start."""
-    run.store.resolved.write_text(yaml.safe_dump(settings_of(run.config), sort_keys=True, allow_unicode=True), "utf-8")
+    run.store.resolved.write_text(
+        yaml.safe_dump(_from_anywhere(run.config), sort_keys=True, allow_unicode=True), "utf-8"
+    )
     device = run.ranks.device
     start = {
         "time": time.strftime("%Y-%m-%dT%H:%M:%S%z"),

@@ -41,6 +41,9 @@ _FIXED = {
     "image_size",
     "context_length",
     "embed_dim",
+    "image_mean",
+    "image_std",
+    "quick_gelu",
     "optimizer",
     "global_batch_size",
     "lora_rank",
@@ -86,6 +89,8 @@ def check_same_kind(config: TrainConfig, checkpoint: Checkpoint) -> None:
         fixed |= {"teacher"}
     if _thaws_layers_without_adapters(config, before):
         fixed |= {"freeze", "freeze_media_blocks", "freeze_text_blocks", "freeze_after_epochs"}
+    if before.lora_rank:
+        fixed |= {"unfreeze_media_blocks", "unfreeze_text_blocks"}
     if refused := [text for name, text in _changes(config, before).items() if name in fixed]:
         raise InputError(
             f"{checkpoint.folder} cannot be resumed with other settings of this kind: {'; '.join(refused)}. "

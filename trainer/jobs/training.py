@@ -36,7 +36,8 @@ def train(config: TrainConfig, callbacks: Sequence[Callback] = ()) -> Outcome:
         ranks = join_ranks(config.device, config.hang_timeout)
         if (config.nproc or 1) * (config.nodes or 1) > ranks.size:
             raise InputError(
-                f"{'nproc' if config.nproc else 'nodes'} has no effect from Python: start this script with torchrun, or use `daliclip train`"
+                f"{'nproc' if config.nproc else 'nodes'} has no effect from Python: start this script with "
+                "torchrun, or use `daliclip train`"
             )
         if config.max_restarts and not is_supervised():
             log.warning("max_restarts has no effect from Python: give it to torchrun, or use `daliclip train`")

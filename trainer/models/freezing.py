@@ -14,17 +14,20 @@ def frozen_names(encoder: Encoder, settings: TuningSettings) -> list[str]:
         names = [name for name in weights if encoder.tower_of(name) == tower and name not in encoder.projections]
         if tower in settings.freeze:
             frozen += names
-        elif depth:
-            blocks = [f"{name}." for name in encoder.layers(tower)]
-            if depth > len(blocks):
-                raise InputError(f"--freeze-{tower}-blocks {depth}: that tower has {len(blocks)} blocks")
-            frozen += _up_to(tuple(blocks[:depth]), names, order_of_use(encoder, tower))
+        elif (left := getattr(settings, f"unfreeze_{tower}_blocks")) is not None or depth:
+            blocks = tuple(f"{name}." for name in encoder.layers(tower))
+            if (count := depth or left) > len(blocks):
+                raise InputError(
+                    f"--{'un' * (not depth)}freeze-{tower}-blocks {count}: that tower has {len(blocks)} blocks"
+                )
+            frozen += _up_to(blocks, depth or len(blocks) - left, names, order_of_use(encoder, tower))
     return frozen
 
 
-def _up_to(blocks: tuple[str, ...], names: list[str], used: list[str]) -> list[str]:
-    """The blocks, and all that the input meets before it leaves them: a stem, and what sits between stages."""
-    last = max((at for at, name in enumerate(used) if name.startswith(blocks)), default=-1)
+def _up_to(every_block: tuple[str, ...], depth: int, names: list[str], used: list[str]) -> list[str]:
+    """The first blocks, and all that the input meets before it leaves them: a stem, and what sits between stages."""
+    blocks, stem = every_block[:depth], next((at for at, name in enumerate(used) if name.startswith(every_block)), 0)
+    last = max((at for at, name in enumerate(used) if name.startswith(blocks)), default=stem - 1)
     early, late = ({part for name in side for part in lineage(name)} for side in (used[: last + 1], used[last + 1 :]))
 
     def is_early(name: str) -> bool:

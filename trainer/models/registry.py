@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +23,7 @@ from trainer.settings.config import ModelSettings
 from trainer.settings.own_code import PREFIX, OwnCode
 from trainer.store.bucket import checkpoints_at
 from trainer.store.checkpoint import Checkpoint, find_checkpoint
+from trainer.store.run_folder import RunFolder
 
 # By the start of --model. All other names are open_clip's.
 _FAMILIES = {PREFIX: "own", "timm:": "composed", "transformers:": "transformers", "RWKV-CLIP": "rwkv", "rwkv:": "rwkv"}
@@ -117,6 +119,14 @@ def resolve_model(settings: ModelSettings) -> Blueprint:
         urls.pop("model", None)
         blueprint.spec.lora, blueprint.spec.new = None, []
     else:
+        if pretrained and (
+            checkpoints_at(pretrained)
+            if storage.is_remote(pretrained)
+            else os.sep in pretrained and os.path.isdir(pretrained) or RunFolder(pretrained).checkpoints()
+        ):
+            raise InputError(
+                f"--pretrained {pretrained}: a run or a model's folder goes to --model, without --pretrained"
+            )
         pretrained = pretrained and local_copy(pretrained)
         family = next((family for prefix, family in _FAMILIES.items() if name.startswith(prefix)), "open_clip")
         blueprint = Blueprint(*family_of(family).resolve(name, pretrained))
@@ -124,12 +134,29 @@ def resolve_model(settings: ModelSettings) -> Blueprint:
             adopt_origin(blueprint.spec, pretrained, family_of(family))
     spec = blueprint.spec
     spec.base = {"model": str(name), "pretrained": pretrained} | urls if blueprint.weights else None
+    _apply_changes(settings, spec, is_new_composition=name.startswith("timm:"))
+    return blueprint
+
+
+def _apply_changes(settings: ModelSettings, spec: ModelSpec, is_new_composition: bool) -> None:
     if settings.image_size:
         if spec.modality != "image":
             raise InputError("--image-size has no effect on an audio model")
         spec.preprocess["size"] = settings.image_size
+    for name_of_flag, statistic in (("--image-mean", "mean"), ("--image-std", "std")):
+        if values := getattr(settings, f"image_{statistic}"):
+            if spec.modality != "image":
+                raise InputError(f"{name_of_flag} has no effect on an audio model")
+            spec.preprocess[statistic] = list(values)
+            if processor := spec.files.get("preprocessor_config.json"):  # which an export takes along
+                changed = json.loads(processor) | {f"image_{statistic}": values, "do_normalize": True}
+                spec.files["preprocessor_config.json"] = json.dumps(changed, indent=2).encode()
+    if settings.quick_gelu:
+        if spec.family != "open_clip":
+            raise InputError("--quick-gelu has no effect: it is for open_clip's models")
+        spec.config["quick_gelu"] = True
     if settings.embed_dim:
-        if not name.startswith("timm:"):
+        if not is_new_composition:
             raise InputError("--embed-dim has no effect: it is for a new timm:NAME+transformers:ID model")
         spec.config["embed_dim"] = settings.embed_dim
     if settings.audio_fill:
@@ -137,7 +164,6 @@ def resolve_model(settings: ModelSettings) -> Blueprint:
             raise InputError("--audio-fill has no effect on an image model")
         spec.preprocess["audio_fill"] = settings.audio_fill
     family_of(spec.family).resize(spec, settings.image_size, settings.context_length)
-    return blueprint
 
 
 def base_of(spec: ModelSpec) -> Blueprint:

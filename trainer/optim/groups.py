@@ -26,7 +26,7 @@ def build_optimizer(settings: TrainConfig, parameters: Sequence[Trained]) -> Opt
     by_values: dict[tuple, Group] = {}
     for name, tensor, roles, decays, depth, _ in parameters:
         lr, decay, *moments = (_most_specific(settings, roles, setting) for setting in _BY_ROLE)
-        values = lr * settings.layer_decay**depth, decay if decays else 0.0, *moments
+        values: tuple = lr * settings.layer_decay**depth, decay if decays else 0.0, *moments
         by_values.setdefault(values, Group(*values)).parameters[name] = tensor
     groups = list(by_values.values())
     if settings.optimizer == "sgd":

@@ -49,9 +49,9 @@ class Muon(Optimizer):
         averages = torch.stack(buffers).lerp_(gradients.masked_fill_(update.skip.bool(), 0), (1 - momentum) * taken)
         torch._foreach_copy_(buffers, averages.unbind())
         moves = _orthogonalised(gradients.lerp_(averages, momentum).flatten(2)).reshape(averages.shape)  # Nesterov's
-        moves = moves.add_(torch.stack(parameters), alpha=decay).mul_(taken).unbind()
-        torch._foreach_mul_(moves, [self._group_of[name].lr * update.lr_factor for name in names])
-        torch._foreach_sub_(parameters, moves)
+        each = moves.add_(torch.stack(parameters), alpha=decay).mul_(taken).unbind()
+        torch._foreach_mul_(each, [self._group_of[name].lr * update.lr_factor for name in names])
+        torch._foreach_sub_(parameters, each)
 
 
 def _orthogonalised(matrices: Tensor) -> Tensor:

@@ -14,8 +14,7 @@ EXTRAS = {
     "float8": "torchao",
     "wandb": "wandb",
     "prometheus": "prometheus_client",
-    "onnx": "onnx onnxruntime onnxscript",
-    "bench": "matplotlib pandas psutil 'webdataset<=0.2.86'",
+    "onnx": "onnx onnxruntime onnxscript 'transformers>=5'",
 }
 
 

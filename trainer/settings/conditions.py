@@ -28,6 +28,14 @@ CONTRASTIVE, PROBE, PERTURBATION = map(needs_task, ("contrastive", "probe", "per
 TRAINS_ENCODER = Needs("a task that trains the encoder", lambda c: c.task != "perturbation")
 
 
+def only_freezing_of(tower: str) -> Needs:
+    trains = TRAINS_ENCODER if tower == "media" else CONTRASTIVE
+    return Needs(
+        f"a {tower} tower that trains, and that no other flag freezes",
+        lambda c: trains.holds(c) and tower not in c.freeze and not getattr(c, f"freeze_{tower}_blocks"),
+    )
+
+
 def needs_schedule(name: str) -> Needs:
     return Needs(f"--schedule {name}", lambda c: c.schedule == name)
 

@@ -67,6 +67,9 @@ class ModelSettings:
     context_length: int | None = setting(
         None, "another caption length; a pretrained position table is resized", POSITIVE
     )
+    image_mean: tuple[float, ...] = setting((), "the three channels' means (default: the model's)", SHARE, count=3)
+    image_std: tuple[float, ...] = setting((), "their deviations", POSITIVE, count=3)
+    quick_gelu: bool = setting(False, "use QuickGELU in an open_clip model, as OpenAI's weights need")
     embed_dim: int | None = setting(None, "the width of an IMAGE+TEXT model's projections (default: 512)", POSITIVE)
     audio_fill: Literal["pad", "repeatpad", "repeat"] | None = setting(
         None, "how a short clip is brought to length (default: the model's)"
@@ -150,6 +153,7 @@ class WatchingSettings:
         None, "hold out this share of the training data", PROPER_SHARE, needs=REAL_DATA
     )
     val_every: int = changeable(1000, "steps between validations", POSITIVE, needs=VALIDATION)
+    val_epochs: float | None = changeable(None, "the same in passes over the data", POSITIVE, needs=VALIDATION)
     template: tuple[str, ...] = changeable(
         (), "zero-shot prompts, with {} for the class", needs=VALIDATION, idle=(when.NO_PROMPTS, when.NO_LABELS)
     )
@@ -169,6 +173,7 @@ class RecoverySettings:
     checkpoint_every: int | None = changeable(
         None, "steps between checkpoints", POSITIVE, idle=when.beyond_last_step("checkpoint_every")
     )
+    checkpoint_epochs: float | None = changeable(None, "the same in passes over the data", POSITIVE, needs=REAL_DATA)
     checkpoint_minutes: float = changeable(30.0, "the longest time between checkpoints", POSITIVE)
     keep_last: int = changeable(3, "recent checkpoints to keep", POSITIVE)
     keep_every: int | None = changeable(
@@ -177,6 +182,7 @@ class RecoverySettings:
         POSITIVE,
         idle=when.beyond_last_step("keep_every"),
     )
+    keep_epochs: float | None = changeable(None, "the same in passes over the data", POSITIVE, needs=REAL_DATA)
     keep_best: int = changeable(1, "checkpoints to keep for their validation score", NOT_NEGATIVE, needs=VALIDATION)
     best_metric: str | None = changeable(
         None,
@@ -237,6 +243,13 @@ class TrainConfig(
                 )
         if self.steps and self.epochs:
             raise InputError("give --steps or --epochs, not both")
+        for name in ("val", "checkpoint", "keep"):
+            if getattr(self, f"{name}_epochs") and getattr(self, f"{name}_every") != getattr(
+                TrainConfig, f"{name}_every"
+            ):
+                raise InputError(f"give --{name}-every or --{name}-epochs, not both")
+        if self.is_synthetic and self.val_epochs:
+            raise InputError("synthetic data has no epochs: give --val-every")
         if self.is_synthetic and not self.steps:
             raise InputError("synthetic data has no epochs: give --steps")
         if self.fsdp and self.optimizer == "adamw8bit":

@@ -105,6 +105,12 @@ class TuningSettings:
         needs=CONTRASTIVE,
         idle=when.whole_tower_frozen("text"),
     )
+    unfreeze_media_blocks: int | None = setting(
+        None, "freeze the media tower up to its last so many blocks", NOT_NEGATIVE, needs=when.only_freezing_of("media")
+    )
+    unfreeze_text_blocks: int | None = setting(
+        None, "freeze the text tower up to its last so many blocks", NOT_NEGATIVE, needs=when.only_freezing_of("text")
+    )
     freeze_after_epochs: float = setting(
         0.0,
         "train everything for this long before freezing",
@@ -112,7 +118,12 @@ class TuningSettings:
         needs=Needs(
             "a --freeze flag, contrastive training on real data, and no --fsdp",
             lambda c: (
-                (c.freeze or c.freeze_media_blocks or c.freeze_text_blocks)
+                (
+                    c.freeze
+                    or c.freeze_media_blocks
+                    or c.freeze_text_blocks
+                    or {c.unfreeze_media_blocks, c.unfreeze_text_blocks} != {None}
+                )
                 and not c.fsdp
                 and REAL_DATA.holds(c)
                 and CONTRASTIVE.holds(c)

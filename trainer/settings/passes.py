@@ -1,7 +1,9 @@
 """The settings of a pass over a set outside training. Imports no torch."""
 
 from dataclasses import dataclass
+from typing import Literal
 
+from dali_pipe.errors import InputError
 from trainer.settings.config import DeviceSettings, ModelSettings, SourceSettings
 from trainer.settings.data import SelectionSettings
 from trainer.settings.own_code import OwnCode
@@ -35,3 +37,22 @@ class CurateSettings(PassSettings):
     deduplicate: bool = setting(False, "of images that are the same but for size or encoding, keep the largest")
     min_side: int | None = setting(None, "drop images whose shorter side has fewer pixels", POSITIVE)
     sheet: str | None = setting(None, "the picture of examples (default: the output, as .png)")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchSettings(ModelSettings):
+    """Find the rows of what `embed` wrote that best match a text or an image."""
+
+    file: str = setting(REQUIRED, "the .npz file")
+    text: str | None = setting(None, "the query")
+    image: str | None = setting(None, "an image, or a clip for an audio model, as the query")
+    top: int = setting(10, "how many to show", POSITIVE)
+    json: bool = setting(False, "print a JSON list of key and score")
+    sheet: str | None = setting(None, "write a picture of the hits to this PNG file")
+    ema: bool = setting(True, "use a run's averaged weights, as `embed` did")
+    device: Literal["cpu", "cuda"] = setting("cpu", "where the query is embedded")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.text is None) == (self.image is None):
+            raise InputError("give the query as a text, or as --image FILE")

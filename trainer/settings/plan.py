@@ -53,6 +53,10 @@ def make_plan(
     global_batch, micro_batch = batch_sizes(config, ranks, saved, fitting)
     steps = config.steps or math.ceil((config.epochs or DEFAULT_EPOCHS) * samples / global_batch)
     lr, decay = config.lr or defaults.lr, defaults.weight_decay if config.optimizer not in ("adam", "sgd") else 0.0
+    intervals: dict[str, Any] = {}
+    for name in ("val", "checkpoint", "keep"):
+        if epochs := getattr(config, f"{name}_epochs"):
+            intervals |= {f"{name}_every": math.ceil(epochs * samples / global_batch), f"{name}_epochs": None}
     settled = dataclasses.replace(
         config,
         loss=config.loss or defaults.loss,  # type: ignore[arg-type]
@@ -63,6 +67,7 @@ def make_plan(
         batch_size=micro_batch,
         steps=steps,
         epochs=None,
+        **intervals,
     )
     freeze_step = 1 + math.ceil(config.freeze_after_epochs * epoch_size / global_batch)
     return Plan(settled, steps, global_batch, micro_batch, global_batch // (ranks * micro_batch), lr, freeze_step)

@@ -37,7 +37,8 @@ BELOW_ONE = Range("at least 0 and below 1", lambda value: 0 <= value < 1)
 REQUIRED: Any = dataclasses.MISSING
 # In every command, settings of these names are paths or plain URLs.
 _PLACES = {
-    *"output run index_dir resume_from classes pretrained teacher_pretrained generator sheet picture keys".split()
+    *"output run index_dir resume_from classes pretrained teacher_pretrained generator keys".split(),
+    *"sheet picture plot confusion predictions".split(),
 }
 # With one slash, as `Path` leaves of a URL, or chained.
 _ODD_URL = re.compile(r"(?!local-dir:|transformers:|rwkv:)(file:/|[a-zA-Z][\w+-]+:(/(?!/)|:))")

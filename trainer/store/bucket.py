@@ -51,7 +51,7 @@ def looked_at(place: str, scratch: Path) -> RunFolder:
     if not storage.is_remote(place):
         return RunFolder(place)
     url, run = storage.absolute(place), RunFolder(scratch)
-    for file in (run.status, run.metrics, run.validation, run.resolved, run.best):
+    for file in (run.status, run.metrics, run.validation, run.resolved, run.retention, run.best):
         if (found := storage.stat(f"{url}/{file.name}")) and not found.is_folder:
             transfer.download(f"{url}/{file.name}", file)
     for checkpoint in checkpoints_at(url):

@@ -106,8 +106,8 @@ class RunLock:
                 taken = now != before and now.get("state") == "running"
         if taken:
             raise InputError(
-                f"{self._run.url or self._run.path}: another job is using this run folder (process {before.get('pid')} on "
-                f"{before.get('host')}). Stop that one, or choose another --output."
+                f"{self._run.url or self._run.path}: another job is using this run folder "
+                f"(process {before.get('pid')} on {before.get('host')}). Stop that one, or choose another --output."
             )
 
     def _write(self) -> None:

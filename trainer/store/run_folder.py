@@ -40,6 +40,11 @@ class RunFolder:
         self.records = (*lines, self.retention, self.resolved, self.status)
         self.record_folders = self.examples, self.tensorboard, self.profile
 
+    @classmethod
+    def is_one(cls, names: list[str]) -> bool:
+        """From the names in a folder."""
+        return not {cls("").status.name, cls("").checkpoint_root.name}.isdisjoint(names)
+
     def checkpoint(self, step: int) -> Path:
         return self.checkpoint_root / f"step-{step:09d}"
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections import Counter
 from collections.abc import Sequence
 
@@ -15,27 +16,37 @@ log = logging.getLogger("daliclip")
 
 
 def read_classes(path: str) -> list[str]:
-    """A JSON list, a JSON object whose keys count in their order, or one name a line."""
+    return list(read_names(path, "--classes"))
+
+
+def read_names(path: str, flag: str) -> dict[str, str]:
+    """A JSON list, one name a line, or a JSON object, whose values may be other words for its keys."""
     try:
         content, assumed = text.decode(_read(local_copy(str(path))))
         content = content.strip("\ufeff\x1a \t\r\n")
-        is_json = str(path).lower().endswith(".json") or content.startswith(("[", "{"))
-        items = list(text.parse_json(content)) if is_json else content.splitlines()
+        is_json = str(path).lower().endswith(".json") or bool(re.match(r"\[|\{(?!\})", content))
+        parsed = text.parse_json(content) if is_json else content.splitlines()
+        items = list(parsed)
     except (OSError, ValueError, TypeError) as error:
-        raise InputError(f"--classes {path}: cannot be read as JSON or text: {error}") from error
+        raise InputError(f"{flag} {path}: cannot be read as JSON or text: {error}") from error
     if assumed:
         log.warning(
-            f"--classes {path}: is not Unicode, and was read as Windows-1252. If that is wrong, save it as UTF-8; "
+            f"{flag} {path}: is not Unicode, and was read as Windows-1252. If that is wrong, save it as UTF-8; "
             "--encoding applies to the data only."
         )
     if any(isinstance(item, list | dict) for item in items):
-        raise InputError(f"--classes {path}: holds nested lists or objects, where each class should be one name")
+        raise InputError(f"{flag} {path}: holds nested lists or objects, where each class should be one name")
     names = [name for item in items if (name := str(item).strip())]
     if not names:
-        raise InputError(f"--classes {path}: names no class")
+        raise InputError(f"{flag} {path}: names no class" if flag == "--classes" else f"{flag} {path}: is empty")
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise InputError(f"--classes {path}: names {repeated[0]!r} twice")
-    return names
+        raise InputError(f"{flag} {path}: names {repeated[0]!r} twice")
+    words = (
+        {key.strip(): value for key, value in parsed.items() if isinstance(value, str)}
+        if isinstance(parsed, dict)
+        else {}
+    )
+    return {name: words.get(name, name) for name in names}
 
 
 def _read(path: str) -> bytes:

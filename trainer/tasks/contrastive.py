@@ -61,8 +61,8 @@ class Contrastive(Task):
             self.encoder,
             {tower: batch.arrays[tower] for tower in batch.arrays.keys() & ("media", "text")},
         )
-        captions = (None, None) if "text" in stored else (encoder.tokens_of(batch), encoder.packing_for(batch))
-        media, text, scale, bias = self._embed(None if "media" in stored else batch.media, *captions, stored)
+        tokens, packing = (None, None) if "text" in stored else (encoder.tokens_of(batch), encoder.packing_for(batch))
+        media, text, scale, bias = self._embed(None if "media" in stored else batch.media, tokens, packing, stored)
         return {"media": media, "text": text, "logit_scale": scale, "logit_bias": bias, "pair_ids": batch.pair_ids}
 
     def _embed(self, media: Any, tokens: Any, packing: Packing | None, stored: Outputs) -> tuple[Tensor, ...]:

@@ -93,6 +93,11 @@ class Probe(Task):
             features = self.encoder.encode_batch(batch)
         return outputs | {"scores": self._classify(features)}
 
+    def scores(self, batch: Batch, evaluation: Evaluation) -> Tensor:
+        with evaluation.precision.autocast():
+            features = self.encoder.encode_batch(batch)
+        return self._classify(features.float())
+
     @torch.no_grad()
     def evaluate(self, evaluation: Evaluation) -> Report:
         if not set(evaluation.dataset.labels()) & set(self._columns):
@@ -102,9 +107,7 @@ class Probe(Task):
             )
         parts, labels = [], []
         for batch in evaluation.batches():
-            with evaluation.precision.autocast():
-                features = self.encoder.encode_batch(batch)
-            parts.append(self._classify(features.float()))
+            parts.append(self.scores(batch, evaluation))
             labels += [info.labels for info in batch.info]
         scores = gather_rows(parts, evaluation).cpu()
         targets = multi_hot([own for part in self.ranks.gather(labels) for own in part], self._columns)

@@ -1,0 +1,127 @@
+"""Classifying every sample, labelled or not: predictions, scores for each class, and a confusion picture."""
+
+import io
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from dali_pipe.batch import Batch
+from dali_pipe.errors import InputError
+from dali_pipe.sheet import literally
+from dali_pipe.spreadsheet import write_csv
+from dali_pipe.transfer import output_file
+from trainer.evaluation.report import Evaluation
+
+_NAMED_IN_PICTURE = 60
+
+
+class Prediction(NamedTuple):
+    key: str
+    labels: list[str]  # as the data has them
+    best: list[int]  # five classes at most
+    probability: float  # of the first
+
+
+@dataclass
+class Classified:
+    names: Sequence[str]
+    column_of: dict[str, int]  # for each of the data's labels that is among the classes
+    predictions: list[Prediction]
+
+    def _labelled(self) -> list[tuple[set[int], list[int]]]:
+        truths = (
+            {self.column_of[label] for label in own.labels if label in self.column_of} for own in self.predictions
+        )
+        return [(truth, own.best) for truth, own in zip(truths, self.predictions, strict=True) if truth]
+
+    def confusion(self) -> np.ndarray:
+        """[true, predicted]. Any of a sample's labels is a hit, and counts as one for each of them."""
+        counts = np.zeros((len(self.names),) * 2, np.int32)
+        for truth, best in self._labelled():
+            for column in truth:
+                counts[column, column if best[0] in truth else best[0]] += 1
+        return counts
+
+    def metrics(self) -> dict[str, Any]:
+        if not (labelled := self._labelled()):
+            return {}
+        counts = self.confusion()
+        hits, samples, predicted = counts.diagonal(), counts.sum(1), counts.sum(0)
+        per_class = {
+            name: {
+                "samples": int(samples[at]),
+                "recall": float(hits[at] / samples[at]) if samples[at] else None,
+                "precision": float(hits[at] / predicted[at]) if predicted[at] else None,
+            }
+            for at, name in enumerate(self.names)
+        }
+        return {
+            "top1": float(np.mean([best[0] in truth for truth, best in labelled])),
+            "top5": float(np.mean([not truth.isdisjoint(best) for truth, best in labelled])),
+            "mean_per_class": float((hits[samples > 0] / samples[samples > 0]).mean()),
+            "per_class": per_class,
+        }
+
+    def write(self, path: str) -> None:
+        with output_file(path) as file:
+            write_csv(file, [["key", "prediction", "probability", "label"]])
+            rows = (
+                [own.key, self.names[own.best[0]], round(own.probability, 6), "; ".join(own.labels)]
+                for own in self.predictions
+            )
+            write_csv(file, rows)
+
+    def picture(self) -> Image.Image:
+        from matplotlib.figure import Figure
+
+        if not (counts := self.confusion()).any():
+            raise InputError("--confusion: no sample has one of the classes as its label")
+        side = 4 + 0.16 * min(len(counts), _NAMED_IN_PICTURE)
+        figure = Figure((side + 1, side), layout="constrained")
+        axes = figure.subplots()
+        shown = axes.imshow(counts / counts.sum(1, keepdims=True).clip(1), cmap="Greens", vmin=0, vmax=1)
+        figure.colorbar(shown, label="share of the true class", shrink=0.7)
+        axes.set(xlabel="predicted", ylabel="true")
+        if len(counts) <= _NAMED_IN_PICTURE:
+            names = [literally(name[:30]) for name in self.names]
+            axes.set_xticks(range(len(names)), names, rotation=90, fontsize=8)
+            axes.set_yticks(range(len(names)), names, fontsize=8)
+            for row, column in zip(*counts.nonzero(), strict=True):
+                colour = "white" if 2 * counts[row, column] > counts[row].sum() else "black"
+                axes.text(column, row, str(counts[row, column]), ha="center", va="center", fontsize=7, color=colour)
+        figure.savefig(encoded := io.BytesIO(), dpi=100)
+        return Image.open(encoded).convert("RGB")
+
+
+def match_labels(labels: Sequence[str], classes: dict[str, str]) -> dict[str, int]:
+    """`classes` maps labels to names. A label may also be a name, or, failing both, a class's place in the list."""
+
+    def plain(text: str) -> str:
+        return text.replace("_", " ").casefold()
+
+    columns = {own: at for at, pair in enumerate(classes.items()) for text in pair for own in (text, plain(text))}
+    columns |= {label: at for at, label in enumerate(classes)}
+    found = {label: at for label in labels if (at := columns.get(label, columns.get(plain(label)))) is not None}
+    if not found and all(label.isdecimal() and int(label) < len(classes) for label in labels):
+        return {label: int(label) for label in labels}
+    return found
+
+
+@torch.no_grad()
+def classify(logits_of: Callable[[Batch], Tensor], classes: dict[str, str], evaluation: Evaluation) -> Classified:
+    labels = evaluation.dataset.labels()
+    column_of, own = match_labels(labels, classes), []
+    if unknown := [label for label in labels if label not in column_of]:
+        evaluation.remark(
+            f"{len(unknown):,} label(s) are not among the classes and are not scored, such as {unknown[0]!r}"
+        )
+    for batch in evaluation.batches():
+        chances, best = logits_of(batch).float().softmax(1).topk(min(5, len(classes)))
+        rows = zip(batch.info, best.tolist(), chances[:, 0].tolist(), strict=True)
+        own += [Prediction(info.key, info.labels, *rest) for info, *rest in rows]
+    return Classified(list(classes.values()), column_of, [row for part in evaluation.ranks.gather(own) for row in part])

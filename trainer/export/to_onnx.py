@@ -1,0 +1,143 @@
+"""image.onnx and text.onnx, with the tokenizer and preprocessing.json. Both give unit-length embeddings."""
+
+import json
+import logging
+import warnings
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dali_pipe.errors import InputError
+from dali_pipe.image_transform import ImageTransform
+from dali_pipe.tokens import TokenCodec
+from trainer.export.check import Reloaded, probe_image
+from trainer.export.to_transformers import converted_clip_tokenizer
+from trainer.models.encoder import Encoder
+from trainer.models.open_clip.fast_clip import FastClip
+from trainer.models.registry import Blueprint
+from trainer.models.spec import ModelSpec
+from trainer.models.transformers.family import PaddingTokenizer, library
+from trainer.runtime.extras import import_extra
+
+_SETTINGS = "preprocessing.json"
+_PIXELS = ("mean", "std", "interpolation", "resize_mode", "fill_color")
+_ONE_FILE_BYTES = 1_900_000_000  # protobuf ends at 2 GB
+
+
+class _Image(nn.Module):
+    def __init__(self, encoder: Encoder) -> None:
+        super().__init__()
+        self.encoder = encoder
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return F.normalize(self.encoder.encode_media(pixels), dim=-1)
+
+
+class _Text(_Image):
+    def forward(self, tokens: Tensor) -> Tensor:
+        if not isinstance(self.encoder, FastClip):
+            return F.normalize(self.encoder.encode_text(tokens, np.empty(0)), dim=-1)
+        net, (count, context) = self.encoder.net, tokens.shape  # a caption a row, since packing is work for the host
+        mask, ends = (
+            torch.full((context, context), -torch.inf).triu(1),
+            torch.arange(count) * context + tokens.argmax(1),
+        )
+        x = net.transformer(net.token_embedding(tokens) + net.positional_embedding, mask, ends)
+        return F.normalize(net.ln_final(x) @ net.text_projection, dim=-1)
+
+
+def _refuse_others(spec: ModelSpec) -> None:
+    kinds = {
+        "RWKV-CLIP": spec.family == "rwkv",
+        "a py: model": spec.family == "own",
+        "an audio model": spec.modality == "audio",
+        "CoCa or MaMMUT": "multimodal_cfg" in spec.config,
+    }
+    if kind := next((kind for kind, applies in kinds.items() if applies), None):
+        raise InputError(f"--format onnx does not cover {kind}. Export it with --format {spec.home_format}.")
+
+
+def write(encoder: Encoder, folder: Path) -> None:
+    spec = encoder.spec
+    _refuse_others(spec)
+    for package in ("onnxscript", "onnxruntime"):
+        import_extra(package, "onnx")
+    transform, codec = ImageTransform(**spec.preprocess), TokenCodec(Blueprint(spec).tokenizer())
+    tokens = torch.as_tensor(codec.tokenizer(["a", "two boats", "in the water"]))
+    is_large = sum(tensor.nbytes for tensor in encoder.weights().values()) > _ONE_FILE_BYTES
+    for name in ("torch.onnx", "onnxscript", "onnx_ir"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    for name, tower, given, example in (
+        ("image", _Image, "pixels", torch.zeros(3, 3, *transform.shape)),
+        ("text", _Text, "tokens", tokens),
+    ):
+        options: dict[str, Any] = {"input_names": [given], "output_names": ["embedding"], "external_data": is_large}
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                path, shapes = folder / f"{name}.onnx", ({0: "batch"},)
+                torch.onnx.export(
+                    tower(encoder).eval(), (example,), path, dynamic_shapes=shapes, verbose=False, **options
+                )
+        except torch.onnx.OnnxExporterError as error:
+            cause = str(error.__cause__ or error).strip().partition("\n")[0]
+            raise InputError(f"--format onnx: torch cannot export this {name} tower: {cause}") from error
+    spec.write_files(folder)
+    if not spec.files or (folder / "tokenizer.json").exists():
+        source = getattr(codec.tokenizer, "tokenizer", None) or converted_clip_tokenizer(codec.context_length)
+        tokenizer = import_extra("tokenizers", "transformers").Tokenizer.from_str(source.backend_tokenizer.to_str())
+        tokenizer.enable_truncation(codec.context_length)
+        tokenizer.enable_padding(
+            pad_id=codec.pad_id, pad_token=tokenizer.id_to_token(codec.pad_id), length=codec.context_length
+        )
+        tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"size": transform.shape} | {name: getattr(transform, name) for name in _PIXELS}
+    settings |= {
+        "context_length": codec.context_length,
+        "pad_id": codec.pad_id,
+        "logit_scale": encoder.logit_scale.item(),
+    }
+    settings |= {} if encoder.logit_bias is None else {"logit_bias": encoder.logit_bias.item()}
+    (folder / _SETTINGS).write_text(json.dumps(settings, indent=2))
+
+
+class _JsonTokenizer:
+    def __init__(self, path: Path) -> None:
+        self.tokenizer = import_extra("tokenizers", "transformers").Tokenizer.from_file(str(path))
+
+    def __call__(self, texts: list[str]) -> np.ndarray:
+        return np.array([encoding.ids for encoding in self.tokenizer.encode_batch(texts)])
+
+
+def reload(folder: Path, spec: ModelSpec, media: Any, captions: list[str]) -> Reloaded:
+    import onnxruntime
+    from open_clip.transform import image_transform
+
+    def embed(tower: str, **inputs: np.ndarray) -> Tensor:
+        session = onnxruntime.InferenceSession(folder / f"{tower}.onnx", providers=["CPUExecutionProvider"])
+        ((name, rows),) = inputs.items()  # one alone, and the rest together
+        return torch.from_numpy(np.concatenate([session.run(None, {name: part})[0] for part in (rows[:1], rows[1:])]))
+
+    settings = json.loads((folder / _SETTINGS).read_text())
+    tokenizer: Any
+    if (folder / "tokenizer.json").exists():
+        tokenizer = _JsonTokenizer(folder / "tokenizer.json")
+    else:
+        tokenizer = PaddingTokenizer(library().AutoTokenizer.from_pretrained(folder), settings["context_length"])
+    pixels = image_transform(tuple(settings["size"]), False, **{name: settings[name] for name in _PIXELS})(
+        probe_image()
+    )
+    terms = SimpleNamespace(
+        **{name: np.float64(value) for name, value in settings.items() if name.startswith("logit_")}
+    )
+    return Reloaded(
+        pixels,
+        embed("image", pixels=media.contiguous().numpy()),
+        embed("text", tokens=tokenizer(captions)),
+        tokenizer,
+        terms,
+    )

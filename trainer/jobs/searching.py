@@ -1,0 +1,70 @@
+"""daliclip search."""
+
+import logging
+
+import torch
+
+from dali_pipe import storage
+from dali_pipe.dataset import Dataset
+from dali_pipe.errors import InputError
+from dali_pipe.screening import MAX_PIXELS
+from dali_pipe.selection import all_keys
+from dali_pipe.sheet import Tile, draw_sheet, save_picture
+from dali_pipe.sources.record import SourceOptions
+from dali_pipe.tokens import Tokenizer
+from dali_pipe.transfer import local_copy
+from dali_pipe.verify import picture_of
+from trainer.evaluation.embedding_file import model_digest
+from trainer.evaluation.embedding_search import Embeddings
+from trainer.jobs.inference import Model
+from trainer.models.registry import resolve_model
+from trainer.settings.passes import SearchSettings
+
+log = logging.getLogger("daliclip")
+
+_MOST_TILES = 200
+
+
+def search(settings: SearchSettings) -> list[tuple[str, float]]:
+    torch.manual_seed(0)  # as `embed` does
+    blueprint = resolve_model(settings)
+    blueprint.averaged = settings.ema
+    with storage.open_file(local_copy(settings.file)) as file:
+        embeddings = Embeddings(settings.file, file, blueprint.spec.modality)
+        model = Model(blueprint, torch.device(settings.device))
+        query = (
+            model.encode_image(local_copy(settings.image)) if settings.image else model.encode_text(settings.text or "")
+        )
+        if query.shape[1] != embeddings.width or embeddings.about.get("model") not in (
+            None,
+            model_digest(model.encoder),
+        ):
+            raise InputError(
+                f"{settings.file}: was embedded by another model than {settings.model}, or by another of its "
+                "checkpoints. Give that one, or embed the data again."
+            )
+        if not embeddings.about:
+            log.warning(f"{settings.file}: does not say which model wrote it, so that cannot be checked")
+        hits = embeddings.nearest(query[0].numpy(), settings.top)
+    if settings.sheet:
+        _draw(settings, embeddings.about, hits[:_MOST_TILES], blueprint.tokenizer())
+    return hits
+
+
+def _draw(settings: SearchSettings, about: dict, hits: list[tuple[str, float]], tokenizer: Tokenizer) -> None:
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    if not about.get("data"):
+        raise InputError(f"--sheet: {settings.file} does not say where its images are. Embed the data again.")
+    dataset = Dataset(about["data"], tokenizer, SourceOptions(**about["options"]), about["index"])
+    keys = all_keys(dataset.metadata_files(tokenizer)).combine_chunks()
+    numbers = pc.index_in(pa.array([key for key, _ in hits], keys.type), keys).to_pylist()
+    tiles = [
+        Tile(None if number is None else picture_of(dataset, number, MAX_PIXELS)[0], f"{score:.3f} {key}")
+        for (key, score), number in zip(hits, numbers, strict=True)
+    ]
+    assert settings.sheet
+    save_picture(
+        draw_sheet(tiles, 5, " ".join(str(settings.text or settings.image).split()), text_lines=2), settings.sheet
+    )
