@@ -119,14 +119,9 @@ ARMS: dict[str, Callable[[Study, Path, int], Points]] = {
     "open_clip-muon": functools.partial(open_clip, 2, 1e-3, _MUON),
     "open_clip-distilled": functools.partial(open_clip, 2, 5e-4, f"{_ADAMW} --distill-model"),
     "frozen-towers": functools.partial(ours, 940, f"--model {TEACHER} --freeze media text --no-augment"),
-    **{
-        f"muon-{lr:g}": functools.partial(ours, 300, f"--optimizer muon --lr {lr} --early-image-size 32")
-        for lr in (2e-3, 5e-3)
-    },
-    **{
-        f"taught-{lr:g}": functools.partial(ours, 300, f"--optimizer muon --lr {lr} --early-image-size 32 --teacher")
-        for lr in (5e-3,)
-    },
+    "muon": functools.partial(ours, 500, "--optimizer muon --lr 1e-3 --early-image-size 32"),
+    "distilled": functools.partial(ours, 250, "--optimizer muon --lr 3e-3 --early-image-size 32 --teacher"),
+    "all-levers": functools.partial(ours, 650, "--optimizer muon --lr 3e-3 --early-image-size 48 --teacher"),
 }
 
 

@@ -44,7 +44,7 @@ def matching(condition: str, files: Sequence[Path], count: int) -> np.ndarray:
     chosen = np.zeros(count, bool)
     try:
         with duckdb.connect(config=_LOCKED) as connection:  # type: ignore[arg-type]
-            connection.execute("SELECT setseed(0)")
+            connection.execute("SELECT setseed(0)").fetchall()
             samples = connection.from_arrow(pa.RecordBatchReader.from_batches(schema, batches()))
             for batch in samples.filter(condition).project(f'"{_NUMBER}"').to_arrow_reader(1 << 16):
                 chosen[batch[0].to_numpy()] = True
