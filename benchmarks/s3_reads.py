@@ -21,13 +21,16 @@ from dali_pipe.reader import Reader
 class Proxy(http.server.ThreadingHTTPServer):
     request_queue_size = 256
 
-    def __init__(self, upstream: str) -> None:
-        super().__init__(("127.0.0.1", 0), _Forwarder)
-        self.upstream, self.url = upstream.removeprefix("http://"), f"http://127.0.0.1:{self.server_port}"
+    def __init__(self, upstream: str, address: str = "127.0.0.1") -> None:
+        super().__init__((address, 0), _Forwarder)
+        self.upstream, self.url = upstream.removeprefix("http://"), f"http://{address}:{self.server_port}"
         self.before: Callable[[], object] = lambda: None  # runs for each request, and may wait
         self.fails: Callable[[str], bool] = lambda request: False  # answers HTTP 500 in the server's place
         self.requests: list[str] = []
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        """Clients get killed, and the server stopped, on purpose."""
 
     def __exit__(self, *details: Any) -> None:
         self.shutdown()
