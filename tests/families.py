@@ -66,3 +66,21 @@ def write_composed(folder, image="test_vit", text="bert"):
     sizes |= {"d_ff": 32, "d_kv": 12} if text == "t5" else {"intermediate_size": 32}
     transformers.AutoModel.from_config(transformers.AutoConfig.for_model(text, **sizes)).save_pretrained(folder / text)
     return f"timm:{folder / image}+transformers:{folder / text}"
+
+
+def write_siglip(folder):
+    import transformers
+
+    torch.manual_seed(0)
+    words = "[PAD] [UNK] [CLS] [SEP] [MASK] red green blue orange purple wedge diamond honeycomb disc tile".split()
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.SiglipConfig(
+        text_config=sizes | {"vocab_size": len(words)}, vision_config=sizes | {"image_size": 32, "patch_size": 8}
+    )
+    for part in (
+        transformers.SiglipModel(config),
+        transformers.BertTokenizer(vocab={word: at for at, word in enumerate(words)}),
+        transformers.SiglipImageProcessor(size={"height": 32, "width": 32}),
+    ):
+        part.save_pretrained(folder)
+    return f"transformers:{folder}"

@@ -12,13 +12,14 @@ import pytest
 
 from launch.arguments import parse
 from launch.cli import COMMANDS
+from launch.from_open_clip import translate
 from launch.recipe_files import RECIPES
 from launch.reference import reference
 from tests.samples import captions, encode, metrics, picture, write_shard
 from trainer.runtime.extras import EXTRAS
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def commands(page):
@@ -60,9 +61,20 @@ def test_the_readmes_commands_run(daliclip, tiny_model, tmp_path, monkeypatch):
 def test_commands_parse_and_links_lead_somewhere(page):
     for program, name, *words in commands(page):
         if program == "daliclip":
+            if "--" in words:
+                words, passed_on = words[: words.index("--")], words[words.index("--") + 1 :]
+                if name == "from-open-clip":
+                    assert translate(passed_on)[0]
+                elif page.parent.name != "tutorials":
+                    parse("train", COMMANDS["train"].settings, passed_on)
+            if page.parent.name == "tutorials" or words[:1] == ["runs/b32"]:  # they need files; see test_tutorials.py
+                continue
             parse(name, COMMANDS[name].settings, words, COMMANDS[name].positional)
-    links = re.findall(r"\]\((?!https:)([^)#]+)", page.read_text())
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    for link, _, heading in re.findall(r"\]\((?!https:)([^)#]*)(#([^)]*))?\)", page.read_text()):
+        assert (target := page.parent / link if link else page).exists(), link
+        if heading:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert heading in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles], link
 
 
 @pytest.mark.parametrize("name", RECIPES)
@@ -88,3 +100,5 @@ def test_the_documented_loop_runs(pairs):
     names = {}
     exec(example.replace("shards/*.tar", str(pairs)).replace("256", "4") + "    break\n", names)
     assert names["images"].shape == (4, 3, 224, 224) and names["tokens"].shape == (4, 77)
+    exec((ROOT / "docs/data.md").read_text().split("```python\n")[2].split("```")[0], names)
+    assert names["keys"][1].endswith("1.jpg") and names["labels"][:2] == [["red"], ["green"]]

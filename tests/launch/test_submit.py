@@ -53,3 +53,9 @@ def test_a_sound_job_passes_without_a_download(submit, options, arguments, monke
 
 def test_a_job_may_wait_for_another_to_make_its_model(submit):
     assert "warning: --model runs/first" in submit("--sbatch dependency=afterok:7", "--model runs/first").err
+
+
+def test_set_up_lines_run_before_the_job(daliclip, pairs, tmp_path):
+    job = ["--model", "ViT-B-32", "--output", tmp_path / "run", "--train-data", pairs]
+    script = daliclip("submit", "--dry-run", "--setup", "module load cuda", "export A=$B", "--", *job).out
+    assert script.rindex("#SBATCH") < script.index("\nmodule load cuda\nexport A=$B\n") < script.index("srun")

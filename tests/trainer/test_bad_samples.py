@@ -2,13 +2,14 @@ from types import SimpleNamespace
 
 from dali_pipe.feed import BadSample
 from trainer.callbacks.bad_samples import BadSamples
+from trainer.store.run_folder import RunFolder
 
 
 def test_a_long_good_past_does_not_hide_a_bad_patch(tmp_path):
     stops = []
     run = SimpleNamespace(
         step=0,
-        folder=tmp_path,
+        store=RunFolder(tmp_path),
         counts={},
         is_logging=True,
         ranks=SimpleNamespace(is_first=True, gather=lambda value: [value]),

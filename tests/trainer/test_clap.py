@@ -34,7 +34,7 @@ def test_sound_trains_evaluates_embeds_packs_and_exports(train, daliclip, tones,
     assert np.allclose(np.load(tmp_path / "out.npz")["audio"][0], model.encode_audio(path)[0], atol=1e-5)
     daliclip("export", tmp_path / "run", "--format", "open_clip", "--output", tmp_path / "out")
 
-    net = model._encoder.net
+    net = model.encoder.net
     patchify = AudioNaFlexPatchify(AudioNaFlexCfg.from_clip_audio_cfg(net.audio.cfg))
     patches = patchify((torch.from_numpy(soundfile.read(path, dtype="float32")[0])[None], 8000))
     theirs = net.encode_audio({name: value[None] for name, value in patches.items()}, normalize=True)

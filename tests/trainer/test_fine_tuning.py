@@ -122,7 +122,7 @@ def test_the_average_follows_its_formula_and_is_what_loads(train, daliclip, tmp_
     torch.testing.assert_close(weights(fourth, "ema")["visual.proj"], expected)
     assert (
         trainer.load(tmp_path / "run", device="cpu")
-        ._encoder.weights()["visual.proj"]
+        .encoder.weights()["visual.proj"]
         .equal(weights(fourth, "ema")["visual.proj"])
     )
     for file, flag in (("ema", "--ema"), ("model", "--no-ema")):

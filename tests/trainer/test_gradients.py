@@ -93,11 +93,11 @@ def test_replay_keeps_dropout_and_updates_batch_norm_once(tmp_path, config, sett
     replayed, plain = (make_stepper(model, CPU, **settings) for _ in range(2))
     replayed.backward(batches, 3)
     outputs = [plain._forward(batches, index, 3) for index in range(4)]  # all four graphs at once
-    features = (torch.cat([output[side] for output in outputs]) for side in (0, 1))
-    plain_loss("clip", *features, *outputs[0][2:], PAIR_IDS).backward()
+    features = (torch.cat([output[side] for output in outputs]) for side in ("media", "text"))
+    plain_loss("clip", *features, outputs[0]["logit_scale"], outputs[0]["logit_bias"], PAIR_IDS).backward()
     assert_close(gradients(replayed), gradients(plain), 1e-3)
     torch.testing.assert_close(dict(replayed.task.named_buffers()), dict(plain.task.named_buffers()))
-    assert not settings or not torch.equal(plain._forward(batches, 0, 4)[0], outputs[0][0])
+    assert not settings or not torch.equal(plain._forward(batches, 0, 4)["media"], outputs[0]["media"])
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "adam", "sgd"])

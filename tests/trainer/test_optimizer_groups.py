@@ -60,7 +60,8 @@ def test_muon_skips_a_step_that_is_not_finite(tiny_model):
 def test_layer_decay_halves_the_rate_with_each_block(tiny_model):
     groups = make_stepper(tiny_model, CPU, layer_decay=0.5, text_lr=0.08).state.optimizer.groups
     rates = {name: group.lr for group in groups for name in group.parameters}
-    path = "proj ln_post.bias transformer.resblocks.1.ln_1.bias transformer.resblocks.0.mlp.c_fc.weight ln_pre.bias conv1.weight"
+    blocks = "transformer.resblocks.1.ln_1.bias transformer.resblocks.0.mlp.c_fc.weight"
+    path = f"proj ln_post.bias {blocks} ln_pre.bias conv1.weight"
     assert [rates[f"visual.{name}"] for name in path.split()] == [1e-2, 1e-2, 5e-3, 2.5e-3, 1.25e-3, 1.25e-3]
     assert (rates["logit_scale"], rates["text_projection"], rates["token_embedding.weight"]) == (1e-2, 0.08, 0.01)
 

@@ -137,7 +137,7 @@ def test_the_last_the_milestones_and_the_best_are_kept(train, tmp_path, pairs):
 
 
 def test_validation_changes_nothing_and_survives_a_stop(train, tmp_path, pairs, monkeypatch):
-    from trainer.evaluation import pairs as scoring
+    from trainer.evaluation import report as scoring
 
     train("--ema-decay", 0.5, run="calm")
     options = ["--ema-decay", 0.5, "--val-data", pairs, "--val-every", 3]
