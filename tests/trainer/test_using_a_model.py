@@ -72,7 +72,7 @@ def test_onnx_runtime_gives_the_models_embeddings_at_any_batch_size(train, dalic
 
 
 def test_onnx_refuses_other_models_by_name(train, daliclip, families, tmp_path):
-    train(model=f"RWKV-CLIP:{families['rwkv']}", steps=1)
+    train(model=f"rwkv:{families['rwkv']}", steps=1)
     error = daliclip("export", tmp_path / "run", "--format", "onnx", "--output", tmp_path / "onnx", expect=2).err
     assert "RWKV-CLIP" in error and not (tmp_path / "onnx").exists()
 
@@ -138,5 +138,5 @@ def test_arrays_and_tensors_embed_like_the_pictures(model):
 
 
 def test_an_evaluation_loader_has_a_length(pairs, tokenizer):
-    with Loader(Dataset(pairs, tokenizer), ImageTransform(32), 16, train=False, device="cpu") as loader:
-        assert len(loader) == len(list(loader)) == 4
+    loader = Loader(Dataset(pairs, tokenizer), 16, ImageTransform(32), train=False, device="cpu")
+    assert len(loader) == len(list(loader)) == 4

@@ -76,7 +76,7 @@ def write(encoder: Encoder, folder: Path) -> None:
         ("image", _Image, "pixels", torch.zeros(3, 3, *transform.shape)),
         ("text", _Text, "tokens", tokens),
     ):
-        options: dict[str, Any] = {"input_names": [given], "output_names": ["embedding"], "external_data": is_large}
+        options: dict[str, Any] = {"input_names": [given], "output_names": ["features"], "external_data": is_large}
         try:
             with warnings.catch_warnings(action="ignore"):
                 path, shapes = folder / f"{name}.onnx", ({0: "batch"},)

@@ -5,6 +5,7 @@ for `SECONDS` may be succeeded. No two machines' clocks are compared.
 """
 
 import contextlib
+import errno
 import json
 import logging
 import os
@@ -84,8 +85,10 @@ class Lease:
         def attempt() -> bool:
             try:
                 self._filesystem.pipe_file(self._path(self._number), self._content(), mode="create")
-            except FileExistsError:
-                return False
+            except OSError as error:  # a failed condition is EINVAL, unless the store is AWS's own
+                if isinstance(error, FileExistsError) or error.errno == errno.EINVAL:
+                    return False
+                raise
             return True
 
         # An attempt whose answer was lost may have succeeded.
