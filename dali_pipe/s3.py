@@ -35,6 +35,16 @@ def is_misconfigured(error: Exception) -> bool:
     return isinstance(error, exceptions.BotoCoreError) and not isinstance(error, passing)
 
 
+def exists(filesystem: Any, bucket: str) -> bool:
+    try:
+        filesystem.call_s3("head_bucket", Bucket=bucket.partition("://")[2])
+    except FileNotFoundError:
+        return False
+    except PermissionError:  # rights may cover only a prefix of it
+        pass
+    return True
+
+
 def get(filesystem: Any, path: str, offset: int, size: int | None, check: Callable[[int], None]) -> tuple[bytes, str]:
     """One request for the bytes and their ETag. `cat_file` drops the ETag, and sends a HEAD before a whole file.
 

@@ -23,7 +23,7 @@ from trainer.settings.config import ModelSettings
 from trainer.settings.own_code import PREFIX, OwnCode
 from trainer.store.bucket import checkpoints_at
 from trainer.store.checkpoint import Checkpoint, find_checkpoint
-from trainer.store.run_folder import RunFolder
+from trainer.store.run_folder import RunFolder, names_best
 
 # By the start of --model. All other names are open_clip's.
 _FAMILIES = {PREFIX: "own", "timm:": "composed", "transformers:": "transformers", "RWKV-CLIP": "rwkv", "rwkv:": "rwkv"}
@@ -113,7 +113,7 @@ def resolve_model(settings: ModelSettings) -> Blueprint:
         key: value for key, value in (("model", name), ("pretrained", pretrained)) if storage.is_remote(value or "")
     }
     name = _with_scheme(_downloaded(name))
-    if os.path.isdir(name) or storage.is_remote(name):
+    if os.path.isdir(name) or storage.is_remote(name) or names_best(Path(name)):
         checkpoint = open_run(name, pretrained, settings.trust_code)
         blueprint, name = Blueprint(ModelSpec.of(checkpoint), checkpoint), checkpoint.url or str(checkpoint.folder)
         urls.pop("model", None)

@@ -21,7 +21,7 @@ from trainer.runtime.outcome import CannotContinue
 from trainer.settings.config import TrainConfig
 from trainer.settings.stored import config_of
 from trainer.store.bucket import checkpoints_at, local_checkpoint
-from trainer.store.run_folder import STATE, RunFolder, step_of
+from trainer.store.run_folder import STATE, RunFolder, names_best, step_of
 
 VERSION = 1
 _TOKENIZER = "tokenizer"
@@ -167,7 +167,7 @@ def find_checkpoint(path: Path | str, for_training: bool = False) -> Checkpoint:
     """`path` is a checkpoint, or a run folder."""
     if storage.is_remote(str(path)):
         return _from_bucket(storage.absolute(str(path)), for_training)
-    if (path := Path(path)).name == "best" and path.is_file():
+    if names_best(path := Path(path)):
         path = RunFolder(path.parent).best_checkpoint() or path
     if (path / STATE).exists() or step_of(path) is not None and path.is_dir():
         try:

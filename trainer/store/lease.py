@@ -136,7 +136,9 @@ class Lease:
         if self.is_lost or self._released.is_set():
             raise LeaseLost(f"{self._url}: another job has taken over this run, so this one has written nothing since")
 
-    def release(self) -> None:
+    def release(self, tell: bool = True) -> None:
+        """If the store is not told, or cannot be, the lease expires."""
         self._released.set()
-        with contextlib.suppress(Exception):  # then it expires
-            self._renew(released=True)
+        if tell:
+            with contextlib.suppress(Exception):
+                self._renew(released=True)

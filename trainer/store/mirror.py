@@ -8,7 +8,7 @@ import threading
 import time
 from pathlib import Path
 
-from dali_pipe import storage, transfer
+from dali_pipe import s3, storage, transfer
 from dali_pipe.errors import InputError
 from trainer.runtime.activity import HOUSEKEEPING
 from trainer.runtime.outcome import CannotContinue
@@ -40,6 +40,13 @@ class Mirror:
         self.saved_at: float | None = None
         if (found := storage.stat(run.url)) and not found.is_folder:
             raise InputError(f"--output {run.url}: is a file")
+        bucket = "/".join(run.url.split("/")[:3])
+        if (
+            not found
+            and s3.is_s3(bucket)
+            and not storage.patiently(bucket, lambda: s3.exists(self._filesystem, bucket))
+        ):
+            raise InputError(f"--output {run.url}: there is no bucket {bucket}")  # some stores would make it
         names = storage.walk(run.url) if found else []
         is_ours = whole_steps(names) or any(name.startswith((f"{lease.FOLDER}/", run.lock.name)) for name in names)
         if not is_ours and (taken := {run.metrics.name, run.validation.name, run.status.name} & {*names}):
@@ -119,8 +126,7 @@ class Mirror:
             if self._is_started:
                 self.finish()
         self._is_closed = True
-        if not self._failing_since:
-            self._lease.release()
+        self._lease.release(tell=not self._failing_since)
 
     def _waiting(self) -> list[int]:
         steps = self._run.checkpoints()

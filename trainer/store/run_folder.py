@@ -79,6 +79,11 @@ class RunFolder:
             self.best.unlink()
 
 
+def names_best(path: Path) -> bool:
+    """Whether this is `best` as a bucket has it: a file, where a local run has a link."""
+    return path.name == "best" and path.is_file()
+
+
 def step_of(path: Path) -> int | None:
     """If the path is named like a checkpoint."""
     named = re.fullmatch(r"step-(\d+)", path.name)
