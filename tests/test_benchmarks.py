@@ -28,3 +28,12 @@ def test_the_report_compares_rounds_in_pairs_against_the_strongest_peer(tmp_path
     assert (row["ours"], row["peer"], row["ratio"], row["details"]["peer"]) == (6, 5, 2, "fast")
     assert "Not measured: loss: out of time" in (tmp_path / "results.md").read_text()
     assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_command_writes_one_file_and_says_what_it_left_out(daliclip, tmp_path):
+    command = [sys.executable, "-m", "launch", "benchmark", "search", "--minutes", "1e-6"]
+    subprocess.run(command, check=True, cwd=tmp_path)
+    (report,) = tmp_path.iterdir()
+    found = json.loads(report.read_text().split("```")[1].removeprefix("json"))
+    assert "out of time" in found["not_measured"]["search"] and "torch" in found["machine"]["versions"]
+    assert "no such measure" in daliclip("benchmark", "steps", expect=2).err

@@ -42,11 +42,11 @@ def read_names(path: str, flag: str) -> dict[str, str]:
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise InputError(f"{flag} {path}: names {repeated[0]!r} twice")
     words = (
-        {key.strip(): value for key, value in parsed.items() if isinstance(value, str)}
+        {key.strip(): value.strip() for key, value in parsed.items() if isinstance(value, str)}
         if isinstance(parsed, dict)
         else {}
     )
-    return {name: words.get(name, name) for name in names}
+    return {name: words.get(name) or name for name in names}
 
 
 def _read(path: str) -> bytes:
