@@ -25,7 +25,9 @@ def api_server(folder: Path) -> dict[str, Any]:
     token, environment = uuid.uuid4().hex, dict(os.environ, KUBECONFIG=str(folder / "config"), HOME=str(folder))
 
     def call(*command: str, check: bool = True) -> str:
-        return subprocess.run(command, env=environment, check=check, stdout=subprocess.PIPE, text=True).stdout
+        errors = None if check else subprocess.DEVNULL
+        done = subprocess.run(command, env=environment, check=check, stdout=subprocess.PIPE, stderr=errors, text=True)
+        return done.stdout
 
     (folder / "tokens.csv").write_text(f"{token},drill,1,system:masters\n")
     call("openssl", "genrsa", "-out", str(folder / "key.pem"))
