@@ -78,6 +78,15 @@ def _invent_header(scan: Scan, rows: list[list[str]]) -> list[str]:
     return names
 
 
+def _start_of_last_row(lines: list[str], separator: str) -> int:
+    """Above the last line, where a quoted cell holds a line break."""
+    reader = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=True)
+    try:
+        return [0, *(reader.line_num for _ in reader)][-2]
+    except csv.Error:
+        return len(lines) - 1
+
+
 def _find_header(scan: Scan, lines: list[str]) -> tuple[int, str, list[str]]:
     """The number of lines above the data, the separator and the column names."""
     given = {"\\t": "\t", "tab": "\t"}.get(scan.options.separator or "", scan.options.separator)
@@ -94,8 +103,10 @@ def _find_header(scan: Scan, lines: list[str]) -> tuple[int, str, list[str]]:
                 if best and best[0][0]:
                     return best[1:]
                 if not best and not all(is_file):
-                    rows = [_cells(later, separator) for later in lines[number:] if later.strip()]
-                    return number, separator, _invent_header(scan, rows)
+                    start = _start_of_last_row(lines[: number + 1], separator)
+                    texts = ["".join(lines[start : number + 1]), *lines[number + 1 :]]
+                    rows = [_cells(text, separator) for text in texts if text.strip()]
+                    return start, separator, _invent_header(scan, rows)
                 if best and best[2] == separator:
                     return best[1:]
         for separator, cells in splits:

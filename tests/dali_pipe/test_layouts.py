@@ -274,3 +274,12 @@ def test_the_reference_layouts(shared, daliclip, tmp_path, monkeypatch):
         )
         found = sorted(json.loads(line)["captions"] for line in result.out.splitlines())
         assert found == expected["captions"] or any(word in result.err for word in expected["or_message"]), case.name
+
+
+@pytest.mark.parametrize("separator", ["\t", ","])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_line_break_in_the_first_row_of_a_table_without_a_header(tmp_path, separator, order):
+    rows = ('"a red\ndisc"', "0.jpg"), ("a blue disc", "1.jpg")
+    text = "".join(separator.join(row[::order]) + "\n" for row in rows)
+    found = read(f"{put(tmp_path, TOP | {'t.csv': text})}/t.csv")
+    assert [texts.captions for texts, _ in found] == [["a red\ndisc"], ["a blue disc"]]
