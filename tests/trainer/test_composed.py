@@ -88,3 +88,10 @@ def test_wrong_compositions_are_named(train, composed, tiny_model):
     assert "no pretrained model of that name" in train(model=f"timm:resnet19+transformers:{text}", expect=2).err
     assert "--embed-dim has no effect" in train("--embed-dim", 8, expect=2).err
     assert "Train its projections first" in train("--teacher", composed, expect=2).err
+
+
+def test_a_run_with_frozen_towers_teaches_from_the_rows_that_it_stored(train, composed, tmp_path):
+    cache = "--index-dir", tmp_path / "cache"
+    train("--freeze", "media", "text", "--no-augment", *cache, model=composed, run="frozen", steps=1)
+    said = train("--teacher", tmp_path / "frozen", *cache, model=composed, steps=1).err
+    assert said.count("outputs: using the rows stored") == 2
