@@ -62,7 +62,7 @@ def _build_parser(command: str, settings: type, positional: str | None) -> _Pars
             default, many = shown_default(field), "+" if item_type(field.type) else None
             text = (field.metadata["help"] + (f" [{default}]" if default else "")).replace("%", "%%")
             if field.name in (positional or "").split():
-                many = many or (None if field.default is dataclasses.MISSING else "?")
+                many = many if field.default is dataclasses.MISSING else "*" if many else "?"
                 group.add_argument(field.name, nargs=many, metavar=field.name.upper(), help=field.metadata["help"])
             elif bool in alternatives(field.type):
                 group.add_argument(flag(field.name), action=argparse.BooleanOptionalAction, help=text)

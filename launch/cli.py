@@ -43,7 +43,7 @@ COMMANDS = {
     "status": Command(settings.StatusSettings, "status:run_status", "run"),
     "submit": Command(settings.SubmitSettings, "schedulers:run_submit"),
     "from-open-clip": Command(settings.FromOpenClipSettings, "from_open_clip:run_from_open_clip"),
-    "benchmark": Command(settings.BenchmarkSettings, "benchmark:run_benchmark"),
+    "benchmark": Command(settings.BenchmarkSettings, "benchmark:run_benchmark", "measures"),
     "bottleneck": Command(settings.BottleneckSettings, "model_commands:run_bottleneck", on_ranks=True),
     "doctor": Command(settings.DoctorSettings, "doctor:run_doctor", on_ranks=True, hang_timeout=120),
 }

@@ -13,7 +13,7 @@ from dali_pipe.dataset import make_indexer
 from dali_pipe.hashing import digest
 from dali_pipe.indexing import Indexer
 from dali_pipe.reader import Reader
-from dali_pipe.sources import folder
+from dali_pipe.sources import class_folders
 from dali_pipe.sources.discover import Found
 from tests.dali_pipe.reading import captions_of, read
 from tests.samples import encode, picture, write_shard, write_tar
@@ -144,7 +144,7 @@ def test_an_old_index_of_sounds_captioned_as_photos_is_not_used(tmp_path, tokeni
     (sounds / "rain").mkdir(parents=True)
     (sounds / "rain/1.wav").write_bytes(b"x")
     with monkeypatch.context() as patch:
-        patch.setattr(folder, "AUDIO_CLASS_TEMPLATE", folder.CLASS_TEMPLATE)
+        patch.setattr(class_folders, "AUDIO_CLASS_TEMPLATE", class_folders.CLASS_TEMPLATE)
         old = make_indexer(tokenizer, None, cache).build(Found(str(sounds), 100, digest(["rain/1.wav"], []), None))
     as_first_release(cache)
     assert captions_of(sounds, index_dir=cache) == [["This is a sound of rain."]]

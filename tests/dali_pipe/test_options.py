@@ -62,6 +62,10 @@ def test_every_idle_option_is_named(tmp_path, tokenizer, warned):
     source = write_recordio(tmp_path / "0.rec", [(tokenizer(["a"]), b"x")])
     for name in (field.name for field in dataclasses.fields(SourceOptions) if field.default is None):
         for _ in ("built", "from the cache"):
+            if name in ("id_column", "group_column"):  # going on without them would give other keys or positives
+                with pytest.raises(InputError, match=f"lack the field that --{name.replace('_', '-')}"):
+                    read(source, **{name: "utf-8"})
+                continue
             read(source, **{name: "utf-8"})
             assert re.search(f"--{name.replace('_', '-')} '.*utf-8' has no effect on {source}", warned())
     (tmp_path / "a.jpg").write_bytes(b"x")

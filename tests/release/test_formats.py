@@ -58,7 +58,7 @@ def test_a_packed_shard_opens_with_its_own_tokens(stored, expected, tokenizer):
 
 
 def test_an_index_opens_without_being_built_again(stored, expected, tokenizer, monkeypatch):
-    indexer, ((shard,), _) = make_indexer(tokenizer, None, stored / "cache"), discover(str(stored / "packed"))
+    indexer, (shard,) = make_indexer(tokenizer, None, stored / "cache"), discover(str(stored / "packed")).parts
     # An index's name follows from its file's path and time, so that rule is pinned apart.
     elsewhere = shard._replace(path="/data/000000.tar", stamp="1:2")
     assert index_path(Path(), indexer.cache_key, elsewhere).as_posix() == expected["index_name"]

@@ -13,7 +13,8 @@ def test_a_long_good_past_does_not_hide_a_bad_patch(tmp_path):
         counts={},
         is_logging=True,
         ranks=SimpleNamespace(is_first=True, gather=lambda value: [value]),
-        config=SimpleNamespace(global_batch_size=10_000, max_bad_share=0.05),
+        config=SimpleNamespace(max_bad_share=0.05),
+        plan=SimpleNamespace(global_batch=10_000),
         request_stop=lambda status, message: stops.append(run.step),
     )
     callback = BadSamples()

@@ -137,14 +137,20 @@ def test_the_last_the_milestones_and_the_best_are_kept(train, tmp_path, pairs):
 
 
 def test_validation_changes_nothing_and_survives_a_stop(train, tmp_path, pairs, monkeypatch):
-    from trainer.evaluation import report as scoring
+    from trainer.evaluation.report import Evaluation
 
     train("--ema-decay", 0.5, run="calm")
     options = ["--ema-decay", 0.5, "--val-data", pairs, "--val-every", 3]
-    calls, embed = [], scoring.embed_media
-    monkeypatch.setattr(
-        scoring, "embed_media", lambda *a: (calls.append(1), len(calls) == 9 and interrupt(None), embed(*a))[2]
-    )
+    calls, batches = [], Evaluation.batches
+
+    def interrupted_at_the_ninth(evaluation):
+        for batch in batches(evaluation):
+            calls.append(1)
+            if len(calls) == 9:
+                interrupt(None)
+            yield batch
+
+    monkeypatch.setattr(Evaluation, "batches", interrupted_at_the_ninth)
     train(*options, expect=75)
     assert len(calls) == 9
     train(*options)

@@ -165,11 +165,10 @@ def test_accumulation_and_checkpointing_keep_drop_path(small):
     replayed, plain = (make_stepper(small, Ranks(), activation_checkpointing=choice) for choice in (True, False))
     replayed.backward(batches, 1)
     outputs = [plain._forward(batches, index, 1) for index in range(2)]
-    plain_loss(
-        "clip", *(torch.cat([output[side] for output in outputs]) for side in (0, 1)), *outputs[0][2:], PAIR_IDS
-    ).backward()
+    features = (torch.cat([output[tower] for output in outputs]) for tower in ("media", "text"))
+    plain_loss("clip", *features, outputs[0]["logit_scale"], None, PAIR_IDS).backward()
     assert_close(gradients(replayed), gradients(plain), 1e-3)
-    assert not torch.equal(plain._forward(batches, 0, 2)[0], outputs[0][0])
+    assert not torch.equal(plain._forward(batches, 0, 2)["media"], outputs[0]["media"])
 
 
 def test_training_from_recordio_and_the_published_layout(small, tmp_path, tokenizer, train, daliclip):

@@ -243,7 +243,7 @@ def test_a_run_warns_once_of_each_idle_setting(train, tmp_path, pairs):
 def test_a_run_whose_settings_all_act_gets_no_warning(train, tmp_path):
     table = write_jsonl(tmp_path, 8)
     table.write_text(table.read_text() * 2)  # each image twice
-    validation = ["--val-data", table, "--template", "a {}"]
+    validation = ["--val-split", 0.4, "--template", "a {}"]
     result = train(
         "--loss", "multi-positive", "--text-lr", 0.1, "--global-batch-size", 16, *validation, data=table, steps=1
     )
@@ -253,7 +253,8 @@ def test_a_run_whose_settings_all_act_gets_no_warning(train, tmp_path):
 def test_warnings_about_probes_and_batches(train, tmp_path, pairs):
     probe = ["--task", "probe", "--mixup", 0.5, "--global-batch-size", 16, "--val-data", pairs, "--template", "a {}"]
     result = train(*probe, steps=1, model=write_model(tmp_path / "resnet", RESNET))
-    assert_warned(result, "--template has", "--task probe starts from", "mixup and batch norm will see one micro-batch")
+    about_the_probe = "--template has", "--task probe starts from", "mixup and batch norm will see one micro-batch"
+    assert_warned(result, *about_the_probe, f"--val-data {pairs}: about 50 of its samples")
     result = train("--global-batch-size", 1, steps=1, run="one", data="synthetic")
     assert_warned(result, "a batch of 1 has nothing", "--batch-size 8 is cut to 1")
 

@@ -72,6 +72,7 @@ def test_stored_towers_train_as_running_ones_would(train, teacher, tmp_path, mon
     train(*options, model=teacher, data=data)
     assert losses(tmp_path / "stored") == pytest.approx(losses(tmp_path / "run"), rel=1e-3)
     stored, plain = (metrics(tmp_path / run, "validation.jsonl")[0] for run in ("stored", "run"))
+    assert stored.pop("set") == plain.pop("set")
     assert stored == pytest.approx(plain, rel=1e-4) and plain["bad_samples"] == 1
     assert metrics(tmp_path / "stored", "bad_samples.jsonl") == metrics(tmp_path / "run", "bad_samples.jsonl")
 
