@@ -241,7 +241,7 @@ def test_a_run_warns_once_of_each_idle_setting(train, tmp_path, pairs):
 
 
 def test_a_run_whose_settings_all_act_gets_no_warning(train, tmp_path):
-    table = write_jsonl(tmp_path, 8)
+    table = write_jsonl(tmp_path, 40)
     table.write_text(table.read_text() * 2)  # each image twice
     validation = ["--val-split", 0.4, "--template", "a {}"]
     result = train(

@@ -98,13 +98,13 @@ def test_adapters_go_only_where_they_train(train, tmp_path, monkeypatch):
     # As the first release wrote it: with dead adapters in the frozen tower, and a checksum of the adapted matrices.
     from trainer.models import lora
 
-    choose, write = lora.choose_adapters, ModelSpec.to_json
+    choose, write = lora.choose_adapters, ModelSpec.stored
     options = [*LORA, "--freeze", "media", "--keep-every", 1]
     with monkeypatch.context() as patch:
         patch.setattr(
             lora, "choose_adapters", lambda e, *a, **k: (choose(e, *a, **k), e.spec.lora.pop("exclude_modules"))
         )
-        patch.setattr(ModelSpec, "to_json", lambda spec: (spec.base.pop("whole_checksum", 0), write(spec))[1])
+        patch.setattr(ModelSpec, "stored", lambda spec: (spec.base.pop("whole_checksum", 0), write(spec))[1])
         train(*options, model=model, run="old", steps=2)
     assert any(name.startswith("visual") for name in weights(tmp_path / "old"))
     first = tmp_path / "old/checkpoints/step-000000001"
