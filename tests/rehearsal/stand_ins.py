@@ -1,6 +1,7 @@
 """What a whole job needs on the counting CUDA runtime, where there is no NCCL, no GPU decoding and no true value."""
 
 import functools
+import threading
 
 import numpy as np
 import torch
@@ -18,14 +19,17 @@ from trainer.store import checkpoint_writer
 
 
 def _feed_the_device_from_dalis_cpu_graph():
-    define = decoder.define_pipeline
+    define, decode = decoder.define_pipeline, decoder.Decoder.decode
 
     def on_the_cpu(transform, batch_size, train, device, *rest):
-        if device.type == "cuda":
-            inside.let_this_thread_wait()  # a decoder's thread waits for its own stream
         return define(transform, batch_size, train, torch.device("cpu"), *rest)
 
-    decoder.define_pipeline = on_the_cpu
+    def free_to_wait(self, batch):
+        assert threading.current_thread() is not threading.main_thread()
+        inside.let_this_thread_wait()  # a decoder's thread waits for its own stream
+        return decode(self, batch)
+
+    decoder.define_pipeline, decoder.Decoder.decode = on_the_cpu, free_to_wait
 
 
 def _exchange_nothing_between_devices():
