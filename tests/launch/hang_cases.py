@@ -85,9 +85,9 @@ def trickle(folder):
 def busy_in_a_step(folder):
     _, dog = watched(folder)
     with dog:
-        with dog:
-            dog.progress(3, "computing")
-        trickle(folder)
+        dog.progress(3, "computing")
+        while True:
+            trickle(folder)
 
 
 @case()
