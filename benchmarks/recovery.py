@@ -1,6 +1,6 @@
 """Recovery drills with real processes: python -m benchmarks.recovery [kills] [ranks] [nodes] [memory] [tasks]
 
-The tests run short forms of the same functions.
+The tests run a short form of `kills`.
 """
 
 import contextlib

@@ -20,6 +20,15 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_configure():
+    """Each of xdist's workers keeps to cores of its own, where another's processes cannot starve its timeouts."""
+    cores, workers = sorted(os.sched_getaffinity(0)), int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
+    if 1 < workers <= len(cores):
+        own = cores[int(os.environ["PYTEST_XDIST_WORKER"].removeprefix("gw")) % workers :: workers]
+        os.sched_setaffinity(0, own)
+        torch.set_num_threads(len(own))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")

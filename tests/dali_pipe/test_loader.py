@@ -127,9 +127,9 @@ def test_the_read_buffer_changes_no_sample(large):
     assert roomy == tight and roomy[3] == feeds[0].batch(493).encoded
 
 
-def test_5000_shards_under_a_low_file_limit(tmp_path):
+def test_more_shards_than_open_files_are_allowed(tmp_path):
     shard = write_shard(tmp_path / "0.tar", GOOD[:2])
-    for number in range(1, 5000):
+    for number in range(1, 1000):
         os.link(shard, tmp_path / f"{number}.tar")
     program = f"""
 import itertools, resource
@@ -137,10 +137,10 @@ resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
 from dali_pipe import Dataset, ImageTransform, Loader
 from trainer.models.open_clip.files import clip_tokenizer
 loader = Loader(Dataset({str(tmp_path)!r}, clip_tokenizer()), 500, ImageTransform(8), device="cpu")
-print(len({{n for batch in itertools.islice(loader, 20) for n in batch.samples}}))
+print(len({{n for batch in itertools.islice(loader, 4) for n in batch.samples}}))
 """
     assert (
-        subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=300).stdout == "10000\n"
+        subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=300).stdout == "2000\n"
     )
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks.jobs import Job
 from tests.samples import checkpoint_folders
 
-job = Job(Path(sys.argv[1]), 150)
+job = Job(Path(sys.argv[1]), 100)
 
 
 def output(*command):

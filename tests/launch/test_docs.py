@@ -45,9 +45,8 @@ def test_the_readmes_commands_run(daliclip, tiny_model, tmp_path, monkeypatch):
     for program, *words in commands(ROOT / "README.md"):
         if program == "make":
             plan = subprocess.run(["make", "-sn", "-C", ROOT, *words], capture_output=True, text=True, check=True)
-            assert plan.stdout.splitlines()[-1] == {"demo": ".venv/bin/daliclip demo"}.get(
-                words[0], ".venv/bin/pytest -q"
-            )
+            program = {"demo": "daliclip demo", "test": "pytest -q"}[words[0]]
+            assert plan.stdout.splitlines()[-1].startswith(f".venv/bin/{program}")
         elif program == "pip":
             assert set(re.search(r"\[(.*)\]", words[-1])[1].split(",")) <= set(declared_extras())
         else:

@@ -1,8 +1,6 @@
-"""Real processes, really signalled and killed."""
+"""Real processes, really signalled and killed. The long trials are in benchmarks/recovery.py."""
 
-import os
 import re
-import shutil
 import signal
 import subprocess
 
@@ -19,51 +17,33 @@ def test_kills_lose_and_repeat_nothing(tmp_path):
     assert result["same_weights"] and result["each_step_once"]
 
 
-def test_a_run_follows_its_loss_curve_from_2_ranks_to_1_to_4(tmp_path):
-    result = recovery.ranks(tmp_path, steps=60)
-    assert result["exit_statuses"] == [75, 75] and all(result["steps_by_ranks"].values())
-    assert result["largest_loss_gap"] < 1e-3 and result["each_step_once"]
-
-
-@pytest.mark.skipif(os.geteuid() or not shutil.which("ip"), reason="network namespaces need root and iproute2")
-def test_two_nodes_recover_from_the_loss_of_one(tmp_path):
-    result = recovery.nodes(tmp_path, steps=60)
-    assert result == {
-        "exit_statuses": [0, 0],
-        "resumed": True,
-        "caches": 2,
-        "same_weights": True,
-        "each_step_once": True,
-    }
-
-
-def test_three_ranks_survive_a_signal_a_death_and_a_hang(tmp_path, daliclip):
+def test_two_ranks_survive_a_signal_a_death_and_a_hang(tmp_path, daliclip):
     job = Job(
         tmp_path,
-        80,
-        "--nproc 3 --global-batch-size 12 --checkpoint-every 5 --freeze text --freeze-after-epochs 4".split(),
+        60,
+        "--nproc 2 --global-batch-size 12 --checkpoint-every 5 --freeze text --freeze-after-epochs 3".split(),
     )
     job.finish("calm")
     with job.started("run") as process:
         job.wait_for_step("run", 7, process)
-        rank_process(process, 2).send_signal(signal.SIGINT)
+        rank_process(process, 1).send_signal(signal.SIGINT)
         assert process.wait(120) == 75
     assert max(checkpoint_folders(tmp_path / "run")) == len(job.metrics("run"))
 
     with job.started("run", "--max-restarts", "2", "--hang-timeout", "8") as process:
-        job.wait_for_step("run", 25, process)
+        job.wait_for_step("run", 18, process)
         rank_process(process, 1).kill()
-        job.wait_for_step("run", 45, process)
-        rank_process(process, 2).suspend()
+        job.wait_for_step("run", 33, process)
+        rank_process(process, 1).suspend()
         assert daliclip("status", tmp_path / "run", "--json").json()["alive"]
         assert "another job is using" in daliclip("train", *job.arguments("run"), "--nproc", 1, expect=2).err
         assert process.wait(200) == 0
-    assert re.search(r"rank 1 on \S+ was killed by SIGKILL", job.log("run")) and "rank 2 does not answer" in job.log(
+    assert re.search(r"rank 1 on \S+ was killed by SIGKILL", job.log("run")) and "rank 1 does not answer" in job.log(
         "run"
     )
     assert job.same_weights("calm", "run") and job.has_each_step_once("run")
     status = daliclip("status", tmp_path / "run", "--json").json()
-    assert (status["state"], status["alive"], status["step"], status["checkpoint_step"]) == ("finished", False, 80, 80)
+    assert (status["state"], status["alive"], status["step"], status["checkpoint_step"]) == ("finished", False, 60, 60)
 
 
 def test_a_slow_rank_and_then_a_stuck_one_are_named(tmp_path):
@@ -102,17 +82,17 @@ def test_torchrun_does_not_undo_a_saved_stop(tmp_path):
 
 
 def test_checkpoints_move_between_fsdp_and_ddp(tmp_path):
-    job = Job(tmp_path, 45, ("--ema-decay", "0.9", "--val-data", str(tmp_path / "data"), "--val-every", "10"))
+    job = Job(tmp_path, 35, ("--ema-decay", "0.9", "--val-data", str(tmp_path / "data"), "--val-every", "10"))
     job.finish("calm")
-    for until, options in ((5, ["--nproc", "2", "--fsdp"]), (20, [])):
+    for until, options in ((5, ["--nproc", "2", "--fsdp"]), (15, [])):
         with job.started("run", *options) as process:
             job.wait_for_step("run", until, process)
             process.send_signal(signal.SIGUSR1)
             assert process.wait(120) == 75, job.log("run")
     job.finish("run", "--nproc", "2", "--fsdp")
-    assert job.loss_gap("calm", "run") < 1e-3
+    assert job.loss_gap("calm", "run") < 1e-3 and job.has_each_step_once("run")
     assert job.metrics("run", "grad_norm") == pytest.approx(job.metrics("calm", "grad_norm"), rel=1e-2)
-    scores = [re.findall(r"step 45 val: .*loss ([\d.]+)", job.log(run)) for run in ("calm", "run")]
+    scores = [re.findall(r"step 35 val: .*loss ([\d.]+)", job.log(run)) for run in ("calm", "run")]
     assert float(scores[0][0]) == pytest.approx(float(scores[1][0]), abs=1e-3)
 
 

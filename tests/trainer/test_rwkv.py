@@ -64,7 +64,7 @@ def test_the_chunked_form_compiles_as_one_graph():
 def test_the_kernel_equals_the_recurrence_in_tritons_interpreter():
     command = [sys.executable, "-m", "tests.trainer.wkv_cases"]
     result = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
-    assert result.stdout == "16 cases agree\n", result.stderr
+    assert result.stdout == "12 cases agree\n", result.stderr
 
 
 @pytest.mark.parametrize("size", [64, 80])

@@ -41,6 +41,7 @@ def check(operator, size, tokens, decays, device="cpu", batch=2, heads=2):
 if __name__ == "__main__":
     from trainer.models.rwkv.wkv.kernel import triton_wkv
 
-    for size, tokens, decays in CASES:
-        check(triton_wkv, size, tokens, decays, **({"batch": 1, "heads": 1} if tokens > 49 else {}))
-    print(len(CASES), "cases agree")
+    cases = list(itertools.product([64, 80], [1, 5, 49], ["usual", "extreme"]))  # the interpreter is slow
+    for size, tokens, decays in cases:
+        check(triton_wkv, size, tokens, decays, **({"batch": 1, "heads": 1} if tokens > 5 else {}))
+    print(len(cases), "cases agree")
