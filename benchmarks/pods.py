@@ -63,8 +63,8 @@ class Cluster:
         self._s3.mkdir("drill")
         job.finish("calm", "--nproc", "2")
         self._s3.put(f"{job.folder}/data/", "drill/data/", recursive=True)
-        places = "--output s3://drill/run --train-data s3://drill/data --index-dir s3://drill/cache".split()
-        command = [sys.executable, "-m", "launch", *_SUBMIT, *job.arguments("run"), *places]
+        places = {str(job.folder / name): f"s3://drill/{name}" for name in ("run", "data", "index")}
+        command = [sys.executable, "-m", "launch", *_SUBMIT, *(places.get(word, word) for word in job.arguments("run"))]
         self._manifest = list(yaml.safe_load_all(subprocess.check_output(command)))[1]
 
     def start(self, first_host: int = 0) -> Pods:

@@ -1,5 +1,7 @@
 """Reading a shard's bytes only for as long as they are the ones that were indexed."""
 
+from collections.abc import Sequence
+
 from dali_pipe import checksums, storage
 from dali_pipe.dataset import Dataset, Part
 from dali_pipe.errors import InputError
@@ -13,16 +15,16 @@ class PartReader:
         self._doubted: set[str] = set()
         self._first_seen: dict[str, tuple[str, int]] = {}
 
-    def read(self, part: Part, start: int, stop: int) -> memoryview:
+    def read(self, part: Part, pieces: Sequence[tuple[int, int]]) -> list[bytes]:
         path = part.found.path
         if path not in self._doubted:
-            data, now = storage.read_range_and_stat(path, start, stop - start, part.found.size)
+            data, now = storage.read_pieces_and_stat(path, pieces, part.found.size)
             if (now.stamp, now.changed) == self._expected(part, now):
-                return memoryview(data)
+                return data
             if not part.summary.checksums_at:
                 raise _replaced(path)
             self._doubted.add(path)
-        return self._read_verified(part, start, stop)
+        return [self._read_verified(part, *piece) for piece in pieces]
 
     def _expected(self, part: Part, now: storage.Stat) -> tuple[str, int]:
         found = part.found
@@ -31,7 +33,7 @@ class PartReader:
         # The times are those that another rank saw, perhaps on its node's own copy, and there are no checksums.
         return self._first_seen.setdefault(found.path, (now.stamp, now.changed))
 
-    def _read_verified(self, part: Part, start: int, stop: int) -> memoryview:
+    def _read_verified(self, part: Part, start: int, stop: int) -> bytes:
         path, size = part.found.path, part.found.size
         first, end = start - start % checksums.BLOCK, min(size, stop + -stop % checksums.BLOCK)
         if (now := storage.stat(path)) and now.size != size:
@@ -41,7 +43,7 @@ class PartReader:
         expected = checksums.stored(self._dataset.index_of(part), part.summary.checksums_at, first, end)
         if checksums.of_bytes(data) != expected:
             raise _replaced(path)
-        return memoryview(data[start - first : stop - first])
+        return data[start - first : stop - first]
 
 
 def _replaced(path: str) -> InputError:

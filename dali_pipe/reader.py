@@ -26,6 +26,7 @@ _Fetched = tuple[Part, Entries, int, memoryview | None, int]
 _Stretch = tuple[int, int, list[tuple[int, int, int]]]
 DEFAULT_BUFFER = 2 << 30
 _MAX_GAP = 256 << 10  # a longer stretch of unwanted bytes is worth a second read
+_USUAL_GAP = 8 << 10  # for each sample
 _MAX_STRETCH = 256 << 20
 _CONCURRENT_READS = 64
 _SLOW_CALL = 2e-4  # seconds off the processor
@@ -104,7 +105,7 @@ class Reader:
     def _fetch(self, start: int, stop: int, reserve: Callable[[int], bool] | None = None) -> tuple[list[_Fetched], int]:
         """What each sample needs, and the bytes that this holds. Nothing, if `reserve` refuses that many."""
         fetched: list[_Fetched] = []
-        reads: list[tuple[int, _Stretch]] = []
+        reads: list[tuple[int, list[_Stretch]]] = []
         size = 0
         for part, entries in self.dataset.entries(start, stop):
             done, media = len(fetched), entries.media()
@@ -116,20 +117,22 @@ class Reader:
                     for at, (offset, length, where) in enumerate(media, done)
                     if where == place and length <= storage.MAX_READ
                 ]
-                reads += [(place, stretch) for stretch in _stretches(sorted(spans))]
-        size += sum(end - first for _, (first, end, _) in reads)
+                reads += [(place, _without_gaps(stretch)) for stretch in _stretches(sorted(spans))]
+        size += sum(end - first for _, pieces in reads for first, end, _ in pieces)
         if reserve and not reserve(size):
             return [], 0
-        for place, (first, end, members) in reads:
-            part, entries, number, _, _ = fetched[members[0][2]]
+        for place, pieces in reads:
+            part, entries, number, _, _ = fetched[pieces[0][2][0][2]]
+            ranges = [piece[:2] for piece in pieces]
             if place == IN_PART:
-                data = self._parts.read(part, first, end)
+                contents = self._parts.read(part, ranges)
             else:
                 unpacked = str(self.dataset.index_of(part).with_suffix(".unpacked"))
-                data = memoryview(storage.read_range(unpacked, first, end - first))
-            shared = part, entries, number, data, first
-            for _, _, at in members:
-                fetched[at] = shared
+                contents = [storage.read_range(unpacked, first, end - first) for first, end in ranges]
+            for (first, _, members), data in zip(pieces, contents, strict=True):
+                shared = part, entries, number, memoryview(data), first
+                for _, _, at in members:
+                    fetched[at] = shared
         return fetched, size
 
     def _with_own_files(self, stored: list[Stored]) -> list[Stored]:
@@ -163,6 +166,14 @@ def _stretches(spans: list[tuple[int, int, int]]) -> list[_Stretch]:
         if offset + size > end:
             end = offset + size
     return [*stretches, (spans[begun][0], end, spans[begun:])]
+
+
+def _without_gaps(stretch: _Stretch) -> list[_Stretch]:
+    """A selection leaves gaps, which would be copied and then fill the buffer. A tar's own small ones are kept."""
+    first, end, members = stretch
+    if end - first - sum(size for _, size, _ in members) <= _USUAL_GAP * len(members):
+        return [stretch]
+    return [(member[0], member[0] + member[1], [member]) for member in members]
 
 
 def _read_own_file(stored: Stored) -> bytes | str:

@@ -10,7 +10,7 @@ import posixpath
 import re
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from stat import S_ISDIR, S_ISREG
@@ -250,16 +250,31 @@ def read_range(path: str, offset: int, size: int) -> bytes:
     return with_retries(path, lambda: _exactly(read(path, offset, size), size))
 
 
-def read_range_and_stat(path: str, offset: int, size: int, file_size: int) -> tuple[bytes, Stat]:
-    """Like `read_range`, with the state of the file that the bytes came from. S3 does not repeat `file_size`."""
+def _read_local_pieces(path: str, pieces: Sequence[tuple[int, int]], first: int, end: int) -> list[bytes]:
+    descriptor = _open_without_waiting(path)
+    try:
+        if len(pieces) > 1:  # so that a network file system fetches them at once
+            os.posix_fadvise(descriptor, first, end - first, os.POSIX_FADV_WILLNEED)
+        return [_exactly(os.pread(descriptor, stop - start, start), stop - start) for start, stop in pieces]
+    finally:
+        os.close(descriptor)
 
-    def attempt() -> tuple[bytes, Stat]:
-        if size and s3.is_s3(path):
-            data, etag = s3.get(filesystem_of(path), path, offset, size, check_size)
-            return _exactly(data, size), _remote_stat({"type": "file", "size": file_size, "ETag": etag})
-        data = _exactly(read(path, offset, size), size)
-        if found := _stat_once(path):  # afterwards, so that a write during the read shows too
-            return data, found
+
+def read_pieces_and_stat(path: str, pieces: Sequence[tuple[int, int]], file_size: int) -> tuple[list[bytes], Stat]:
+    """Sorted ranges that lie near each other, and the state of their file. S3 does not repeat `file_size`."""
+    first, end = pieces[0][0], max(stop for _, stop in pieces)
+
+    def cut(data: bytes) -> list[bytes]:
+        _exactly(data, end - first)
+        return [data[start - first : stop - first] for start, stop in pieces]
+
+    def attempt() -> tuple[list[bytes], Stat]:
+        if end > first and s3.is_s3(path):
+            data, etag = s3.get(filesystem_of(path), path, first, end - first, check_size)
+            return cut(data), _remote_stat({"type": "file", "size": file_size, "ETag": etag})
+        found = cut(read(path, first, end - first)) if is_remote(path) else _read_local_pieces(path, pieces, first, end)
+        if now := _stat_once(path):  # afterwards, so that a write during the read shows too
+            return found, now
         raise FileNotFoundError("it has gone")
 
     return with_retries(path, attempt)

@@ -1,7 +1,9 @@
 import csv
 import itertools
 import json
+import os
 
+import fsspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -17,7 +19,7 @@ from dali_pipe.components import components
 from dali_pipe.feed import Feed
 from dali_pipe.metadata import metadata_path
 from dali_pipe.reader import Reader
-from tests.samples import encode, metrics, picture, same_weights, write_jsonl, write_tar
+from tests.samples import encode, metrics, picture, same_weights, write_jsonl, write_shard, write_tar
 
 
 def write_catalogue(folder, count=60):
@@ -152,6 +154,23 @@ def test_an_epoch_of_a_selection_has_each_sample_once_on_any_ranks(tmp_path, tok
         return [width - 8 for step in steps for batch in step for width in batch.extents[:, 1].tolist()]
 
     assert widths(1) == widths(2) and sorted(widths(1)) == [*range(0, 282, 3), 410, 599]
+
+
+@pytest.mark.parametrize("place", ["disk", "touched", "bucket"])
+def test_a_selection_holds_none_of_the_bytes_between_its_samples(tmp_path, tokenizer, request, place):
+    images = [bytes([number]) * (20_000 + number) for number in range(12)]
+    shard = source = write_shard(tmp_path / "0.tar", images)
+    if place == "bucket":
+        source = f"{request.getfixturevalue('bucket')}/0.tar"
+        proxy = request.getfixturevalue("proxy")
+        fsspec.filesystem("s3").put(str(shard), source)
+    view = select(Dataset(source, tokenizer), Selection(where="key::INT % 3 = 1"), tokenizer)
+    if place == "touched":  # each read is then checked against the checksums
+        os.utime(shard, (0, 0))
+    requests = len(proxy.requests) if place == "bucket" else 0
+    read = [data for *_, data in Reader(view).read_range(0, 4)]
+    assert [data.obj for data in read] == read == images[1::3]
+    assert place != "bucket" or len(proxy.requests) == requests + 1
 
 
 def test_training_on_a_selection(train, daliclip, shop, tmp_path):
