@@ -40,9 +40,9 @@ def plain_distillation(contrastive, images, texts, scale, projection):
 
 def plain_loss(kind, images, texts, scale, bias, pair_ids):
     logits = scale * images @ texts.T
-    same = (pair_ids[:, None] == pair_ids) if kind == "multi-positive" else torch.eye(len(logits), dtype=torch.bool)
-    same = same.to(logits)
-    if kind == "siglip":
+    ids = pair_ids if kind in ("multi-positive", "grouped siglip") else torch.arange(len(logits))
+    same = (ids[:, None] == ids).to(logits)
+    if kind.endswith("siglip"):
         return -F.logsigmoid((2 * same - 1) * (logits + bias)).sum() / len(logits)
     targets = same / same.sum(1, keepdim=True)
     return sum(-(targets * z.log_softmax(1)).sum(1).mean() for z in (logits, logits.T)) / 2

@@ -101,8 +101,8 @@ def _about_schedule(config: TrainConfig, schedule: Schedule) -> Iterator[str]:
 
 def _about_batches(asked: TrainConfig, run: Run) -> Iterator[str]:
     plan, task = run.plan, run.task
-    if asked.group_column and run.config.loss in ("clip", "siglip"):
-        yield f"under the {run.config.loss} loss a group's samples are contrasted. See --loss multi-positive."
+    if asked.group_column and run.config.loss == "clip":
+        yield "under the clip loss a group's samples are contrasted. See --loss multi-positive."
     if asked.optimizer == "muon" and not any(parameter.in_block for parameter in run.state.parameters):
         yield "--optimizer muon is AdamW here: no block of a tower trains"
     share = plan.global_batch // run.ranks.size

@@ -69,10 +69,10 @@ def _softmax_gradients(
 
 
 def _sigmoid_terms(
-    rows: Tensor, columns: Tensor, scale: Tensor, bias: Tensor, positives: Tensor, with_gradients: bool
+    rows: Tensor, columns: Tensor, scale: Tensor, bias: Tensor, row_ids: Tensor, ids: Tensor, with_gradients: bool
 ) -> list[Tensor]:
-    """The loss, and then its gradients for rows, columns and bias. A row's positive may lie outside the tile."""
-    signs = torch.where(positives[:, None] == torch.arange(len(columns), device=rows.device), -1.0, 1.0)
+    """The loss, and then its gradients for rows, columns and bias. Equal ids are positives."""
+    signs = torch.where(row_ids[:, None] == ids, -1.0, 1.0)
     signed_logits = (rows * scale @ columns.T).add_(bias).mul_(signs)
     total = F.softplus(signed_logits, threshold=40).sum()
     if not with_gradients:
@@ -165,10 +165,10 @@ def _positive_logits(pairs: Pairs, gradients: Gradients | None) -> Tensor:
 
 def sigmoid_loss(pairs: Pairs, gradients: Gradients | None, work: TileWork) -> Tensor:
     rows, total = pairs.rows, pairs.rows.new_zeros(())
-    positives = torch.arange(pairs.own.start, pairs.own.stop, device=rows.device)
+    ids = torch.arange(len(pairs.columns), device=rows.device) if pairs.ids is None else pairs.ids
     for span in pairs.spans():
         part, *parts = work.sigmoid_terms(
-            rows, pairs.columns[span], pairs.scale, pairs.bias, positives - span.start, gradients is not None
+            rows, pairs.columns[span], pairs.scale, pairs.bias, ids[pairs.own], ids[span], gradients is not None
         )
         total += part
         if gradients:

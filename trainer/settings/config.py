@@ -91,7 +91,7 @@ class JobSettings:
         None, "default: clip; siglip for a model with a logit bias; bce for a probe", idle=when.NO_GROUPS
     )
     train_weights: tuple[float, ...] = setting(
-        (), "each source's share of the draws (default: its size)", POSITIVE, needs=REAL_DATA, idle=when.ONE_SOURCE
+        (), "each source's share of each batch (default: its size)", POSITIVE, needs=REAL_DATA, idle=when.ONE_SOURCE
     )
     batch_size: int | Literal["auto"] | None = changeable(
         None,

@@ -12,7 +12,7 @@ from dali_pipe.batch import Batch
 from dali_pipe.packing import Packing
 from trainer.evaluation.pairs import evaluate_pairs
 from trainer.evaluation.report import Evaluation, Report
-from trainer.losses.contrastive import CONTRASTIVE_LOSSES
+from trainer.losses.contrastive import CONTRASTIVE_LOSSES, SigLipLoss
 from trainer.losses.loss import Outputs, SetLoss
 from trainer.losses.own import load_loss
 from trainer.models.encoder import Encoder
@@ -40,6 +40,8 @@ class Contrastive(Task):
         super().__init__(config, encoder, ranks, metadata)
         loss = config.loss or usual_loss(encoder.spec)
         self.chosen_loss = load_loss(loss, ranks.device) if isinstance(loss, OwnCode) else CONTRASTIVE_LOSSES[loss]()
+        if isinstance(self.chosen_loss, SigLipLoss):
+            self.chosen_loss.groups_by_id = bool(config.group_column)
         if not hasattr(self, "loss"):  # a subclass may have it as a method
             self.loss = self.chosen_loss
         if loss in ("clip", "multi-positive") and encoder.logit_bias is not None:
