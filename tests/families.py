@@ -69,17 +69,25 @@ def write_composed(folder, image="test_vit", text="bert"):
 
 
 def write_siglip(folder):
+    """Its tokenizer is SentencePiece's, as the published model's is."""
+    import sentencepiece
     import transformers
 
     torch.manual_seed(0)
-    words = "[PAD] [UNK] [CLS] [SEP] [MASK] red green blue orange purple wedge diamond honeycomb disc tile".split()
+    words = "red green blue orange purple wedge diamond honeycomb disc tile".split()
+    folder.mkdir()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(words), model_prefix=folder / "own", vocab_size=24, bos_id=-1, eos_id=1, unk_id=2,
+        pad_id=0, hard_vocab_limit=False, minloglevel=2,
+    )  # fmt: skip
+    tokenizer = transformers.SiglipTokenizer(str(folder / "own.model"))
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
     config = transformers.SiglipConfig(
-        text_config=sizes | {"vocab_size": len(words)}, vision_config=sizes | {"image_size": 32, "patch_size": 8}
+        text_config=sizes | {"vocab_size": len(tokenizer)}, vision_config=sizes | {"image_size": 32, "patch_size": 8}
     )
     for part in (
         transformers.SiglipModel(config),
-        transformers.BertTokenizer(vocab={word: at for at, word in enumerate(words)}),
+        tokenizer,
         transformers.SiglipImageProcessor(size={"height": 32, "width": 32}),
     ):
         part.save_pretrained(folder)

@@ -7,12 +7,16 @@ import torch
 import torch.nn.functional as F
 import transformers
 from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer
 
 import trainer
+from dali_pipe.tokens import TokenCodec
 from tests.processes import torchrun
 from tests.samples import TINY_MODEL, metrics, same_weights, weights, write_model
 from tests.trainer.stock import CAPTIONS, ODD, assert_same, in_open_clip, in_transformers, ours, pretrained
 from trainer.export import to_open_clip
+from trainer.export.tokenizer_json import write_tokenizer
+from trainer.models.transformers.family import PaddingTokenizer
 
 
 @pytest.fixture(scope="module")
@@ -200,6 +204,14 @@ def test_siglip_keeps_its_tokenizer_loss_and_padding(train, daliclip, tmp_path):
         tokenizer = transformers.AutoTokenizer.from_pretrained("google/siglip-base-patch16-224")
     except OSError:
         pytest.skip("the model hub cannot be reached")
+    texts, padding = (
+        ["", "?!", "Two DOGS' owner,\x0b½ asleep ", "piña ﬁeld 日本 😀", "long " * 99],
+        PaddingTokenizer(tokenizer, 64),
+    )
+    write_tokenizer(TokenCodec(padding), tmp_path)
+    served = Tokenizer.from_file(str(tmp_path / "tokenizer.json")).encode_batch(texts)
+    assert [own.ids for own in served] == padding(texts).tolist()
+
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
     config = transformers.SiglipConfig(text_config=sizes, vision_config=sizes | {"image_size": 32, "patch_size": 8})
     images = transformers.SiglipImageProcessor(size={"height": 32, "width": 32})

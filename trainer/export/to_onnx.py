@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from dali_pipe.errors import InputError
 from dali_pipe.image_transform import ImageTransform
 from dali_pipe.tokens import TokenCodec
+from trainer.export import tokenizer_json
 from trainer.export.check import Reloaded, probe_image
-from trainer.export.to_transformers import converted_clip_tokenizer
 from trainer.models.encoder import Encoder
 from trainer.models.open_clip.fast_clip import FastClip
 from trainer.models.registry import Blueprint
@@ -87,14 +87,7 @@ def write(encoder: Encoder, folder: Path) -> None:
             cause = str(error.__cause__ or error).strip().partition("\n")[0]
             raise InputError(f"--format onnx: torch cannot export this {name} tower: {cause}") from error
     spec.write_files(folder)
-    if not spec.files or (folder / "tokenizer.json").exists():
-        source = getattr(codec.tokenizer, "tokenizer", None) or converted_clip_tokenizer(codec.context_length)
-        tokenizer = import_extra("tokenizers", "transformers").Tokenizer.from_str(source.backend_tokenizer.to_str())
-        tokenizer.enable_truncation(codec.context_length)
-        tokenizer.enable_padding(
-            pad_id=codec.pad_id, pad_token=tokenizer.id_to_token(codec.pad_id), length=codec.context_length
-        )
-        tokenizer.save(str(folder / "tokenizer.json"))
+    tokenizer_json.write_tokenizer(codec, folder)
     settings = {"size": transform.shape} | {name: getattr(transform, name) for name in _PIXELS}
     settings |= {
         "context_length": codec.context_length,
@@ -124,8 +117,8 @@ def reload(folder: Path, spec: ModelSpec, media: Any, captions: list[str]) -> Re
 
     settings = json.loads((folder / _SETTINGS).read_text())
     tokenizer: Any
-    if (folder / "tokenizer.json").exists():
-        tokenizer = _JsonTokenizer(folder / "tokenizer.json")
+    if (folder / tokenizer_json.FILE).exists():
+        tokenizer = _JsonTokenizer(folder / tokenizer_json.FILE)
     else:
         tokenizer = PaddingTokenizer(library().AutoTokenizer.from_pretrained(folder), settings["context_length"])
     pixels = image_transform(tuple(settings["size"]), False, **{name: settings[name] for name in _PIXELS})(
