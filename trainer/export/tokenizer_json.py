@@ -14,18 +14,19 @@ FILE = "tokenizer.json"
 
 def _converted_siglip(source: Any, library: Any) -> Any:
     """Transformers has SigLIP's only on SentencePiece, with its cleaning of text written in Python."""
-    from sentencepiece import sentencepiece_model_pb2
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
-    model = sentencepiece_model_pb2.ModelProto.FromString(source.sp_model.serialized_model_proto())
+    model = ModelProto.FromString(source.sp_model.serialized_model_proto())
     pieces = [(piece.piece, piece.score) for piece in model.pieces]
     tokenizer = library.Tokenizer(library.models.Unigram(pieces, source.unk_token_id, model.trainer_spec.byte_fallback))
     steps = library.normalizers
+    spaces = steps.Replace(library.Regex(r"\s+"), " ")
     characters = model.normalizer_spec.precompiled_charsmap
     tokenizer.normalizer = steps.Sequence(
         [
             *([steps.Lowercase()] if source.do_lower_case else []),
             steps.Replace(library.Regex(f"[{re.escape(string.punctuation)}]"), ""),
-            spaces := steps.Replace(library.Regex(r"\s+"), " "),
+            spaces,
             *([steps.Precompiled(characters), spaces] if characters else []),
             steps.Strip(),
         ]
