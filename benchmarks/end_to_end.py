@@ -80,9 +80,9 @@ def measure_end_to_end(bench: Bench) -> Iterator[Result]:
     for name, compiled in bench.peer_modes(room_for_both=not bench.on_gpu).items():
         jobs[name] = _peer_command(bench, dataset, size, every, compiled), _PEER_LINE, size * every
     rates, waits = rates_and_waits(bench, jobs)
-    yield against_best_peer(
-        f"{MODEL} end to end from shards", rates, batch=size, data_wait_percent=statistics.fmean(waits)
-    )
+    # On a CPU the peer's turns fall inside our steps, where the job would count them as waiting for data.
+    waiting = {"data_wait_percent": statistics.fmean(waits)} if bench.on_gpu else {}
+    yield against_best_peer(f"{MODEL} end to end from shards", rates, batch=size, **waiting)
 
 
 def _seconds_to_first_step(command: list[str]) -> float:
