@@ -117,6 +117,7 @@ _MUON = "--opt timm/muon --opt-fallback-list *embedding* *proj text_projection *
 ARMS: dict[str, Callable[[Study, Path, int], Points]] = {
     **{f"open_clip-adamw-{lr:g}": functools.partial(open_clip, 7, lr, _ADAMW) for lr in (2.5e-4, 5e-4, 1e-3)},
     "open_clip-muon": functools.partial(open_clip, 2, 1e-3, _MUON),
+    "open_clip-muon-long": functools.partial(open_clip, 7, 1e-3, _MUON),
     "open_clip-distilled": functools.partial(open_clip, 2, 5e-4, f"{_ADAMW} --distill-model"),
     "frozen-towers": functools.partial(ours, 940, f"--model {TEACHER} --freeze media text --no-augment"),
     "muon": functools.partial(ours, 500, "--optimizer muon --lr 1e-3 --early-image-size 32"),
