@@ -67,7 +67,7 @@ def ours(bench: Bench, model: str, compiled: bool) -> Steps:
             bench.wait()
 
         count = size * len(batches)
-        return count / seconds(work), sum(run.task.flops(batch) or 0 for batch in batches) / count
+        return count / seconds(work), sum(run.flops.of(batch.lengths) for batch in batches) / count
 
     return steps
 

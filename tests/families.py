@@ -63,7 +63,8 @@ def write_composed(folder, image="test_vit", text="bert"):
     words += [*"0123456789", *(f"##{digit}" for digit in range(10))]
     transformers.BertTokenizer(vocab={word: at for at, word in enumerate(words)}).save_pretrained(folder / text)
     sizes = {"vocab_size": len(words), "hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
-    sizes |= {"d_ff": 32, "d_kv": 12} if text == "t5" else {"intermediate_size": 32}
+    sizes |= {"d_ff": 32, "d_kv": 12} if text.endswith("t5") else {"intermediate_size": 32}
+    sizes |= {"pad_token_id": 0} | ({"local_attention": 8} if text == "modernbert" else {})
     transformers.AutoModel.from_config(transformers.AutoConfig.for_model(text, **sizes)).save_pretrained(folder / text)
     return f"timm:{folder / image}+transformers:{folder / text}"
 

@@ -8,7 +8,7 @@ from dali_pipe.batch import Batch
 from trainer.engine.state import TrainingState
 from trainer.engine.step import Stepper
 from trainer.jobs.assembly import build_encoder
-from trainer.models.registry import family_of, resolve_model
+from trainer.models.registry import resolve_model
 from trainer.runtime.precision import Precision
 from trainer.settings.config import TrainConfig
 from trainer.settings.plan import Defaults, make_plan
@@ -80,7 +80,7 @@ def make_stepper(model, ranks, loss="clip", **settings):
     config = TrainConfig(model=model, train_data="unused", output="", loss=loss, global_batch_size=16, **settings)
     blueprint = resolve_model(config)
     if loss == "siglip":
-        family_of("open_clip").add_logit_bias(blueprint.spec)
+        blueprint.spec.library.add_logit_bias(blueprint.spec)
     plan = make_plan(config, Defaults(), ranks.size, samples=16, epoch_size=16)
     torch.manual_seed(0)
     encoder = build_encoder(plan.config, blueprint, ranks.device)

@@ -69,7 +69,6 @@ def test_rwkv_trains_compiled_with_its_kernel(train, tmp_path):
 
 
 def test_float8_trains_compiled(train, tmp_path):
-    pytest.importorskip("torchao")
     if torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("needs float8")
     for name in ("float8", "no-float8"):

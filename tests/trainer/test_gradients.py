@@ -189,24 +189,6 @@ def test_8_bit_adam_follows_adam(tiny_model):
     assert packed < 0.3 * full
 
 
-def test_float8_rounds_both_sides_of_each_product_and_keeps_the_weights_names(tiny_model):
-    def rounded(tensor, dtype=torch.float8_e4m3fn):
-        scale = torch.finfo(dtype).max / tensor.abs().max()
-        return (tensor.detach() * scale).to(dtype).float() / scale
-
-    stepper = make_stepper(tiny_model, CPU, float8=True)
-    layer, x = stepper.task.encoder.net.visual.transformer.resblocks[0].mlp.c_fc, torch.randn(5, 32, requires_grad=True)
-    output = layer(x)
-    output.backward(upstream := torch.randn_like(output))
-    weight, upstream = rounded(layer.weight), rounded(upstream, torch.float8_e5m2)
-    expected = rounded(x) @ weight.T + layer.bias, upstream @ weight, upstream.T @ rounded(x)
-    assert_close(dict(enumerate((output, x.grad, layer.weight.grad))), dict(enumerate(expected)))
-    stepper.state.optimizer.zero_grad()
-    value, exact = in_float64(tiny_model, "clip")
-    assert stepper.backward(micro_batches(CPU, 2), 1).item() == pytest.approx(value, rel=0.05)
-    assert gradients(stepper).keys() == exact.keys()
-
-
 @pytest.mark.parametrize(("start", "clamped"), [(9.0, 4.605170), (-3.0, 0.0)])
 def test_the_logit_scale_is_clamped(tmp_path, start, clamped):
     stepper = make_stepper(write_model(tmp_path, TINY_MODEL | {"init_logit_scale": start}), CPU)

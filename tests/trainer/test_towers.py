@@ -16,7 +16,6 @@ from dali_pipe.tokens import TokenCodec
 from tests.samples import TINY_MODEL, metrics, write_model
 from tests.trainer.reference import assert_close, gradients, make_stepper
 from trainer.data.synthetic import caption_lengths, synthetic_batch
-from trainer.models.open_clip.fast_clip import FastClip
 from trainer.models.registry import resolve_model
 from trainer.optim.schedules import Schedule
 from trainer.runtime.ranks import Ranks
@@ -53,7 +52,7 @@ def test_plain_models_get_our_towers_with_open_clips_keys(name):
             resolve_model(ModelSettings(model=name)).build(),
             open_clip.CLIP(**open_clip.get_model_config(name)),
         )
-    assert isinstance(ours, FastClip)
+    assert ours.media.savings and ours.text.savings
     assert {k: v.shape for k, v in ours.weights().items()} == {k: v.shape for k, v in theirs.state_dict().items()}
 
 
@@ -80,7 +79,9 @@ def test_counted_flops_are_those_really_done(tmp_path, tokenizer):
     stepper, batch = make_stepper(write_model(tmp_path, TINY_MODEL | wide), Ranks()), made_up_batch(tokenizer, [20] * 8)
     with FlopCounterMode(display=False) as counter:
         stepper.backward([batch], 1)
-    assert stepper.task.flops(batch) == pytest.approx(counter.get_total_flops(), rel=0.05)
+    assert stepper.task.flops(stepper.task.encoder.spec).of(batch.lengths) == pytest.approx(
+        counter.get_total_flops(), rel=0.05
+    )
 
 
 def test_compiled_towers_agree_and_do_not_recompile_for_other_numbers_of_rows(tiny_model, tokenizer):

@@ -14,6 +14,7 @@ from trainer.engine.figures import Figures
 from trainer.engine.state import TrainingState
 from trainer.engine.step import Stepper, StepResult
 from trainer.evaluation.report import Report
+from trainer.models.tower import Flops
 from trainer.runtime.outcome import DONE, RUN_AGAIN, Outcome
 from trainer.runtime.ranks import Ranks
 from trainer.runtime.watchdog import Watchdog
@@ -66,8 +67,8 @@ class Run:
     stepper: Stepper
     step: int = 0
     skipped_batches: int = 0  # how far the data is ahead of the step
-    flops_per_sample: float | None = None
-    early_flops_per_sample: float | None = None  # at --early-image-size
+    flops: Flops = Flops()
+    early_flops: Flops = Flops()  # at --early-image-size
     # Totals that checkpoints carry along. They are logged, unless their name starts with an underscore.
     counts: dict[str, float] = field(default_factory=dict)
     caveats: list[str] = field(default_factory=list)  # what the closing message of a finished run must add

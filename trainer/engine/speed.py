@@ -50,10 +50,7 @@ class Speedometer:
         self._steps += 1
         for batch in run.batches:
             self._samples += len(batch)
-            if run.step <= run.plan.last_early_step:
-                self._flops += (run.early_flops_per_sample or 0) * len(batch)
-            else:
-                self._flops += run.task.flops(batch) or (run.flops_per_sample or 0) * len(batch)
+            self._flops += (run.early_flops if run.step <= run.plan.last_early_step else run.flops).of(batch.lengths)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:

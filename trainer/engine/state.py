@@ -9,6 +9,7 @@ from torch import Tensor
 
 from trainer.engine.buffers import Buffers
 from trainer.engine.compiling import compile_task, compiler, compiles
+from trainer.engine.float8_scales import Float8Scales
 from trainer.engine.parallel import Replicated, Sharded
 from trainer.models.tower import lineage
 from trainer.models.use_order import depths
@@ -19,6 +20,8 @@ from trainer.runtime.precision import Precision
 from trainer.settings.config import TrainConfig
 from trainer.tasks.task import Task
 
+_FLOAT8_PEAKS = "float8/peaks"
+
 
 def _whole_copy(task: Task) -> Task:
     # An activation that a module has kept cannot be copied with its graph.
@@ -27,13 +30,15 @@ def _whole_copy(task: Task) -> Task:
 
 
 class TrainingState:
-    def __init__(self, config: TrainConfig, task: Task, precision: Precision) -> None:
+    def __init__(self, config: TrainConfig, task: Task, precision: Precision, activation_budget: float = 1.0) -> None:
+        self.activation_budget = activation_budget
         self.task, self.ranks, self.precision = task, task.ranks, precision
         sharded, compiled = config.fsdp and self.ranks.size > 1, compiles(config, self.ranks.device)
         depth_of = depths(task.encoder) if config.layer_decay < 1 else {}
         self._spare = _whole_copy(task) if (config.val_data or config.val_split) and sharded else None
+        self.float8 = Float8Scales(task) if config.float8 else None
         if compiled:
-            compile_task(task, config.cuda_graphs, sharded)
+            compile_task(task, config.cuda_graphs, sharded, activation_budget)
         self.parallel = (
             Sharded(task, self.ranks, config.bf16_gradients, precision.name == "bf16")
             if sharded
@@ -69,6 +74,8 @@ class TrainingState:
                 yield "model", name, self.parallel.whole(self.parallel.own_part(weight).detach(), weight)
         for file, name, own, weight in self._beside_weights():
             yield file, name, self.parallel.whole(own, weight)
+        if self.float8:
+            yield "optimizer", _FLOAT8_PEAKS, self.float8.peaks
 
     def load(self, files: Mapping[str, Mapping[str, Tensor]], scaler: dict) -> None:
         """All but the weights, which the task came with. What is missing after an allowed change starts afresh."""
@@ -76,6 +83,8 @@ class TrainingState:
             if name in files[file]:
                 own.copy_(self.parallel.divide(files[file][name], weight))
         self.scaler.load_state_dict(scaler)
+        if self.float8:
+            self.float8.load(files["optimizer"].get(_FLOAT8_PEAKS))
 
     @contextlib.contextmanager
     def evaluated_task(self) -> Iterator[Task]:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from dali_pipe.batch import Batch
 from dali_pipe.hashing import mix
+from trainer.engine.float8_scales import CALIBRATION_PASSES, Float8Scales
 from trainer.engine.state import TrainingState
 from trainer.losses.loss import BuiltInLoss, Outputs
 from trainer.losses.own import needs_whole_batch, take_own_loss
@@ -53,6 +54,8 @@ class Stepper:
             state.parallel.wrap()
         self.task.begin_step(step)
         buffers = state.buffers.snapshot()
+        if state.float8 and not state.float8.is_calibrated:
+            self._calibrate(state.float8, batches, step)
         loss = self.backward(batches, step, done)
         state.scaler.unscale_(state.optimizer)  # type: ignore[arg-type]
         norm = state.parallel.gradient_norm(self._pairs)
@@ -60,9 +63,21 @@ class Stepper:
         skipped = ~norm.isfinite()
         lr = self._update(step, norm, skipped)
         state.buffers.end_step(buffers, skipped)
+        if state.float8:
+            state.float8.update(skipped)
         if self.ranks.size > 1:
             state.buffers.share(statistics=False)
         return StepResult(loss, norm, lr)
+
+    def _calibrate(self, scales: Float8Scales, batches: list[Batch], step: int) -> None:
+        """A first step has no earlier one to take its scales from."""
+        state, buffers = self.state, self.state.buffers.snapshot()
+        for _ in range(CALIBRATION_PASSES):
+            self.backward(batches, step)
+            scales.update(torch.zeros((), dtype=torch.bool, device=self.ranks.device))
+            state.optimizer.zero_grad()
+            state.buffers.restore(buffers)
+        scales.is_calibrated = True
 
     def backward(self, batches: list[Batch], step: int, done: Done = lambda index: None) -> Tensor:
         """Leave the gradient of the global batch's loss, times the loss scale, on `state.trained`."""
@@ -70,9 +85,15 @@ class Stepper:
             torch.compiler.cudagraph_mark_step_begin()
         self.figures = {}
         accumulate = self._replay if needs_whole_batch(self.task.loss) and len(batches) > 1 else self._add_up
+
+        def passed_back(index: int) -> None:
+            if self.state.float8:
+                self.state.float8.collect()
+            done(index)
+
         # A rank has one device, so handing the backward pass to another thread would only cost.
         with torch.autograd.set_multithreading_enabled(False):
-            loss = accumulate(batches, step, done)
+            loss = accumulate(batches, step, passed_back)
         self.state.parallel.finish_backward(self._pairs)
         return loss
 

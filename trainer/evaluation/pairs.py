@@ -53,7 +53,7 @@ def evaluate_pairs(encoder: Encoder, evaluation: Evaluation, loss: SetLoss) -> R
     parts, own = [], []
     for batch in evaluation.batches():
         with evaluation.precision.autocast():
-            parts.append(F.normalize(encoder.encode_batch(batch).float(), dim=-1))
+            parts.append(F.normalize(encoder.media.of_batch(batch).float(), dim=-1))
         own += scored_samples(batch)
     samples = [sample for part in evaluation.ranks.gather(own) for sample in part]
     report = score_embeddings(encoder, gather_rows(parts, evaluation), samples, evaluation, loss)

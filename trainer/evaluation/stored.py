@@ -111,7 +111,7 @@ class Outputs:
             features = to_device(
                 np.frombuffer(bytearray(rows), trunk.dtype).reshape(-1, trunk.width), self.ranks.device
             )
-            return self._checked(F.normalize(self.encoder.project(tower, features), dim=-1).cpu().numpy())
+            return self._checked(F.normalize(self.encoder.towers[tower].project(features), dim=-1).cpu().numpy())
 
         return lambda span, view: [
             rows if isinstance(rows, str) else project(rows) for rows in trunk.read(span, [view] * len(span))
@@ -129,10 +129,10 @@ class Outputs:
 
     @torch.no_grad()
     def _encode(self, tower: str, *inputs: Any, exactly: bool = False) -> np.ndarray:
-        encoder = self.encoder
+        side = self.encoder.towers[tower]
         with (Precision("fp32", self.ranks.device) if exactly else self.precision).autocast():
-            features = encoder.media_trunk(*inputs) if tower == "media" else encoder.text_trunk(*inputs)
-            features = F.normalize(encoder.project(tower, features).float(), dim=-1) if self.whole else features
+            features = side.trunk(inputs[0] if tower == "media" else self.encoder.text.prepare(*inputs))
+            features = F.normalize(side.project(features).float(), dim=-1) if self.whole else features
         return self._checked(features.float().cpu().numpy())
 
     def _checked(self, rows: np.ndarray) -> np.ndarray:

@@ -36,6 +36,8 @@ def export(
     spec = ModelSpec.of(checkpoint)
     if format == "peft" and not spec.lora:
         raise InputError(f"{run}: was not trained with --lora-rank, so it has no adapter. Choose another --format.")
+    if format not in (formats := spec.library.FORMATS):
+        raise InputError(f"--format {format} cannot hold this model. Export it with --format {formats[0]}.")
     blueprint = Blueprint(spec, checkpoint, averaged)
     tokenizer = blueprint.tokenizer()
     # The reference is the model as it was trained, so that a mistake in merging would show.

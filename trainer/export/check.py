@@ -54,7 +54,7 @@ class Reference:
         self.spec, self._tokenizer, self.captions = encoder.spec, tokenizer, probe_captions(tokenizer)
         self._logit_terms = _logit_terms(encoder.net)
         self.input = synthetic_media(encoder.spec, 2, cpu)
-        self.native_input = encoder.native_input(self.input)
+        self.native_input = encoder.media.native_input(self.input)
         self._media = embed_media(encoder.eval(), self.input, Precision("fp32", cpu))
         self._text = embed_tokens(
             encoder, codec.encode(self.captions), codec.context_length, codec.pad_id, Precision("fp32", cpu)

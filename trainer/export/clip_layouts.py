@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dali_pipe.errors import InputError
-from trainer.models.open_clip.fast_clip import with_defaults
+from trainer.models.open_clip.plain import with_defaults
 
 _SAME = {
     "logit_scale": "logit_scale",

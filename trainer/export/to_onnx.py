@@ -18,9 +18,9 @@ from dali_pipe.tokens import TokenCodec
 from trainer.export import tokenizer_json
 from trainer.export.check import Reloaded, probe_image
 from trainer.models.encoder import Encoder
-from trainer.models.open_clip.fast_clip import FastClip
 from trainer.models.registry import Blueprint
 from trainer.models.spec import ModelSpec
+from trainer.models.tower import Captions
 from trainer.models.transformers.family import PaddingTokenizer, library
 from trainer.runtime.extras import import_extra
 
@@ -40,31 +40,15 @@ class _Image(nn.Module):
 
 class _Text(_Image):
     def forward(self, tokens: Tensor) -> Tensor:
-        if not isinstance(self.encoder, FastClip):
-            return F.normalize(self.encoder.encode_text(tokens, np.empty(0)), dim=-1)
-        net, (count, context) = self.encoder.net, tokens.shape  # a caption a row, since packing is work for the host
-        mask, ends = (
-            torch.full((context, context), -torch.inf).triu(1),
-            torch.arange(count) * context + tokens.argmax(1),
-        )
-        x = net.transformer(net.token_embedding(tokens) + net.positional_embedding, mask, ends)
-        return F.normalize(net.ln_final(x) @ net.text_projection, dim=-1)
-
-
-def _refuse_others(spec: ModelSpec) -> None:
-    kinds = {
-        "RWKV-CLIP": spec.family == "rwkv",
-        "a py: model": spec.family == "own",
-        "an audio model": spec.modality == "audio",
-        "CoCa or MaMMUT": "multimodal_cfg" in spec.config,
-    }
-    if kind := next((kind for kind, applies in kinds.items() if applies), None):
-        raise InputError(f"--format onnx does not cover {kind}. Export it with --format {spec.home_format}.")
+        # A caption a row, since packing is work for the host.
+        return F.normalize(self.encoder.text(Captions(tokens)), dim=-1)
 
 
 def write(encoder: Encoder, folder: Path) -> None:
     spec = encoder.spec
-    _refuse_others(spec)
+    if spec.modality == "audio" or "multimodal_cfg" in spec.config:
+        kind = "an audio model" if spec.modality == "audio" else "CoCa or MaMMUT"
+        raise InputError(f"--format onnx does not cover {kind}. Export it with --format open_clip.")
     for package in ("onnxscript", "onnxruntime"):
         import_extra(package, "onnx")
     transform, codec = ImageTransform(**spec.preprocess), TokenCodec(Blueprint(spec).tokenizer())

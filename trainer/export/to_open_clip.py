@@ -14,8 +14,7 @@ from trainer.models.open_clip.family import write_config
 from trainer.models.registry import Blueprint
 from trainer.models.spec import ModelSpec
 from trainer.models.transformers.family import PROCESSOR_FILE
-
-_POOLS_GREATEST_ID = 2  # with this as the end token's id, Transformers pools as open_clip does
+from trainer.models.transformers.towers import POOLS_GREATEST_ID
 
 
 def write(encoder: Encoder, folder: Path) -> None:
@@ -26,8 +25,6 @@ def write(encoder: Encoder, folder: Path) -> None:
     elif spec.family == "composed":
         spec = _composed_in_open_clips_terms(encoder)
         weights = encoder.net.state_dict()
-    elif spec.family != "open_clip":
-        raise InputError(f"open_clip has no towers like this model's. Export it with --format {spec.home_format}.")
     spec.write_files(folder)
     write_config(spec, folder)
     save_file(
@@ -45,7 +42,7 @@ def _in_open_clips_terms(source: ModelSpec) -> ModelSpec:
         # For a local folder open_clip ignores this name, and reads the files beside the configuration.
         spec.config["text_cfg"]["hf_tokenizer_name"] = "."
         # Added tokens have ids above the end token's, which open_clip would find by its being the greatest.
-        if (end := source.config["text_config"]["eos_token_id"]) != _POOLS_GREATEST_ID:
+        if (end := source.config["text_config"]["eos_token_id"]) != POOLS_GREATEST_ID:
             spec.config["text_cfg"] |= {"pool_type": "eos", "eos_id": end}
     return spec
 

@@ -17,7 +17,7 @@ from trainer.export.to_transformers import embed_with
 from trainer.models.encoder import Encoder
 from trainer.models.registry import base_of
 from trainer.models.spec import ModelSpec
-from trainer.models.transformers.family import PROCESSOR_FILE, library
+from trainer.models.transformers.family import PROCESSOR_FILE, library, library_model
 from trainer.models.weights import describe_positions
 from trainer.runtime.extras import import_extra
 
@@ -30,7 +30,7 @@ def write(encoder: Encoder, folder: Path) -> None:
     if [size for size, _ in describe_positions(encoder.weights())] != [size for size, _ in spec.stored_positions]:
         raise InputError(
             "this run resized its base's position tables, for --image-size or --context-length, so its adapters do not "
-            f"fit that base as PEFT loads it. Export the merged model, with --format {spec.home_format}."
+            f"fit that base as PEFT loads it. Export the merged model, with --format {spec.library.FORMATS[0]}."
         )
     if spec.new:
         log.warning(
@@ -55,10 +55,14 @@ def write(encoder: Encoder, folder: Path) -> None:
 def reload(folder: Path, spec: ModelSpec, media: Any, captions: list[str]) -> Reloaded:
     blueprint = base_of(copy.deepcopy(spec))
     base = blueprint.build()
-    base.prepare_for_lora()
-    adapted = import_extra("peft", "lora").PeftModel.from_pretrained(base.net, str(folder))
+    load_adapters = import_extra("peft", "lora").PeftModel.from_pretrained
     if spec.family == "transformers":
-        return embed_with(adapted, library().AutoProcessor.from_pretrained(folder), media, captions)
+        net = library_model(base.spec)
+        net.load_state_dict(base.net.state_dict())
+        return embed_with(
+            load_adapters(net, str(folder)), library().AutoProcessor.from_pretrained(folder), media, captions
+        )
+    load_adapters(base.net, str(folder))
     codec = TokenCodec(blueprint.tokenizer())
     lengths = np.array([len(ids) for ids in codec.encode(captions)])
     text = base.eval().encode_text(torch.as_tensor(codec.tokenizer(captions)), lengths)

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from dali_pipe.errors import InputError
 from trainer.export.check import Reloaded
 from trainer.models.encoder import Encoder
 from trainer.models.registry import resolve_model
@@ -16,8 +15,6 @@ from trainer.settings.config import ModelSettings
 
 
 def write(encoder: Encoder, folder: Path) -> None:
-    if encoder.spec.family != "rwkv":
-        raise InputError(f"this is not an RWKV-CLIP model. Export it with --format {encoder.spec.home_format}.")
     torch.save({name: tensor.detach() for name, tensor in encoder.weights().items()}, folder / "model.pt")
     (folder / "rwkv.json").write_text(json.dumps(encoder.spec.config, indent=2))
 

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 
-from dali_pipe.errors import InputError
 from dali_pipe.image_transform import ImageTransform
 from trainer.export.check import Reloaded
 from trainer.models.encoder import Encoder
@@ -19,8 +18,6 @@ _WEIGHTS = "model.safetensors"
 
 def write(encoder: Encoder, folder: Path) -> None:
     spec = encoder.spec
-    if spec.family != "own":
-        raise InputError(f"--format safetensors is for py: models. Export this one with --format {spec.home_format}.")
     weights = {name: tensor.contiguous().clone() for name, tensor in encoder.net.state_dict().items()}  # tied ones too
     save_file(weights, folder / _WEIGHTS, spec.header())
     transform = ImageTransform(**spec.preprocess)

@@ -9,8 +9,8 @@ from trainer.export import clip_layouts
 from trainer.export.check import Reloaded, probe_image
 from trainer.export.tokenizers import CLIP_NAMES
 from trainer.models.encoder import Encoder
-from trainer.models.open_clip.fast_clip import FastClip
 from trainer.models.open_clip.files import clip_tokenizer
+from trainer.models.open_clip.plain import is_plain
 from trainer.models.spec import ModelSpec
 from trainer.models.transformers.family import PaddingTokenizer, library
 
@@ -21,7 +21,7 @@ def write(encoder: Encoder, folder: Path) -> None:
         encoder.net.save_pretrained(folder)
         spec.write_files(folder)
         return
-    transform = ImageTransform(**spec.preprocess) if isinstance(encoder, FastClip) else None
+    transform = ImageTransform(**spec.preprocess) if is_plain(spec.config) else None
     if transform is None or encoder.logit_bias is not None or transform.resize_mode == "longest":
         lack = (
             "towers like these"
@@ -31,8 +31,7 @@ def write(encoder: Encoder, folder: Path) -> None:
             else "logit bias"
         )
         raise InputError(
-            f"Transformers' CLIP has no {lack}, so it cannot hold this model. "
-            f"Export it with --format {spec.home_format}."
+            f"Transformers' CLIP has no {lack}, so it cannot hold this model. Export it with --format open_clip."
         )
     transformers = library()
     model = transformers.CLIPModel(transformers.CLIPConfig(**clip_layouts.config_to_transformers(spec.config)))

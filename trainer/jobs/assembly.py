@@ -10,13 +10,14 @@ from trainer.engine.run import Run
 from trainer.engine.state import TrainingState
 from trainer.engine.step import Stepper
 from trainer.jobs.cautions import cautions, micro_batch_effects
+from trainer.jobs.fitting import Footprint, plan_recomputing, takes_budget
 from trainer.jobs.frozen_towers import store_frozen_towers
-from trainer.jobs.measuring import largest_batch, measure_early_flops, measure_flops
+from trainer.jobs.measuring import measure_early_flops, measure_flops
 from trainer.jobs.planning import Job, plan_job
 from trainer.jobs.resume import check_regrouping
 from trainer.jobs.teacher import open_teacher, store_teacher
 from trainer.models.encoder import Encoder
-from trainer.models.float8 import use_float8
+from trainer.models.recomputing import recompute_blocks
 from trainer.models.registry import Blueprint
 from trainer.models.sync_norm import synchronise_batch_norm
 from trainer.runtime.ranks import Ranks
@@ -37,7 +38,8 @@ def assemble(asked: TrainConfig, ranks: Ranks) -> Run:
     task = _task(job, ranks)
     effects = micro_batch_effects(asked, job.task, task)
     if asked.batch_size == "auto":
-        fitting = largest_batch(task, job.data, precision, asked.global_batch_size)
+        global_batch = asked.global_batch_size or (checkpoint.settings["global_batch_size"] if checkpoint else None)
+        fitting = Footprint(task, job.data, precision).largest_batch(global_batch)
         job = job.with_batch(min(fitting, checkpoint.settings["batch_size"]) if checkpoint and effects else fitting)
         task.config = job.plan.config
     plan, config = job.plan, job.plan.config
@@ -46,19 +48,20 @@ def assemble(asked: TrainConfig, ranks: Ranks) -> Run:
         log.warning(change)
 
     flops = measure_flops(task, job.data, precision)
-    early_flops = measure_early_flops(task, job.data, precision) if config.early_image_size else None
+    early_flops = measure_early_flops(task, job.data, precision) if config.early_image_size else flops
     if asked.teacher:
         task.arrays |= store_teacher(teacher, job.data, precision)
         del teacher
     validation_sets = store_frozen_towers(task, job.data, job.validation_sets, precision)
     if task.arrays.keys() & task.encoder.towers:
         flops = measure_flops(task, job.data, precision)
+    activation_budget = plan_recomputing(task, job.data, precision)
     if config.sync_batch_norm and ranks.size > 1:
         synchronise_batch_norm(task)
     task.prepare(job.data, precision)
-    state = TrainingState(config, task, precision)
+    state = TrainingState(config, task, precision, activation_budget)
     run = Run(plan, ranks, job.data, validation_sets, Stepper(plan, state))
-    run.flops_per_sample, run.early_flops_per_sample = flops, early_flops
+    run.flops, run.early_flops = flops, early_flops
     if checkpoint:
         _restore(run, checkpoint, job.is_fork)
     trained = sum(state.weights[name].numel() for name in state.trained)
@@ -67,9 +70,17 @@ def assemble(asked: TrainConfig, ranks: Ranks) -> Run:
         f"{ranks.size} x {ranks.device.type}, {precision.name}; {plan.steps:,} steps of {plan.global_batch} "
         f"({plan.micro_batch} at a time), peak lr {plan.lr:g}"
     )
+    log.info(_describe_towers(task.encoder))
     for caution in ranks.on_first(lambda: cautions(asked, run)):
         log.warning(caution)
     return run
+
+
+def _describe_towers(encoder: Encoder) -> str:
+    sides = {encoder.spec.modality: encoder.media.savings, "text": encoder.text.savings}
+    return "towers: " + "; ".join(
+        f"{side} is fast ({savings})" if savings else f"{side} runs as written" for side, savings in sides.items()
+    )
 
 
 def _task(job: Job, ranks: Ranks) -> Task:
@@ -107,12 +118,10 @@ def build_encoder(config: TrainConfig, blueprint: Blueprint, device: torch.devic
         if is_new:
             choose_adapters(encoder, config, frozen_from_start=not config.freeze_after_epochs)
         attach_adapters(encoder)
-    if config.activation_checkpointing:
-        encoder.use_activation_checkpointing()
+    if config.activation_checkpointing and not takes_budget(config, encoder, device):
+        recompute_blocks(encoder.layers().values())
     if config.patch_dropout:
-        encoder.use_patch_dropout(config.patch_dropout)
-    if config.float8:
-        use_float8(encoder, device)
+        encoder.media.drop_patches(config.patch_dropout)
     return encoder
 
 

@@ -42,7 +42,7 @@ def prepare(
     blueprint.averaged = settings.ema
     if needs_weights and blueprint.weights is None and not blueprint.spec.own:
         log.warning(f"{settings.model} has random weights; give --pretrained, or a run folder as --model")
-    elif blueprint.spec.family == "composed" and blueprint.spec.new:
+    elif blueprint.spec.has_random_projections:
         log.warning(f"{settings.model} has random projections; train it, and give the run folder as --model")
     tokenizer = blueprint.tokenizer()
     dataset = open_dataset(settings.data, tokenizer, blueprint.spec, settings, ranks)

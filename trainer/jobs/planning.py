@@ -16,7 +16,7 @@ from trainer.jobs.resumed_model import resumed_blueprint
 from trainer.models.float8 import check_float8
 from trainer.models.image_size import check_patch_fits
 from trainer.models.own.code import OwnModel
-from trainer.models.registry import Blueprint, absolute_model_name, family_of, resolve_model
+from trainer.models.registry import Blueprint, absolute_model_name, resolve_model
 from trainer.runtime.precision import Precision
 from trainer.runtime.ranks import Ranks
 from trainer.settings.config import AugmentationSettings, TrainConfig
@@ -119,7 +119,7 @@ def _plan(
 
 def _check_layers_are_named(config: TrainConfig, model: OwnModel) -> None:
     for name in ("lora_rank", "activation_checkpointing", "float8", "layer_decay"):
-        if getattr(config, name) != getattr(TrainConfig, name):
+        if getattr(config, name) not in (getattr(TrainConfig, name), False):
             model.require_layers(flag(name))
     if config.optimizer == "muon":
         model.require_layers("--optimizer muon")
@@ -138,7 +138,7 @@ def _new_blueprint(config: TrainConfig) -> Blueprint:
         if given := [field.name for field in image_only if getattr(config, field.name) != field.default]:
             raise InputError(f"{flag(given[0])} has no effect on an audio model")
     if config.loss == "siglip":
-        family_of(spec.family).add_logit_bias(spec)
+        spec.library.add_logit_bias(spec)
         spec.new = spec.new if blueprint.weights else []
     adds_weights = spec.new or config.lora_rank or config.teacher or config.task != "contrastive"
     if (config.new_lr or config.new_weight_decay) and not adds_weights:

@@ -11,7 +11,7 @@ from torch import Tensor
 from dali_pipe.errors import InputError
 from trainer.jobs.resume import allowed_changes, refuse_changes
 from trainer.models.own.code import OwnModel
-from trainer.models.registry import Blueprint, absolute_model_name, base_of, family_of, recorded_weights, resolve_model
+from trainer.models.registry import Blueprint, absolute_model_name, base_of, recorded_weights, resolve_model
 from trainer.models.spec import ModelSpec, flattened
 from trainer.models.weights import read_weights
 from trainer.settings.config import TrainConfig
@@ -52,7 +52,7 @@ def resumed_blueprint(config: TrainConfig, checkpoint: Checkpoint) -> Blueprint:
         _check_generator(config.generator, before.generator, checkpoint)
     if config.loss == "siglip":
         had = list(spec.new)
-        family_of(spec.family).add_logit_bias(spec)
+        spec.library.add_logit_bias(spec)
         if spec.new != had:
             log.info("--loss siglip: the checkpoint has no logit bias, so one is added")
     if not spec.lora:

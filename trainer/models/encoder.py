@@ -7,30 +7,25 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dali_pipe.batch import Batch
-from dali_pipe.errors import InputError
 from dali_pipe.image_transform import ImageTransform
-from dali_pipe.packing import Packing, RowPacker
-from trainer.losses.classification import mix_with_mirror
 from trainer.models.spec import ModelSpec
-from trainer.models.tower import Tower
+from trainer.models.tower import MediaTower, TextTower, Tower
 from trainer.models.weights import fit_weights
-
-_NO_LENGTHS = np.empty(0)
 
 
 class Encoder(nn.Module):
     """Wraps `net`, whose weights carry the names of the library that the model comes from."""
 
-    compiles_whole = True  # else block by block
-    projections: frozenset[str] = frozenset()  # weights that go on training in a frozen tower
     pixel_scale: Tensor
     pixel_shift: Tensor
 
-    def __init__(self, spec: ModelSpec, net: nn.Module, media: Tower, text: Tower) -> None:
+    def __init__(self, spec: ModelSpec, net: nn.Module, media: MediaTower, text: TextTower) -> None:
         super().__init__()
-        self.spec, self.towers = spec, {"media": media, "text": text}
+        self.spec, self.media, self.text = spec, media, text
         self.net: Any = net
+        self.towers: dict[str, Tower] = {"media": media, "text": text}
+        # The weights that go on training in a frozen tower.
+        self.projections = frozenset(f"{tower.projection}.weight" for tower in (media, text) if tower.projection)
         if spec.modality == "image":
             transform = ImageTransform(**spec.preprocess)
             mean, std = (torch.tensor(values).double().view(-1, 1, 1) for values in (transform.mean, transform.std))
@@ -45,68 +40,10 @@ class Encoder(nn.Module):
 
     def encode_media(self, media: Any) -> Tensor:
         """Projected features, not yet of unit length."""
-        raise NotImplementedError
-
-    def encode_mixed(self, media: Any, shares: Tensor) -> Tensor:
-        return self.encode_media(mix_with_mirror(media, shares))
-
-    def native_input(self, media: Any) -> Any:
-        """A batch's media as the model's home library takes it."""
-        return media
+        return self.media(media)
 
     def encode_text(self, tokens: Tensor, lengths: np.ndarray) -> Tensor:
-        raise NotImplementedError
-
-    def media_trunk(self, media: Any) -> Tensor:
-        """The output of what --freeze holds. `project` does the rest of the tower."""
-        return self.encode_media(media)
-
-    def text_trunk(self, tokens: Tensor, lengths: np.ndarray) -> Tensor:
-        return self.encode_text(tokens, lengths)
-
-    def project(self, tower: str, features: Tensor) -> Tensor:
-        return features
-
-    def encode_batch(self, batch: Batch) -> Tensor:
-        """`encode_media`, from the stored rows if the batch has them."""
-        return (
-            self.project("media", batch.arrays["media"]) if "media" in batch.arrays else self.encode_media(batch.media)
-        )
-
-    def tokens_of(self, batch: Batch) -> Tensor:
-        """What `encode_packed` takes, less any padding that it can do without."""
-        return batch.tokens
-
-    def row_packer(self, device: torch.device, training: bool = False) -> RowPacker | None:
-        """For a text tower that takes its captions packed into rows."""
-        return None
-
-    def packing_for(self, batch: Batch) -> Packing | None:
-        """What `encode_packed` takes. This runs outside the compiled tower."""
-        return None
-
-    def encode_packed(self, tokens: Tensor, packing: Packing | None) -> Tensor:
-        """`encode_text`, with nothing left to do on the host."""
-        return self.encode_text(tokens, _NO_LENGTHS)
-
-    def use_activation_checkpointing(self) -> None:
-        raise NotImplementedError
-
-    def use_patch_dropout(self, share: float) -> None:
-        raise InputError("--patch-dropout: this model's image tower has no patches to drop")
-
-    def allow_other_image_sizes(self) -> None:
-        """For a tower that checks its input's size unless it is told not to."""
-
-    def expect_compilation(self) -> None:
-        """Settle what the compiler cannot trace, and keep the shapes that reach it few."""
-
-    def prepare_for_lora(self) -> None:
-        """Make attention's projections linear layers, which is what PEFT can adapt."""
-
-    def training_flops(self, lengths: np.ndarray) -> float | None:
-        """Forward and backward arithmetic for a batch, if it depends on the captions' lengths."""
-        return None
+        return self.text(self.text.prepare(tokens, lengths))
 
     def undecayed(self) -> set[str]:
         return set(self.net.no_weight_decay()) if hasattr(self.net, "no_weight_decay") else set()

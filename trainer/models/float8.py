@@ -1,15 +1,18 @@
-"""Float8 products in the blocks' linear layers, through torchao. Weights stay float32, under their own names."""
+"""Float8 products for a linear layer. Weights stay float32, under their own names.
+
+A tensor is scaled by what earlier steps saw of it, so that rounding it need not wait for a pass that finds its peak.
+"""
 
 from typing import Any
 
 import torch
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from dali_pipe.errors import InputError
-from trainer.models.encoder import Encoder
-from trainer.runtime.extras import import_extra
 
-_ALIGNMENT = 16  # of both sides of a matrix, for the float8 kernels
+ALIGNMENT = 16  # of the sides of a matrix, for the float8 kernels
+FORMATS = (torch.float8_e4m3fn, torch.float8_e4m3fn, torch.float8_e5m2)  # of input, weight and the output's gradient
 
 
 def check_float8(device: torch.device) -> None:
@@ -17,18 +20,67 @@ def check_float8(device: torch.device) -> None:
         raise InputError(f"--float8 needs an Ada, Hopper or later GPU, not {torch.cuda.get_device_name(device)}")
 
 
-def use_float8(encoder: Encoder, device: torch.device) -> None:
-    float8 = import_extra("torchao.float8", "float8")
-    # Token counts are not aligned, so they get padded. A CPU only imitates the rounding.
-    config = float8.Float8LinearConfig(pad_inner_dim=True, emulate=device.type != "cuda")
-    converted = []
+def _rounded(x: Tensor, scales: Tensor, role: int) -> Tensor:
+    """What is out of range saturates."""
+    limit = torch.finfo(FORMATS[role]).max
+    return (x.float() * scales[role]).clamp(-limit, limit).to(FORMATS[role])
 
-    def convert(layer: Any, name: str) -> bool:
-        if suits := type(layer) is nn.Linear and not any(side % _ALIGNMENT for side in layer.weight.shape):
-            converted.append(name)
-        return suits
 
-    for block in encoder.layers().values():
-        float8.convert_to_float8_training(block, module_filter_fn=convert, config=config)
-    if not converted:
-        raise InputError(f"--float8 has no effect: no block has a linear layer whose sides divide by {_ALIGNMENT}")
+def _peak(x: Tensor) -> Tensor:
+    return x.abs().amax(-1).amax().float()  # by rows first, which the kernel that makes them can do as it goes
+
+
+def _product(a: Tensor, b: Tensor, unscale_a: Tensor, unscale_b: Tensor, dtype: torch.dtype, **options: Any) -> Tensor:
+    """a @ b.T"""
+    return torch._scaled_mm(a.contiguous(), b.contiguous().T, unscale_a, unscale_b, out_dtype=dtype, **options)
+
+
+class _Linear(torch.autograd.Function):
+    """The three tensors' peaks leave as the gradient of `scales`, so the compiler sees no change of state."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor) -> Tensor:
+        x8, weight8 = _rounded(x, scales, 0), _rounded(weight, scales, 1)
+        ctx.save_for_backward(x8, weight8, scales, _peak(x), _peak(weight))
+        ctx.weight_dtype = weight.dtype
+        return _product(x8, weight8, scales[4], scales[8], x.dtype, bias=bias, use_fast_accum=True)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        x8, weight8, scales, *peaks = ctx.saved_tensors
+        upstream8 = _rounded(upstream, scales, 2)
+        return (
+            _product(upstream8, weight8.T, scales[12], scales[8], upstream.dtype),
+            _product(upstream8.T, x8.T, scales[12], scales[4], ctx.weight_dtype),
+            upstream.sum(0) if ctx.needs_input_grad[2] else None,
+            F.pad(torch.stack([*peaks, _peak(upstream)]), (0, len(scales) - 3)),
+        )
+
+
+def scale_table(scales: Tensor) -> Tensor:
+    """A row for each layer: its three scales, and then their inverses, each on 16 bytes of its own for cuBLAS."""
+    return F.pad(torch.cat([scales[:, None], F.pad(1 / scales[..., None], (0, 2))], 1), (0, 1)).flatten(1)
+
+
+class Float8Linear(nn.Linear):
+    """Rounds only while it trains, so validation scores the weights that an export has."""
+
+    scales: Tensor  # its row of `scale_table`
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.multiply(x, self.weight, self.bias)
+
+    def multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if not (self.training and weight.requires_grad):
+            return F.linear(x, weight, bias)
+        device = x.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
+        rows = x.reshape(-1, x.shape[-1]).to(dtype)
+        count = rows.shape[0]
+        if count % ALIGNMENT:  # the rows are the inner side of the weight's gradient
+            rows = F.pad(rows, (0, 0, 0, -count % ALIGNMENT))
+        is_fused = bias is not None and dtype != torch.float32  # the kernel adds no bias in float32
+        with torch.autocast(device, enabled=False):
+            output = _Linear.apply(rows, weight, bias.to(dtype) if is_fused and bias is not None else None, self.scales)
+        output = output[:count].reshape(*x.shape[:-1], -1)
+        return output if is_fused or bias is None else output + bias

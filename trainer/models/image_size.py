@@ -1,7 +1,6 @@
 """Refusing an image that is too small for a model's tower."""
 
 import contextlib
-import re
 from typing import Any
 
 import torch
@@ -11,36 +10,25 @@ from trainer.models.encoder import Encoder
 from trainer.models.spec import ModelSpec
 
 _FITS_EVERY_TOWER = 128
-_RESNET_STRIDE = 32
 
 
 def _sides(size: Any) -> tuple[int, int]:
     return (size, size) if isinstance(size, int) else (size[0], size[1])
 
 
-def patch_size(spec: ModelSpec) -> Any:
-    """The pixels that become one token, where the configuration tells."""
-    vision = spec.config.get("vision_cfg") or spec.config.get("vision_config") or spec.config
-    if timm_name := vision.get("timm_model_name"):
-        named = re.search(r"patch(\d+)", timm_name)
-        return int(named[1]) if named else None
-    is_resnet = isinstance(vision.get("layers"), list | tuple)
-    return _RESNET_STRIDE if is_resnet else vision.get("patch_size", 16 if spec.family == "open_clip" else None)
-
-
 def smaller_than_patch(spec: ModelSpec) -> str | None:
     """The complaint, if there is one."""
-    size, patch = spec.preprocess.get("size"), patch_size(spec)
-    if spec.modality != "image" or not size or not patch:
+    if spec.modality != "image" or not (patch := spec.library.patch_size(spec)):
         return None
+    size = spec.preprocess["size"]
     if all(side >= least for side, least in zip(_sides(size), _sides(patch), strict=True)):
         return None
     return f"an image of {size} pixels is smaller than this model's patch of {patch}. Raise --image-size."
 
 
 def check_patch_fits(spec: ModelSpec, flag: str = "--image-size") -> None:
-    """Before the model is built. RWKV-CLIP pads an image to whole patches, so it takes any."""
-    if spec.family != "rwkv" and (complaint := smaller_than_patch(spec)):
+    """Before the model is built."""
+    if not getattr(spec.library, "PADS_PATCHES", False) and (complaint := smaller_than_patch(spec)):
         raise InputError(complaint.replace("--image-size", flag))
 
 

@@ -33,7 +33,6 @@ def _matches(layer: str, target: str) -> bool:
 def choose_adapters(encoder: Encoder, settings: TuningSettings, frozen_from_start: bool) -> None:
     """Record in the spec which layers get adapters: the targets, inside the blocks that are not frozen."""
     assert encoder.spec.base
-    encoder.prepare_for_lora()
     frozen = set(frozen_names(encoder, settings)) if frozen_from_start else set()
     weights = encoder.weights()
     frozen_tensors = {id(weights[name]) for name in frozen}
@@ -96,7 +95,8 @@ def attach_adapters(encoder: Encoder) -> None:
     peft = import_extra("peft", "lora")
     spec = encoder.spec
     assert spec.lora and spec.base
-    encoder.prepare_for_lora()
+    # In evaluation, nn.TransformerEncoder's fast path reads the matrices and passes their adapters by.
+    torch.backends.mha.set_fastpath_enabled(False)
     base, found = spec.base["pretrained"] or spec.base["model"], _checksums(encoder)
     if any(spec.base.get(name, value) != value for name, value in found.items()):
         raise InputError(f"{base}: these are not the weights that the LoRA adapters were trained on")

@@ -1,6 +1,5 @@
 """Position tables for an image of another size, made in the forward pass so that the stored shape stays."""
 
-import math
 from typing import Any
 
 import torch
@@ -8,15 +7,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-def resampled(table: Tensor, side: int) -> Tensor:
-    """A square grid's rows, for another side. As products, whose gradient is deterministic on a GPU too."""
-    own = math.isqrt(len(table))
-    if side == own:
+def resampled(table: Tensor, grid: tuple[int, int], wanted: tuple[int, int]) -> Tensor:
+    """A grid's rows, for another grid. As products, whose gradient is deterministic on a GPU too."""
+    if tuple(grid) == tuple(wanted):
         return table
     with torch.autocast(table.device.type, enabled=False):
-        identity = torch.eye(own, dtype=table.dtype, device=table.device)[None, None]
-        shares = F.interpolate(identity, (side, own), mode="bicubic", antialias=True)[0, 0]
-        return torch.einsum("ay,bx,yxw->abw", shares, shares, table.unflatten(0, (own, own))).flatten(0, 1)
+        down, across = (_shares(*sides, table) for sides in zip(grid, wanted, strict=True))
+        return torch.einsum("ay,bx,yxw->abw", down, across, table.unflatten(0, grid)).flatten(0, 1)
+
+
+def _shares(side: int, wanted: int, like: Tensor) -> Tensor:
+    identity = torch.eye(side, dtype=like.dtype, device=like.device)[None, None]
+    return F.interpolate(identity, (wanted, side), mode="bicubic", antialias=True)[0, 0]
 
 
 def allow_other_sizes(trunk: Any) -> None:
@@ -27,3 +29,5 @@ def allow_other_sizes(trunk: Any) -> None:
 
     trunk.dynamic_img_size, embedding = True, trunk.patch_embed
     embedding.strict_img_size, embedding.flatten, embedding.output_fmt = False, False, Format.NHWC
+    if getattr(trunk, "rope", None) is not None:
+        trunk.rope._use_cached_embed = False

@@ -1,12 +1,10 @@
 """From what --model says to a model, its tokenizer and its weights."""
 
 import dataclasses
-import importlib
 import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -17,7 +15,7 @@ from dali_pipe.transfer import local_copy
 from trainer.models.encoder import Encoder
 from trainer.models.image_size import check_image_passes, check_patch_fits
 from trainer.models.origin import adopt_origin
-from trainer.models.spec import ModelSpec
+from trainer.models.spec import ModelSpec, family_of
 from trainer.models.weights import describe_positions
 from trainer.settings.config import ModelSettings
 from trainer.settings.own_code import PREFIX, OwnCode
@@ -29,14 +27,6 @@ from trainer.store.run_folder import RunFolder, names_best
 _FAMILIES = {PREFIX: "own", "timm:": "composed", "transformers:": "transformers", "RWKV-CLIP": "rwkv", "rwkv:": "rwkv"}
 
 
-def family_of(name: str) -> Any:
-    """A module with `resolve`, `resize`, `has_logit_bias`, `add_logit_bias`, `tokenizer`, `build` and `read_file`.
-
-    For a file of weights that is given alone, it also has `owner_of` and `full_config`.
-    """
-    return importlib.import_module(f"trainer.models.{name}.family")
-
-
 @dataclass
 class Blueprint:
     """A model that is known but not yet built. Its weights are a file, a checkpoint, or nothing."""
@@ -46,12 +36,12 @@ class Blueprint:
     averaged: bool = True  # take a checkpoint's moving average, if it has one
 
     def tokenizer(self) -> Tokenizer:
-        return family_of(self.spec.family).tokenizer(self.spec)
+        return self.spec.library.tokenizer(self.spec)
 
     def build(self) -> Encoder:
         """The model with its weights. A checkpoint's adapters come merged."""
         check_patch_fits(self.spec)
-        family = family_of(self.spec.family)
+        family = self.spec.library
         encoder = family.build(self.spec, from_scratch=self.weights is None)
         if isinstance(self.weights, str):
             stored = family.read_file(encoder, self.weights)
@@ -163,7 +153,7 @@ def _apply_changes(settings: ModelSettings, spec: ModelSpec, is_new_composition:
         if spec.modality != "audio":
             raise InputError("--audio-fill has no effect on an image model")
         spec.preprocess["audio_fill"] = settings.audio_fill
-    family_of(spec.family).resize(spec, settings.image_size, settings.context_length)
+    spec.library.resize(spec, settings.image_size, settings.context_length)
 
 
 def base_of(spec: ModelSpec) -> Blueprint:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import importlib
 import json
 import tempfile
 from collections.abc import Iterator
@@ -16,9 +17,17 @@ from trainer.store.checkpoint import Checkpoint, StoredModel
 HEADER_KEY = "daliclip"
 
 
+def family_of(name: str) -> Any:
+    """A module with `resolve`, `resize`, `patch_size`, `has_logit_bias`, `add_logit_bias`, `tokenizer` and `build`.
+
+    `read_file`, `owner_of` and `full_config` serve files of weights. The first of `FORMATS` holds any of its models.
+    """
+    return importlib.import_module(f"trainer.models.{name}.family")
+
+
 @dataclass
 class ModelSpec:
-    family: str  # the module that builds it: see `registry.family_of`
+    family: str  # see `family_of`
     config: dict[str, Any]  # in the family's own terms
     preprocess: dict[str, Any]  # fields of the modality's transform
     modality: str = "image"
@@ -39,9 +48,12 @@ class ModelSpec:
         return spec
 
     @property
-    def home_format(self) -> str:
-        """The export format that can hold any model of this family."""
-        return {"own": "safetensors", "composed": "onnx"}.get(self.family, self.family)
+    def library(self) -> Any:
+        return family_of(self.family)
+
+    @property
+    def has_random_projections(self) -> bool:
+        return any(not name.startswith("logit_") for name in self.new)
 
     def stored(self) -> StoredModel:
         description = {item.name: getattr(self, item.name) for item in fields(self) if item.repr}

@@ -1,41 +1,123 @@
-"""One side of a model, as names within it. Freezing, LoRA, learning rates, compiling and FSDP all read this."""
+"""One side of a model: which weights are its own, and how it runs. Each side is chosen alone."""
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from torch import nn
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dali_pipe.batch import Batch
+from dali_pipe.errors import InputError
+from dali_pipe.packing import Packing, RowPacker
+from trainer.losses.classification import mix_with_mirror
 
 # timm's and Transformers' models say nothing of their blocks, but agree on these names.
 _STACK = re.compile(r"(.*\.)?(resblocks|blocks|layers|layer\d*|block)")
 
 
-@dataclass(frozen=True)
+class Flops(NamedTuple):
+    """The arithmetic of a forward and a backward pass."""
+
+    per_sample: float = 0.0
+    per_token: float = 0.0  # of the captions, where no work is done on their padding
+
+    def of(self, lengths: np.ndarray) -> float:
+        return self.per_sample * len(lengths) + self.per_token * int(lengths.sum())
+
+
+class Captions(NamedTuple):
+    """What a text tower takes, with nothing left to do on the host."""
+
+    tokens: Tensor
+    packing: Packing | None = None
+
+
 class Tower:
-    parts: frozenset[str]  # its modules and weights
-    layers: tuple[str, ...]  # its repeated blocks, from input to output
+    """Its weights stay in `net`, under their home library's names."""
 
-    @classmethod
-    def of(cls, net: nn.Module, parts: Iterable[str], stacks: Iterable[str]) -> "Tower":
-        """`stacks` name the modules whose children are its layers."""
-        layers = (f"{stack}.{child}" for stack in stacks for child, _ in net.get_submodule(stack).named_children())
-        return cls(frozenset(parts), tuple(layers))
+    savings = ""  # what it leaves out of its library's work, if it is one of our fast towers
+    projection: str | None = None  # a last layer that goes on training when the rest is frozen
+    is_compiled = False
 
-    @classmethod
-    def by_convention(cls, net: nn.Module, parts: set[str]) -> "Tower":
+    def __init__(self, net: nn.Module, parts: Iterable[str], stacks: Iterable[str] | None = None) -> None:
+        """`parts` name its modules and weights, and `stacks` the modules whose children are its repeated blocks."""
+        self.net: Any = net
+        self.parts = frozenset(parts)
+        self.layers = tuple(  # from input to output
+            f"{stack}.{child}"
+            for stack in (self._usual_stacks() if stacks is None else stacks)
+            for child, _ in net.get_submodule(stack).named_children()
+        )
+
+    def _usual_stacks(self) -> list[str]:
         stacks = [
             name
-            for name, module in net.named_modules()
-            if name.partition(".")[0] in parts
-            and _STACK.fullmatch(name)
-            and isinstance(module, nn.ModuleList | nn.Sequential)
+            for name, module in self.net.named_modules()
+            if self.owns(name) and _STACK.fullmatch(name) and isinstance(module, nn.ModuleList | nn.Sequential)
         ]
         # T5 calls the parts of a block its layers.
         stacks = [name for name in stacks if not re.search(r"\.block\.\d+\.layer$", name)]
-        return cls.of(net, parts, [name for name in stacks if not any(own.startswith(f"{name}.") for own in stacks)])
+        return [name for name in stacks if not any(other.startswith(f"{name}.") for other in stacks)]
 
     def owns(self, name: str) -> bool:
         return not self.parts.isdisjoint(lineage(name))
+
+    def trunk(self, inputs: Any) -> Tensor:
+        """The output of what --freeze holds."""
+        raise NotImplementedError
+
+    def project(self, features: Tensor) -> Tensor:
+        return self.net.get_submodule(self.projection)(features) if self.projection else features
+
+    def __call__(self, inputs: Any) -> Tensor:
+        """Features, not yet of unit length."""
+        return self.project(self.trunk(inputs))
+
+    def expect_compilation(self) -> None:
+        """Settle what the compiler cannot trace, and keep the shapes that reach it few."""
+        self.is_compiled = True
+
+
+class MediaTower(Tower):
+    compiles_whole = True  # else both towers compile block by block
+
+    def of_batch(self, batch: Batch) -> Tensor:
+        """From the cached features, if the batch has them."""
+        return self.project(batch.arrays["media"]) if "media" in batch.arrays else self(batch.media)
+
+    def mixed(self, media: Any, shares: Tensor) -> Tensor:
+        """Features under mixup."""
+        return self(mix_with_mirror(media, shares))
+
+    def native_input(self, media: Any) -> Any:
+        """A batch's media as the model's home library takes it."""
+        return media
+
+    def drop_patches(self, share: float) -> None:
+        raise InputError("--patch-dropout: this model's image tower is no vision transformer that daliclip runs itself")
+
+    def allow_other_sizes(self) -> None:
+        """For a tower that checks its input's size unless it is told not to."""
+
+    def flops(self, shape: tuple[int, int]) -> Flops | None:
+        """On images of this shape, with every weight training. None where only a trial can tell."""
+        return None
+
+
+class TextTower(Tower):
+    def row_packer(self, device: torch.device, training: bool = False) -> RowPacker | None:
+        """For a tower that takes its captions packed into rows."""
+        return None
+
+    def prepare(self, tokens: Tensor, lengths: np.ndarray, packing: Packing | None = None) -> Captions:
+        """The host's part, which runs outside the compiled tower. `packing` is the loader's, if it made one."""
+        return Captions(tokens)
+
+    def flops(self) -> Flops | None:
+        """With every weight training. None where only a trial can tell."""
+        return None
 
 
 def lineage(name: str) -> list[str]:

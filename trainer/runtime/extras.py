@@ -11,7 +11,6 @@ from dali_pipe.errors import InputError
 EXTRAS = {
     "transformers": "'transformers>=5' sentencepiece protobuf",
     "lora": "peft",
-    "float8": "torchao",
     "wandb": "wandb",
     "prometheus": "prometheus_client",
     "onnx": "onnx onnxruntime onnxscript 'transformers>=5'",

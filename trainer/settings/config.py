@@ -120,8 +120,10 @@ class SpeedSettings:
         needs=Needs("--compile on a GPU", lambda c: c.compile is not False and c.device != "cpu"),
         idle=when.ON_CPU,
     )
-    activation_checkpointing: bool = changeable(
-        False, "recompute each block in the backward pass, to save memory", idle=when.FROZEN_PROBE
+    activation_checkpointing: bool | None = changeable(
+        None,
+        "recompute activations in the backward pass, to save memory (default: on a GPU, those that do not fit)",
+        idle=when.FROZEN_PROBE,
     )
     fsdp: bool = changeable(False, "shard weights, gradients and optimizer state over the ranks", idle=when.ONE_RANK)
     bf16_gradients: bool = setting(False, "exchange gradients in bf16, which rounds them", idle=when.ONE_RANK)

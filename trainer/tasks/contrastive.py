@@ -9,15 +9,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dali_pipe.batch import Batch
-from dali_pipe.packing import Packing
+from dali_pipe.image_transform import ImageTransform
 from trainer.evaluation.pairs import evaluate_pairs
 from trainer.evaluation.report import Evaluation, Report
 from trainer.losses.contrastive import CONTRASTIVE_LOSSES, SigLipLoss
 from trainer.losses.loss import Outputs, SetLoss
 from trainer.losses.own import load_loss
 from trainer.models.encoder import Encoder
-from trainer.models.registry import family_of
 from trainer.models.spec import ModelSpec
+from trainer.models.tower import Captions, Flops
 from trainer.runtime.ranks import Ranks
 from trainer.settings.config import TrainConfig
 from trainer.settings.own_code import OwnCode
@@ -29,7 +29,7 @@ _PROJECTION_LR = 1e-3
 
 
 def usual_loss(spec: ModelSpec) -> str:
-    return "siglip" if family_of(spec.family).has_logit_bias(spec) else "clip"
+    return "siglip" if spec.library.has_logit_bias(spec) else "clip"
 
 
 class Contrastive(Task):
@@ -52,28 +52,23 @@ class Contrastive(Task):
         loss = None if isinstance(config.task, OwnCode) else usual_loss(spec)  # a subclass may bring its own
         loss = "multi-positive" if loss == "clip" and config.group_column else loss
         usual = Task.defaults(config, spec)._replace(loss=loss)
-        if spec.family != "composed" or not spec.new or config.lora_rank:
+        if not spec.has_random_projections or config.lora_rank:
             return usual
         return (
             usual._replace(lr=_PROJECTION_LR) if len(set(config.freeze)) == 2 else usual._replace(new_lr=_PROJECTION_LR)
         )
 
     def forward(self, batch: Batch) -> Outputs:
-        encoder, stored = (
-            self.encoder,
-            {tower: batch.arrays[tower] for tower in batch.arrays.keys() & ("media", "text")},
-        )
-        tokens, packing = (None, None) if "text" in stored else (encoder.tokens_of(batch), encoder.packing_for(batch))
-        media, text, scale, bias = self._embed(None if "media" in stored else batch.media, tokens, packing, stored)
+        stored = {tower: batch.arrays[tower] for tower in batch.arrays.keys() & ("media", "text")}
+        captions = None if "text" in stored else self.encoder.text.prepare(batch.tokens, batch.lengths, batch.packing)
+        media, text, scale, bias = self._embed(None if "media" in stored else batch.media, captions, stored)
         return {"media": media, "text": text, "logit_scale": scale, "logit_bias": bias, "pair_ids": batch.pair_ids}
 
-    def _embed(self, media: Any, tokens: Any, packing: Packing | None, stored: Outputs) -> tuple[Tensor, ...]:
+    def _embed(self, media: Any, captions: Captions | None, stored: Outputs) -> tuple[Tensor, ...]:
         encoder = self.encoder
         features = (
-            encoder.project("media", stored["media"])
-            if media is None
-            else encoder.encode_media(encoder.normalise(media)),
-            encoder.project("text", stored["text"]) if tokens is None else encoder.encode_packed(tokens, packing),
+            encoder.media.project(stored["media"]) if media is None else encoder.media(encoder.normalise(media)),
+            encoder.text.project(stored["text"]) if captions is None else encoder.text(captions),
         )
         return *(F.normalize(side.float(), dim=-1) for side in features), *encoder.logit_terms()
 
@@ -99,5 +94,9 @@ class Contrastive(Task):
         scale: Any = self.encoder.logit_scale.detach()
         return {"logit_scale": (scale.full_tensor() if hasattr(scale, "full_tensor") else scale).exp().item()}
 
-    def flops(self, batch: Batch) -> float | None:
-        return self.encoder.training_flops(batch.lengths)
+    def flops(self, spec: ModelSpec) -> Flops | None:
+        encoder = self.encoder
+        if spec.modality != "image" or not all(w.requires_grad for w in encoder.parameters() if w.numel() > 1):
+            return None  # frozen parts skip some of the backward pass
+        image, text = encoder.media.flops(ImageTransform(**spec.preprocess).shape), encoder.text.flops()
+        return image and text and Flops(image.per_sample + text.per_sample, text.per_token)

@@ -88,14 +88,14 @@ class Probe(Task):
         if self.config.mixup:
             drawn = torch.distributions.Beta(self.config.mixup, self.config.mixup).sample((len(batch),))
             outputs["shares"] = to_device(drawn.numpy(), device)
-            features = self.encoder.encode_mixed(batch.media, outputs["shares"])
+            features = self.encoder.media.mixed(batch.media, outputs["shares"])
         else:
-            features = self.encoder.encode_batch(batch)
+            features = self.encoder.media.of_batch(batch)
         return outputs | {"scores": self._classify(features)}
 
     def scores(self, batch: Batch, evaluation: Evaluation) -> Tensor:
         with evaluation.precision.autocast():
-            features = self.encoder.encode_batch(batch)
+            features = self.encoder.media.of_batch(batch)
         return self._classify(features.float())
 
     @torch.no_grad()

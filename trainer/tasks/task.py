@@ -16,6 +16,7 @@ from trainer.losses.loss import Loss, Outputs
 from trainer.models.encoder import Encoder
 from trainer.models.freezing import frozen_names
 from trainer.models.spec import ModelSpec
+from trainer.models.tower import Flops
 from trainer.models.weights import fit_weights
 from trainer.optim.groups import is_matrix
 from trainer.runtime.precision import Precision
@@ -71,7 +72,7 @@ class Task(nn.Module):
             start,
             needs_captions=self.needs_captions,
             describe=self.needs_labels,
-            packer=self.encoder.row_packer(self.ranks.device, training=True) if runs_text else None,
+            packer=self.encoder.text.row_packer(self.ranks.device, training=True) if runs_text else None,
             arrays=self.arrays,
             needs_media="media" not in self.arrays,
         )
@@ -96,8 +97,8 @@ class Task(nn.Module):
         """Figures to log beside the loss."""
         return {}
 
-    def flops(self, batch: Batch) -> float | None:
-        """The arithmetic really done for a batch, forward and backward, where the task can count it."""
+    def flops(self, spec: ModelSpec) -> Flops | None:
+        """For the images that `spec` describes, where the task can count them. Else a trial does."""
         return None
 
     @property
@@ -154,4 +155,4 @@ class Task(nn.Module):
         return list(self.encoder.layers().values())
 
     def compile_towers(self, compile: Callable[[Callable], Callable]) -> None:
-        self.encoder.encode_media = compile(self.encoder.encode_media)  # type: ignore[method-assign]
+        self.encoder.media.trunk = compile(self.encoder.media.trunk)  # type: ignore[method-assign]

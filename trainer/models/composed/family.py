@@ -14,6 +14,7 @@ from trainer.models.spec import ModelSpec, saved_files
 from trainer.models.transformers.family import PaddingTokenizer, library
 from trainer.models.weights import read_weights
 
+FORMATS = ("onnx", "open_clip", "peft")
 _CONTEXT, _WIDTH = 77, 512
 _POOLINGS = {"pooling_mode_mean_tokens": "mean", "pooling_mode_cls_token": "first"}
 
@@ -103,6 +104,10 @@ def resize(spec: ModelSpec, image_size: int | None, context_length: int | None) 
         if context_length > (limit := tokenizer(spec).tokenizer.model_max_length):
             raise InputError(f"--context-length {context_length}: this text encoder takes at most {limit} tokens")
         spec.config["context_length"] = context_length
+
+
+def patch_size(spec: ModelSpec) -> Any:
+    return None  # building the tower tries the size
 
 
 def has_logit_bias(spec: ModelSpec) -> bool:

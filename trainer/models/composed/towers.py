@@ -4,17 +4,16 @@ import inspect
 import math
 from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dali_pipe.batch import Batch
 from dali_pipe.errors import InputError
 from trainer.models.encoder import Encoder
+from trainer.models.fast.masked_text import MaskedText, mean_of
 from trainer.models.positions import allow_other_sizes
 from trainer.models.spec import ModelSpec
-from trainer.models.tower import Tower
-from trainer.models.transformers.family import library, recompute_blocks
+from trainer.models.tower import Captions, MediaTower
+from trainer.models.transformers.family import library
 
 PROJECTIONS = ("visual.head.proj.weight", "text.proj.weight")
 
@@ -61,57 +60,42 @@ class _Towers(nn.Module):
         self.logit_bias = nn.Parameter(torch.tensor(-10.0)) if config["logit_bias"] else None
 
 
-class Composed(Encoder):
-    projections = frozenset(PROJECTIONS)
+class _LibraryImage(MediaTower):
+    def trunk(self, images: Tensor) -> Tensor:
+        return self.net.visual.trunk(images)
 
-    def __init__(self, spec: ModelSpec) -> None:
-        net = _Towers(spec.config, spec.preprocess["size"])
-        super().__init__(spec, net, Tower.by_convention(net, {"visual"}), Tower.by_convention(net, {"text"}))
-        self._keeps_padding = False
-
-    def media_trunk(self, media: Tensor) -> Tensor:
-        return self.net.visual.trunk(media)
-
-    def text_trunk(self, tokens: Tensor, lengths: np.ndarray) -> Tensor:
-        tokens = tokens[:, : max(1, lengths.max())] if len(lengths) else tokens
-        is_real = tokens != self.spec.config["pad_id"]
-        states = self.net.text.transformer(input_ids=tokens, attention_mask=is_real.long()).last_hidden_state
-        if self.spec.config["pooling"] == "first":
-            return states[:, 0]
-        return (states * is_real[..., None]).sum(1) / is_real.sum(1, keepdim=True).clamp_min(1)
-
-    def project(self, tower: str, features: Tensor) -> Tensor:
-        return (self.net.visual.head if tower == "media" else self.net.text).proj(features)
-
-    def encode_media(self, media: Tensor) -> Tensor:
-        return self.project("media", self.media_trunk(media))
-
-    def encode_text(self, tokens: Tensor, lengths: np.ndarray) -> Tensor:
-        return self.project("text", self.text_trunk(tokens, lengths))
-
-    def tokens_of(self, batch: Batch) -> Tensor:
-        return batch.tokens if self._keeps_padding else batch.tokens[:, : max(1, batch.lengths.max())]
-
-    def expect_compilation(self) -> None:
-        self._keeps_padding = True
-
-    def allow_other_image_sizes(self) -> None:
+    def allow_other_sizes(self) -> None:
         allow_other_sizes(self.net.visual.trunk)
 
-    def use_activation_checkpointing(self) -> None:
-        try:
-            self.net.visual.trunk.set_grad_checkpointing()
-            recompute_blocks(self.net.text.transformer)
-        except (AttributeError, AssertionError, ValueError) as error:
-            raise InputError(f"--activation-checkpointing: one of these towers does not offer it ({error})") from error
-
-    def use_patch_dropout(self, share: float) -> None:
+    def drop_patches(self, share: float) -> None:
         from timm.layers import PatchDropout
 
         trunk = self.net.visual.trunk
         if not isinstance(getattr(trunk, "patch_drop", None), nn.Identity):
-            super().use_patch_dropout(share)
+            super().drop_patches(share)
         trunk.patch_drop = PatchDropout(share, trunk.num_prefix_tokens)
+
+
+class _Text(MaskedText):
+    projection = "text.proj"
+
+    def __init__(self, net: Any, config: dict[str, Any]) -> None:
+        super().__init__(net, {"text"}, config["context_length"], config["pad_id"])
+        self._takes_mean = config["pooling"] != "first"
+
+    def trunk(self, captions: Captions) -> Tensor:
+        encoded = self.encode(captions)
+        return mean_of(encoded) if self._takes_mean else encoded.states[:, 0]
+
+
+class Composed(Encoder):
+    def __init__(self, spec: ModelSpec) -> None:
+        from trainer.models.fast.timm_vit import TimmVit, is_plain_vit
+
+        net = _Towers(spec.config, spec.preprocess["size"])
+        image = TimmVit(net) if is_plain_vit(net.visual.trunk) else _LibraryImage(net, {"visual"})
+        image.projection = "visual.head.proj"
+        super().__init__(spec, net, image, _Text(net, spec.config))
 
     def undecayed(self) -> set[str]:
         return {f"visual.trunk.{name}" for name in getattr(self.net.visual.trunk, "no_weight_decay", set)()}

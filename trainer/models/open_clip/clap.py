@@ -1,7 +1,6 @@
 """open_clip's CLAP models: HTSAT (also fused), Whisper and NaFlex."""
 
 import functools
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,8 +11,7 @@ from torch import Tensor
 from dali_pipe.audio_features import log_mel
 from dali_pipe.audio_transform import AudioTransform
 from trainer.losses.classification import mix_with_mirror
-from trainer.models.open_clip.adapter import OpenClipAdapter
-from trainer.models.spec import ModelSpec
+from trainer.models.tower import MediaTower
 
 
 def _look_up_rotations(rope: Any, rows: int, x: Tensor, places: Tensor) -> Tensor:
@@ -22,11 +20,12 @@ def _look_up_rotations(rope: Any, rows: int, x: Tensor, places: Tensor) -> Tenso
     return rope.get_embed((rows, columns)).to(x.dtype)[places[..., 0] * columns + places[..., 1]][:, None]
 
 
-class ClapAdapter(OpenClipAdapter):
+class AudioTower(MediaTower):
     compiles_whole = False  # its front end works on the host, and fusion's shapes depend on the clips
 
-    def __init__(self, spec: ModelSpec, folder: Path, from_scratch: bool) -> None:
-        super().__init__(spec, folder, from_scratch)
+    def __init__(self, net: Any, transform: AudioTransform) -> None:
+        super().__init__(net, {"audio"})
+        self._transform = transform
         if self._kind == "naflexvit":
             vit = self.net.audio.encoder.vit
             rope, rows = vit.rope, -(-self.net.audio.cfg.mel_bins // self.net.audio.cfg.patch_freq)
@@ -41,7 +40,7 @@ class ClapAdapter(OpenClipAdapter):
         """What open_clip's `encode_audio` takes. `shares` mix a NaFlex model's log-mel."""
         if self._kind != "naflexvit":  # the fused encoder writes into `longer`, and a replay must not see that
             return media | {"longer": media["longer"].clone()}
-        config, transform = self.net.audio.cfg, AudioTransform(**self.spec.preprocess)
+        config, transform = self.net.audio.cfg, self._transform
         mel, filled = log_mel(transform, media["waveform"]), media["filled"]
         if shares is not None:
             mel, filled = mix_with_mirror(mel, shares), filled.maximum(filled.flip(0))
@@ -60,15 +59,15 @@ class ClapAdapter(OpenClipAdapter):
             "patch_valid": valid.bool(),
         }
 
-    def encode_media(self, media: Any) -> Tensor:
+    def trunk(self, media: Any) -> Tensor:
         return self.net.encode_audio(self.native_input(media), normalize=False)
 
-    def encode_mixed(self, media: Any, shares: Tensor) -> Tensor:
+    def mixed(self, media: Any, shares: Tensor) -> Tensor:
         tower = self.net.audio
         if self._kind == "naflexvit":
             return self.net.encode_audio(self.native_input(media, shares), normalize=False)
-        if self._kind != "htsat" or not self.training:  # HTSAT mixes its log-mel only while it trains
+        if self._kind != "htsat" or not self.net.training:  # HTSAT mixes its log-mel only while it trains
             mixed = {name: mix_with_mirror(media[name], shares) for name in ("waveform", "mel_fusion") if name in media}
-            return self.encode_media(media | mixed)
+            return self(media | mixed)
         features = tower.encoder(self.native_input(media), mixup_lambda=shares, device=shares.device)["embedding"]
         return tower.proj(F.normalize(features, dim=-1) if tower.pre_norm else features)

@@ -1,8 +1,9 @@
-"""Models by their open_clip names. Plain ones get our towers, and the rest open_clip's own."""
+"""Models by their open_clip names."""
 
 import copy
 import dataclasses
 import difflib
+import functools
 import json
 import math
 import os
@@ -18,15 +19,20 @@ from dali_pipe.errors import InputError
 from dali_pipe.tokens import Tokenizer
 from trainer.models.encoder import Encoder
 from trainer.models.open_clip import files
-from trainer.models.open_clip.fast_clip import FastClip, is_plain
+from trainer.models.open_clip.adapter import OpenClipEncoder, library_model
+from trainer.models.open_clip.plain import PlainClip, is_plain
+from trainer.models.open_clip.towers import image_tower, text_tower
 from trainer.models.spec import ModelSpec, saved_files
+from trainer.models.tower import MediaTower
 from trainer.models.weights import read_weights
 from trainer.runtime.extras import needing_extra
 
+FORMATS = ("open_clip", "transformers", "onnx", "peft")
 CONFIG_FILE = "open_clip_config.json"
 _PREPROCESS = ("mean", "std", "interpolation", "resize_mode", "fill_color")
 _WEIGHT_FILES = ("open_clip_model.safetensors", "open_clip_pytorch_model.*", "*.safetensors", "*.bin", "*.pt", "*.pth")
 _TOKENIZER_KEYS = {"hf_tokenizer_name", "tokenizer_type", "tokenizer_kwargs"}
+_RESNET_STRIDE = 32
 _OWN_SIZES = {
     # A CLAP for two cores: one second of speech-band sound, in open_clip's NaFlex architecture.
     "CLAP-mini": {
@@ -183,10 +189,31 @@ def _from_tag(name: str, tag: str) -> tuple[dict[str, Any], str]:
 
 def resize(spec: ModelSpec, image_size: int | None, context_length: int | None) -> None:
     if image_size:
-        spec.config["vision_cfg"]["image_size"] = image_size
+        vision = spec.config["vision_cfg"]
+        # open_clip builds a timm tower at timm's size, whatever `image_size` says, so an export needs this too.
+        if image_size != vision.get("image_size", 224) and _has_fixed_size(vision):
+            vision["timm_model_kwargs"] = (vision.get("timm_model_kwargs") or {}) | {"img_size": image_size}
+        vision["image_size"] = image_size
     for section in ("text_cfg", "multimodal_cfg"):
         if context_length and section in spec.config:
             spec.config[section]["context_length"] = context_length
+
+
+def _has_fixed_size(vision: dict[str, Any]) -> bool:
+    if not (name := vision.get("timm_model_name")):
+        return False
+    from timm.models import get_pretrained_cfg
+
+    is_fixed = getattr(get_pretrained_cfg(name), "fixed_input_size", False)
+    return is_fixed or "img_size" in (vision.get("timm_model_kwargs") or {})
+
+
+def patch_size(spec: ModelSpec) -> Any:
+    vision = spec.config["vision_cfg"]
+    if timm_name := vision.get("timm_model_name"):
+        named = re.search(r"patch(\d+)", timm_name)
+        return (vision.get("timm_model_kwargs") or {}).get("patch_size", named and int(named[1]))
+    return _RESNET_STRIDE if isinstance(vision.get("layers"), list | tuple) else vision.get("patch_size", 16)
 
 
 def has_logit_bias(spec: ModelSpec) -> bool:
@@ -215,13 +242,20 @@ def tokenizer(spec: ModelSpec) -> Tokenizer:
 
 def build(spec: ModelSpec, from_scratch: bool) -> Encoder:
     if is_plain(spec.config):
-        return FastClip(spec)
-    from trainer.models.open_clip.adapter import OpenClipAdapter
-    from trainer.models.open_clip.clap import ClapAdapter
+        net = PlainClip(spec.config)
+    else:
+        with spec.as_folder() as folder:
+            write_config(spec, folder)
+            net = library_model(folder, from_scratch)
+    if spec.modality == "audio":
+        from trainer.models.open_clip.clap import AudioTower
 
-    with spec.as_folder() as folder:
-        write_config(spec, folder)
-        return (ClapAdapter if spec.modality == "audio" else OpenClipAdapter)(spec, folder, from_scratch)
+        media: MediaTower = AudioTower(net, AudioTransform(**spec.preprocess))
+    else:
+        media = image_tower(net)
+    text = spec.config.get("text_cfg", {})
+    load_tokenizer = functools.partial(tokenizer, spec) if _TOKENIZER_KEYS & set(text) else None
+    return OpenClipEncoder(spec, net, media, text_tower(net, text, load_tokenizer))
 
 
 def read_file(encoder: Encoder, path: str) -> dict[str, Tensor]:

@@ -1,30 +1,39 @@
 """A user's module as an `Encoder`. Its towers are found by running them."""
 
-import functools
 import logging
 import math
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from dali_pipe.errors import InputError
 from trainer.models.encoder import Encoder
 from trainer.models.own.code import LAYER_METHODS
 from trainer.models.spec import ModelSpec
-from trainer.models.tower import Tower, lineage
+from trainer.models.tower import Captions, MediaTower, TextTower, lineage
 from trainer.models.use_order import order_of_use, run_tower
 
 log = logging.getLogger("daliclip")
-_UNKNOWN = Tower(frozenset(), ())
 _TRIED = 3  # samples; few models are so wide, so transposed features show
+
+
+class _Image(MediaTower):
+    def trunk(self, images: Tensor) -> Tensor:
+        return self.net.encode_image(images.contiguous())  # the loader's are channels last, on which `view` fails
+
+    def drop_patches(self, share: float) -> None:
+        raise InputError("--patch-dropout: drop the patches in your model's encode_image, while it trains")
+
+
+class _Text(TextTower):
+    def trunk(self, captions: Captions) -> Tensor:
+        return self.net.encode_text(captions.tokens)
 
 
 class OwnAdapter(Encoder):
     def __init__(self, spec: ModelSpec, net: Any) -> None:
-        super().__init__(spec, net, _UNKNOWN, _UNKNOWN)
+        super().__init__(spec, net, _Image(net, ()), _Text(net, ()))
         self._name, has_bias = spec.config["code"], spec.config["logit_bias"]
         starts = {"logit_scale": math.log(10 if has_bias else 1 / 0.07)} | ({"logit_bias": -10.0} if has_bias else {})
         # The user's module stays as it is, so what it lacks is kept here.
@@ -36,8 +45,9 @@ class OwnAdapter(Encoder):
         shared = used["media"] & used["text"]
         shared_modules = {part for name in shared for part in lineage(name)}
         for side, names in used.items():
-            layers = self._named_layers(side)
-            self.towers[side] = Tower(frozenset({*names - shared, *set(layers) - shared_modules}), layers)
+            tower = self.towers[side]
+            tower.layers = self._named_layers(side)
+            tower.parts = frozenset({*names - shared, *set(tower.layers) - shared_modules})
 
     def _check_logit_terms(self) -> None:
         for name in ("logit_scale", "logit_bias"):
@@ -73,12 +83,6 @@ class OwnAdapter(Encoder):
             raise InputError(f"{self._name}: {LAYER_METHODS[side]}() must list modules that are part of the model")
         return tuple(dict.fromkeys(names[id(layer)] for layer in layers))
 
-    def encode_media(self, media: Tensor) -> Tensor:
-        return self.net.encode_image(media.contiguous())  # the loader's are channels last, on which `view` fails
-
-    def encode_text(self, tokens: Tensor, lengths: np.ndarray) -> Tensor:
-        return self.net.encode_text(tokens)
-
     def _logit_term(self, name: str) -> Any:
         return getattr(self.added if name in self.added else self.net, name, None)
 
@@ -92,14 +96,3 @@ class OwnAdapter(Encoder):
 
     def weights(self) -> dict[str, Tensor]:
         return super().weights() | dict(self.added.items())
-
-    def prepare_for_lora(self) -> None:
-        # In evaluation, nn.TransformerEncoder's fast path reads the matrices and passes their adapters by.
-        torch.backends.mha.set_fastpath_enabled(False)
-
-    def use_activation_checkpointing(self) -> None:
-        for layer in self.layers().values():
-            layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
-
-    def use_patch_dropout(self, share: float) -> None:
-        raise InputError(f"--patch-dropout: drop the patches in the encode_image of {self._name}, while it trains")

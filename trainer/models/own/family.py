@@ -18,6 +18,7 @@ from trainer.models.spec import ModelSpec
 from trainer.models.weights import read_weights
 from trainer.settings.own_code import OwnCode, untrusted
 
+FORMATS = ("safetensors", "peft")
 log = logging.getLogger("daliclip")
 
 
@@ -59,6 +60,10 @@ def resize(spec: ModelSpec, image_size: int | None, context_length: int | None) 
     if context_length and _trusted(spec).tokenizer:
         raise InputError(f"--context-length has no effect: {spec.config['code']} has a tokenizer of its own")
     spec.config["context_length"] = context_length or spec.config["context_length"]
+
+
+def patch_size(spec: ModelSpec) -> Any:
+    return None
 
 
 def has_logit_bias(spec: ModelSpec) -> bool:

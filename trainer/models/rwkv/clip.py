@@ -3,25 +3,27 @@
 import math
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from trainer.models.encoder import Encoder
 from trainer.models.positions import resampled
 from trainer.models.rwkv.block import BlockShape, RwkvBlock
 from trainer.models.rwkv.wkv import Wkv, choose_wkv
 from trainer.models.spec import ModelSpec
-from trainer.models.tower import Tower
+from trainer.models.tower import Captions, Flops, MediaTower, TextTower
 
 
 class _Stack(nn.ModuleList):
     def __init__(self, shape: BlockShape, drop_path: float = 0.0) -> None:
         super().__init__(RwkvBlock(shape, layer) for layer in range(shape.layers))
-        self.head_size, self.drop_path, self.checkpointing = shape.width // shape.heads, drop_path, False
-        self.wkv: Wkv | None = None  # chosen ahead for the compiler, which would trace the choice
+        self.head_size, self.drop_path = shape.width // shape.heads, drop_path
+        self.wkv: Wkv | None = None
+
+    def choose_ahead(self, device: torch.device) -> None:
+        """The compiler would trace the choice."""
+        self.wkv = choose_wkv(device, self.head_size)
 
     def forward(self, x: Tensor) -> Tensor:
         wkv = self.wkv or choose_wkv(x.device, self.head_size)
@@ -30,8 +32,7 @@ class _Stack(nn.ModuleList):
             if self.training and self.drop_path:
                 kept = 1 - self.drop_path * layer / (len(self) - 1)
                 paths = (torch.rand(2, len(x), 1, 1, device=x.device) < kept) / kept
-            recompute = self.checkpointing and torch.is_grad_enabled()
-            x = checkpoint(block, x, wkv, paths, use_reentrant=False) if recompute else block(x, wkv, paths)
+            x = block(x, wkv, paths)
         return x
 
 
@@ -40,6 +41,7 @@ class _ImageTower(nn.Module):
         super().__init__()
         width, self.patch = config["width"], config["patch_size"]
         grid = -(-config["image_size"] // self.patch)
+        self.grid = grid, grid
         self.patch_embed = nn.ModuleDict({"projection": nn.Conv2d(3, width, self.patch, self.patch)})
         self.pos_embed = nn.Parameter(torch.zeros(1, grid * grid, width))
         self.layers = _Stack(
@@ -50,7 +52,7 @@ class _ImageTower(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         missing = -images.shape[-1] % self.patch
         patches = self.patch_embed["projection"](F.pad(images, (0, missing, 0, missing)) if missing else images)
-        positions = resampled(self.pos_embed[0], patches.shape[-1])
+        positions = resampled(self.pos_embed[0], self.grid, patches.shape[-2:])
         return self.ln1(self.layers((patches.flatten(2).mT + positions).contiguous())).mean(1)
 
 
@@ -80,39 +82,50 @@ class _Towers(nn.Module):
         self.logit_bias = nn.Parameter(torch.tensor(-10.0)) if has_bias else None
 
 
+def _stack_flops(stack: _Stack, width: int, tokens: int) -> float:
+    """Matrix products, and WKV counted as its two scans."""
+    matrices = sum(tensor.numel() for tensor in stack[0].parameters() if tensor.numel() > width)
+    return 6 * tokens * len(stack) * (matrices + 4 * width * stack.head_size)
+
+
+class _Image(MediaTower):
+    def trunk(self, images: Tensor) -> Tensor:
+        return self.net.image_model(images)
+
+    def expect_compilation(self) -> None:
+        self.net.image_model.layers.choose_ahead(self.net.logit_scale.device)
+
+    def flops(self, shape: tuple[int, int]) -> Flops | None:
+        model = self.net.image_model
+        patches = math.prod(-(-side // model.patch) for side in shape)
+        embedding = 4 * patches * model.patch_embed["projection"].weight.numel()
+        return Flops(embedding + _stack_flops(model.layers, model.pos_embed.shape[-1], patches))
+
+
+class _Text(TextTower):
+    def __init__(self, net: nn.Module, context: int) -> None:
+        super().__init__(net, {"text_model"}, ["text_model.blocks"])
+        self._context = context
+
+    def trunk(self, captions: Captions) -> Tensor:
+        return self.net.text_model(captions.tokens)
+
+    def expect_compilation(self) -> None:
+        self.net.text_model.blocks.choose_ahead(self.net.logit_scale.device)
+
+    def flops(self) -> Flops | None:
+        model = self.net.text_model
+        return Flops(_stack_flops(model.blocks, model.emb.embedding_dim, self._context))
+
+
 class RwkvClip(Encoder):
     def __init__(self, spec: ModelSpec) -> None:
         net = _Towers(spec.config)
-        image = Tower.of(net, ["image_model"], ["image_model.layers"])
-        super().__init__(spec, net, image, Tower.of(net, ["text_model"], ["text_model.blocks"]))
-
-    def encode_media(self, media: Tensor) -> Tensor:
-        return self.net.image_model(media)
-
-    def encode_text(self, tokens: Tensor, lengths: np.ndarray) -> Tensor:
-        return self.net.text_model(tokens)
-
-    def use_activation_checkpointing(self) -> None:
-        self.net.image_model.layers.checkpointing = self.net.text_model.blocks.checkpointing = True
-
-    def expect_compilation(self) -> None:
-        for stack in (self.net.image_model.layers, self.net.text_model.blocks):
-            stack.wkv = choose_wkv(self.logit_scale.device, stack.head_size)
+        image = _Image(net, {"image_model"}, ["image_model.layers"])
+        super().__init__(spec, net, image, _Text(net, spec.config["context_length"]))
 
     def undecayed(self) -> set[str]:
         return {
             "image_model.pos_embed",
             *(name for name, _ in self.net.named_parameters() if name.endswith("time_faaaa")),
         }
-
-    def training_flops(self, lengths: np.ndarray) -> float | None:
-        """Matrix products, and WKV counted as its two scans."""
-        image, text = self.net.image_model, self.net.text_model
-        if not (image.pos_embed.requires_grad and text.emb.weight.requires_grad):
-            return None
-        patches, config = image.pos_embed.shape[1], self.spec.config
-        products = 2 / 3 * patches * image.patch_embed["projection"].weight.numel()
-        for stack, tokens in ((image.layers, patches), (text.blocks, config["context_length"])):
-            matrices = sum(tensor.numel() for tensor in stack[0].parameters() if tensor.numel() > config["width"])
-            products += tokens * len(stack) * (matrices + 4 * config["width"] * stack.head_size)
-        return 6 * products * len(lengths)

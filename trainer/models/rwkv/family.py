@@ -15,6 +15,8 @@ from trainer.models.rwkv.clip import RwkvClip
 from trainer.models.spec import ModelSpec
 from trainer.models.weights import read_weights
 
+FORMATS = ("rwkv", "peft")
+PADS_PATCHES = True  # so it takes an image of any size
 _B_32: dict[str, Any] = {
     "width": 640,
     "image_size": 224,
@@ -86,6 +88,10 @@ def resize(spec: ModelSpec, image_size: int | None, context_length: int | None) 
     spec.config |= {
         name: value for name, value in (("image_size", image_size), ("context_length", context_length)) if value
     }
+
+
+def patch_size(spec: ModelSpec) -> Any:
+    return spec.config["patch_size"]
 
 
 def has_logit_bias(spec: ModelSpec) -> bool:

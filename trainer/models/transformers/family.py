@@ -1,6 +1,5 @@
-"""CLIP and SigLIP models from Hugging Face Transformers, run by that library's own code."""
+"""CLIP and SigLIP models from Hugging Face Transformers."""
 
-import contextlib
 import json
 import os
 from pathlib import Path
@@ -14,10 +13,11 @@ from dali_pipe.errors import InputError
 from dali_pipe.hashing import digest
 from trainer.models.encoder import Encoder
 from trainer.models.spec import ModelSpec, saved_files
-from trainer.models.tower import Tower
+from trainer.models.transformers.towers import image_tower, text_tower
 from trainer.models.weights import read_weights
 from trainer.runtime.extras import import_extra, needing_extra
 
+FORMATS = ("transformers", "open_clip", "onnx", "peft")
 PROCESSOR_FILE = "preprocessor_config.json"
 _FILTERS = {2: "bilinear", 3: "bicubic"}
 
@@ -85,6 +85,10 @@ def resize(spec: ModelSpec, image_size: int | None, context_length: int | None) 
         spec.files["tokenizer_config.json"] = json.dumps(settings, indent=2).encode()
 
 
+def patch_size(spec: ModelSpec) -> Any:
+    return spec.config["vision_config"]["patch_size"]
+
+
 def has_logit_bias(spec: ModelSpec) -> bool:
     return spec.config["model_type"] == "siglip"
 
@@ -120,37 +124,18 @@ def tokenizer(spec: ModelSpec) -> PaddingTokenizer:
     return PaddingTokenizer(inner, spec.config["text_config"]["max_position_embeddings"])
 
 
-def recompute_blocks(net: Any) -> None:
-    net.gradient_checkpointing_enable({"use_reentrant": False})
-    # That call makes inputs ask for a gradient, which only the reentrant kind needs, and frozen blocks would pay.
-    with contextlib.suppress(AttributeError):
-        net.disable_input_require_grads()
-
-
-class TransformersAdapter(Encoder):
-    def encode_media(self, media: Tensor) -> Tensor:
-        resample = media.shape[-1] != self.spec.preprocess["size"]
-        output = self.net.vision_model(pixel_values=media, interpolate_pos_encoding=resample)
-        return self._project("visual_projection", output)
-
-    def encode_text(self, tokens: Tensor, lengths: np.ndarray) -> Tensor:
-        return self._project("text_projection", self.net.text_model(input_ids=tokens))
-
-    def _project(self, name: str, output: Any) -> Tensor:
-        return getattr(self.net, name)(output.pooler_output) if hasattr(self.net, name) else output.pooler_output
-
-    def use_activation_checkpointing(self) -> None:
-        recompute_blocks(self.net)
-
+class _TransformersEncoder(Encoder):
     def undecayed(self) -> set[str]:
         return {f"{tower}_model.embeddings.position_embedding.weight" for tower in ("vision", "text")}
 
 
+def library_model(spec: ModelSpec) -> Any:
+    return library().AutoModel.from_config(model_config(spec), dtype=torch.float32)
+
+
 def build(spec: ModelSpec, from_scratch: bool) -> Encoder:
-    net = library().AutoModel.from_config(model_config(spec), dtype=torch.float32)
-    image = Tower.of(net, ["vision_model", "visual_projection"], ["vision_model.encoder.layers"])
-    text = Tower.of(net, ["text_model", "text_projection"], ["text_model.encoder.layers"])
-    return TransformersAdapter(spec, net, image, text)
+    net = library_model(spec)
+    return _TransformersEncoder(spec, net, image_tower(net), text_tower(net, lambda: tokenizer(spec)))
 
 
 def read_file(encoder: Encoder, path: str) -> dict[str, Tensor]:
