@@ -1,14 +1,11 @@
 """What a whole job needs on the counting CUDA runtime, where there is no NCCL, no GPU decoding and no true value."""
 
-import functools
 import threading
 
 import numpy as np
 import torch
 import torch.distributed as dist
 import torch.testing._internal.distributed.fake_pg  # registers the backend
-from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
-from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks.null_cuda import inside
 from dali_pipe import decoder
@@ -34,18 +31,13 @@ def _feed_the_device_from_dalis_cpu_graph():
 
 def _exchange_nothing_between_devices():
     """The hosts' votes still go over gloo, between real processes."""
-    join, wrap = dist.init_process_group, DistributedDataParallel.__init__
+    join = dist.init_process_group
 
     def without_nccl(backend, device_id=None, **options):
         assert backend == "nccl"
         join("fake", **options)
 
-    @functools.wraps(wrap)
-    def with_hook(self, *arguments, **options):
-        wrap(self, *arguments, **options)
-        self.register_comm_hook(None, noop_hook)
-
-    dist.init_process_group, DistributedDataParallel.__init__ = without_nccl, with_hook
+    dist.init_process_group = without_nccl
 
 
 def _read_harmless_values():

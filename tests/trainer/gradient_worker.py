@@ -8,7 +8,7 @@ from torch._dynamo.utils import counters
 
 from launch.exits import leave
 from tests.trainer.reference import gradients, make_stepper, micro_batches
-from trainer.engine import parallel
+from trainer.engine import replicated
 from trainer.losses import tiles
 from trainer.runtime.ranks import join_ranks
 
@@ -20,7 +20,7 @@ results = {}
 
 def measure(stepper, loss, count, layout):
     value = stepper.backward(micro_batches(ranks, count), 1).item()
-    norm = stepper.state.parallel.gradient_norm(stepper._pairs).item()
+    norm = stepper.state.parallel.gradient_norm().item()
     results[loss, count, layout] = ranks.sum([value])[0] / ranks.size, norm, gradients(stepper)
 
 
@@ -34,11 +34,11 @@ own_losses = {"clip": "py:examples.own_loss.info_nce", "multi-positive": "py:tes
 for (loss, own), count in itertools.product(own_losses.items(), [1, 2]):
     measure(make_stepper(model, ranks, own, fsdp=count == 1 and loss != "clip"), loss, count, "own")
 stepper = make_stepper(model, ranks, "py:tests.trainer.users_code.unscaled")
-for step in (1, 2):  # DDP fails in the second if it never heard from the logit scale
+for step in (1, 2):  # the logit scale gets no gradient from this loss
     stepper.step(micro_batches(ranks, 1), step)
 
 if ranks.size == 2:  # compiled, and cut into chunks as a large model is
-    torch.distributed._DEFAULT_FIRST_BUCKET_BYTES, parallel.chunk_bytes = 4000, lambda task: 60_000
+    torch.distributed._DEFAULT_FIRST_BUCKET_BYTES, replicated.chunk_bytes = 4000, lambda task: 60_000
     stepper = make_stepper(model, ranks, compile=True, activation_checkpointing=True)
     with torch.compiler.set_stance(force_backend="aot_eager" if device == "cpu" else None):
         measure(stepper, "clip", 1, "compiled")

@@ -92,7 +92,7 @@ def make_stepper(model, ranks, loss="clip", **settings):
 def gradients(stepper):
     whole = stepper.state.parallel.whole
     return {
-        name: whole(torch.zeros_like(own) if own.grad is None else own.grad, stepper.state.weights[name]).cpu()
+        name: whole(torch.zeros_like(own) if own.grad is None else own.grad, name).cpu()
         for name, own in stepper.state.trained.items()
     }
 

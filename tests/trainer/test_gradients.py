@@ -19,10 +19,10 @@ from tests.trainer.reference import (
     plain_distillation,
     plain_loss,
 )
-from trainer.engine.parallel import _norm
 from trainer.jobs.step_check import TOLERANCE, compiled_gradient_error
 from trainer.losses import tiles
 from trainer.optim import adam8bit
+from trainer.optim.norm import total_norm
 from trainer.runtime.ranks import Ranks
 
 CPU = Ranks()
@@ -253,11 +253,10 @@ def test_a_compiled_gpu_step_is_right_and_never_waits(tiny_model, cuda_graphs):
 
 
 def test_the_gradient_norm_does_not_depend_on_where_a_bucket_puts_the_gradient():
-    # DDP lays its buckets out anew after the first step, so that step would differ after a resume.
     for seed in range(20):
         gradient = torch.randn(3001, generator=torch.Generator().manual_seed(seed))
         placed = [torch.empty(3020)[offset : offset + 3001].copy_(gradient) for offset in range(16)]
-        assert len({_norm([view], CPU.device).item() for view in placed}) == 1
+        assert len({total_norm([view], CPU.device).item() for view in placed}) == 1
 
 
 def test_bad_batches_cannot_take_the_loss_scale_below_one(tiny_model):

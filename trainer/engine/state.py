@@ -9,7 +9,9 @@ from torch import Tensor
 
 from trainer.engine.buffers import Buffers
 from trainer.engine.compiling import compile_task, compiler, compiles
-from trainer.engine.parallel import Replicated, Sharded
+from trainer.engine.fsdp import Sharded
+from trainer.engine.parallel import OneRank
+from trainer.engine.replicated import Replicated
 from trainer.models.tower import lineage
 from trainer.models.use_order import depths
 from trainer.optim.average import MovingAverage
@@ -26,6 +28,14 @@ def _whole_copy(task: Task) -> Task:
     return copy.deepcopy(task, {id(value): value.detach() for value in kept if not value.is_leaf}).cpu()
 
 
+def _spread(config: TrainConfig, task: Task, precision: Precision) -> OneRank:
+    if task.ranks.size == 1:
+        return OneRank(task)
+    if config.fsdp:
+        return Sharded(task, config.bf16_gradients, precision.name == "bf16")
+    return Replicated(task, config.bf16_gradients)
+
+
 class TrainingState:
     def __init__(self, config: TrainConfig, task: Task, precision: Precision) -> None:
         self.task, self.ranks, self.precision = task, task.ranks, precision
@@ -34,39 +44,40 @@ class TrainingState:
         self._spare = _whole_copy(task) if (config.val_data or config.val_split) and sharded else None
         if compiled:
             compile_task(task, config.cuda_graphs, sharded)
-        self.parallel = (
-            Sharded(task, self.ranks, config.bf16_gradients, precision.name == "bf16")
-            if sharded
-            else Replicated(task, self.ranks, config.bf16_gradients)
-        )
-        self.weights = task.weights()
-        self.trained = {name: self.parallel.own_part(w) for name, w in self.weights.items() if w.requires_grad}
+        self.parallel = parallel = _spread(config, task, precision)
+        self.weights, self.trained = parallel.weights, parallel.trained
         decayed, blocks = task.decayed(), set(task.encoder.layers())
         self.parameters = [
             Trained(
-                name, own, task.roles(name), name in decayed, depth_of.get(name, 0), bool(blocks & {*lineage(name)})
+                name,
+                own,
+                task.roles(name),
+                name in decayed,
+                depth_of.get(name, 0),
+                bool(blocks & {*lineage(name)}),
+                parallel.shardings.get(name),
             )
             for name, own in self.trained.items()
         ]
-        self.optimizer = build_optimizer(config, self.parameters)
+        self.optimizer = build_optimizer(config, self.parameters, parallel.group)
         if compiled:
             self.optimizer.compile(compiler())
         self.scaler = LossScaler(config, self.ranks.device, precision.name == "fp16")
         self.average = MovingAverage(self.trained, config.ema_decay)
         self.buffers = Buffers(task)
 
-    def _beside_weights(self) -> Iterator[tuple[str, str, Tensor, Tensor]]:
+    def _beside_weights(self) -> Iterator[tuple[str, str, Tensor, str]]:
         """Each tensor's file and name, this rank's part of it, and the weight that it is divided like."""
         for name, kind, tensor in self.optimizer.tensors():
-            yield "optimizer", f"{name}/{kind}", tensor, self.weights[name]
+            yield "optimizer", f"{name}/{kind}", tensor, name
         for name, tensor in self.average.tensors.items():
-            yield "ema", name, tensor, self.weights[name]
+            yield "ema", name, tensor, name
 
     def whole_tensors(self) -> Iterator[tuple[str, str, Tensor]]:
         """What a checkpoint holds, one whole tensor at a time, after its file and name. All ranks must walk through."""
-        for name, weight in self.weights.items():
+        for name in self.weights:
             if self.task.is_saved(name):
-                yield "model", name, self.parallel.whole(self.parallel.own_part(weight).detach(), weight)
+                yield "model", name, self.parallel.whole_weight(name)
         for file, name, own, weight in self._beside_weights():
             yield file, name, self.parallel.whole(own, weight)
 
@@ -74,7 +85,7 @@ class TrainingState:
         """All but the weights, which the task came with. What is missing after an allowed change starts afresh."""
         for file, name, own, weight in self._beside_weights():
             if name in files[file]:
-                own.copy_(self.parallel.divide(files[file][name], weight))
+                self.parallel.load(own, files[file][name], weight)
         self.scaler.load_state_dict(scaler)
 
     @contextlib.contextmanager
@@ -82,15 +93,31 @@ class TrainingState:
         """The task in evaluation mode, whole, the same on all ranks, and with averaged weights if there are any."""
         if self.ranks.size > 1:
             self.buffers.share(statistics=True)
+        parallel, averages = self.parallel, self.average.tensors
         with contextlib.ExitStack() as stack, torch.no_grad():
             if (task := self._spare) is not None:
                 stack.callback(task.cpu)
                 for name, tensor in task.to(self.ranks.device).weights().items():
-                    own = self.average.tensors.get(name, self.parallel.own_part(self.weights[name]))
-                    tensor.copy_(self.parallel.whole(own, self.weights[name]))
+                    tensor.copy_(
+                        parallel.whole(averages[name], name) if name in averages else parallel.whole_weight(name)
+                    )
             else:
                 task = self.task
-                stack.enter_context(self.average.in_place_of_weights())
+                if averages:
+                    stack.enter_context(self._averaged_weights())
             stack.callback(task.train)
             with torch.compiler.set_stance("force_eager"):  # evaluation's ragged batches would each compile anew
                 yield task.eval()
+
+    @contextlib.contextmanager
+    def _averaged_weights(self) -> Iterator[None]:
+        """The weights come back from a copy, because a rank that leaves with an error can wait for no other."""
+        held = {name: self.weights[name].detach().clone() for name in self.trained}
+        self.parallel.adopt_weights()
+        self.average.overwrite_weights()
+        self.parallel.gather_weights(frozen_too=True)
+        try:
+            yield
+        finally:
+            for name, value in held.items():
+                self.weights[name].detach().copy_(value)

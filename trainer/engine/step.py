@@ -45,17 +45,15 @@ class Stepper:
         self.first_forward = Stopwatch(self.ranks.device)
         self.figures: dict[str, Any] = {}  # that a user's loss gave in the latest step
         self._is_own = self.task.has_own_forward or not isinstance(self.task.loss, BuiltInLoss)
-        self._pairs = [(state.weights[name], own) for name, own in state.trained.items()]
 
     def step(self, batches: list[Batch], step: int, done: Done = lambda index: None) -> StepResult:
         state = self.state
         if step >= self.plan.freeze_step and self.task.freeze():
-            state.parallel.wrap()
+            state.parallel.note_freezing()
         self.task.begin_step(step)
         buffers = state.buffers.snapshot()
         loss = self.backward(batches, step, done)
-        state.scaler.unscale_(state.optimizer)  # type: ignore[arg-type]
-        norm = state.parallel.gradient_norm(self._pairs)
+        norm = state.scaler.unscale(state.parallel.gradient_norm())
         # The norm is the same on all ranks, so they all skip together.
         skipped = ~norm.isfinite()
         lr = self._update(step, norm, skipped)
@@ -73,7 +71,7 @@ class Stepper:
         # A rank has one device, so handing the backward pass to another thread would only cost.
         with torch.autograd.set_multithreading_enabled(False):
             loss = accumulate(batches, step, done)
-        self.state.parallel.finish_backward(self._pairs)
+        self.state.parallel.finish_backward()
         return loss
 
     def _seed(self, step: int, number: int) -> None:
@@ -92,7 +90,7 @@ class Stepper:
         if not self.task.normalises_pixels:
             batch = dataclasses.replace(batch, media=self.task.encoder.normalise(batch.media))
         with self.state.precision.autocast(), self.first_forward.running() if index == 0 else contextlib.nullcontext():
-            return self.state.parallel.module(batch)
+            return self.state.parallel.forward(batch)
 
     def _loss(self, parts: list[Outputs], batches: list[Batch], step: int) -> Tensor:
         loss = self.task.loss
@@ -139,7 +137,7 @@ class Stepper:
                     state.buffers.restore(buffers[index])
                 outputs = self._forward(batches, index, step)
                 live = [(output, leaves[name]) for name, output in outputs.items() if output.requires_grad]
-                # An output that the loss ignored gets zeros, because DDP waits to hear from every parameter.
+                # An output that the loss ignored gets zeros, because a bucket waits to hear from all its parameters.
                 gradients = [torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for _, leaf in live]
                 torch.autograd.backward([output for output, _ in live], gradients)
             done(index)
@@ -149,11 +147,15 @@ class Stepper:
     @torch.no_grad()
     def _update(self, step: int, norm: Tensor, skipped: Tensor) -> float:
         state, limit, factor = self.state, self.plan.config.grad_clip, self.schedule.factor(step)
-        # The fused kernel divides as it goes, so clipping needs no pass of its own.
-        divisor = ((norm + 1e-6) / limit).clamp_min(1).float() if limit else None
-        state.optimizer.step(Update(factor, self.schedule.momentum(step), divisor, skipped.float()))
+        # The fused kernel divides as it goes, so clipping and the loss scale need no pass of their own.
+        divisor = state.scaler.scale(((norm + 1e-6) / limit).clamp_min(1).float()) if limit else state.scaler.factor
+        update = Update(factor, self.schedule.momentum(step), divisor, skipped.float())
+        state.parallel.adopt_weights()
+        state.optimizer.step(update)
+        state.parallel.gather_weights()
         state.optimizer.zero_grad()
-        state.scaler.update()
+        state.scaler.update(update.skip)
         self.task.end_step()
+        state.parallel.adopt_weights()
         state.average.update(step)
         return self.plan.lr * factor

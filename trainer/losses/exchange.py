@@ -7,15 +7,15 @@ from torch import Tensor
 from trainer.runtime.ranks import Ranks
 
 # Renamed within torch 2.11 to 2.14. The forms that take lists make NCCL copy once for each rank.
-_all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
-_reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 def all_gather(tensor: Tensor, ranks: Ranks) -> Tensor:
     if ranks.size == 1:
         return tensor
     gathered = tensor.new_empty(ranks.size * len(tensor), *tensor.shape[1:])
-    _all_gather_single(gathered, tensor.contiguous())
+    all_gather_single(gathered, tensor.contiguous())
     return gathered
 
 
@@ -23,14 +23,14 @@ def reduce_scatter(tensor: Tensor, ranks: Ranks) -> Tensor:
     if ranks.size == 1:
         return tensor
     own = tensor.new_empty(len(tensor) // ranks.size, *tensor.shape[1:])
-    _reduce_scatter_single(own, tensor)
+    reduce_scatter_single(own, tensor)
     return own
 
 
 def gather_with_gradient(tensor: Tensor, ranks: Ranks) -> Tensor:
     """For a loss that every rank takes on the whole batch, and so needs no exchange on the way back.
 
-    Each row's gradient arises on one rank only, and DDP will divide it by the number of ranks.
+    Each row's gradient arises on one rank only, and the exchange will divide it by the number of ranks.
     """
     if ranks.size == 1:
         return tensor

@@ -3,22 +3,22 @@
 Many tensors' moments at a time are unpacked into one buffer, moved by the fused kernel, and packed again.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from trainer.optim.optimizers import Adam, Group, Update
+from trainer.optim.sharding import BLOCK
 
-_BLOCK = 256
 _SMALLEST_PACKED = 4096
 # Values unpacked at once. A GPU wants few launches, and a CPU wants them in its cache.
 _AT_ONCE = {"cuda": 1 << 24, "cpu": 1 << 18}
 # A code is a root of the value over its block's greatest, which spends the levels on small values.
 _FORMATS = {torch.int8: (127, 2), torch.uint8: (255, 4)}
 
-Packed = tuple[Tensor, Tensor]  # codes [blocks, _BLOCK], and scales [blocks, 1]
+Packed = tuple[Tensor, Tensor]  # codes [blocks, BLOCK], and scales [blocks, 1]
 
 
 def _unpack(*moments: Packed) -> list[Tensor]:
@@ -45,15 +45,15 @@ class _Slice:
 
     def __init__(self, group: Group) -> None:
         self.group, some = group, next(iter(group.parameters.values()))
-        self.blocks = [-(-tensor.numel() // _BLOCK) for tensor in group.parameters.values()]
+        self.blocks = [-(-tensor.numel() // BLOCK) for tensor in group.parameters.values()]
         self.moments = [
-            (some.new_zeros(sum(self.blocks), _BLOCK, dtype=dtype), some.new_zeros(sum(self.blocks), 1))
+            (some.new_zeros(sum(self.blocks), BLOCK, dtype=dtype), some.new_zeros(sum(self.blocks), 1))
             for dtype in _FORMATS
         ]
         self._places, offset = {}, 0
         for (name, tensor), blocks in zip(group.parameters.items(), self.blocks, strict=True):
             self._places[name] = tensor.shape, tensor.stride(), offset
-            offset += blocks * _BLOCK
+            offset += blocks * BLOCK
 
     def by_parameter(self, packed: Tensor) -> dict[str, Tensor]:
         return dict(zip(self.group.parameters, packed.split(self.blocks), strict=True))
@@ -62,11 +62,11 @@ class _Slice:
         return {name: unpacked.as_strided(*place) for name, place in self._places.items()}
 
 
-def _slices(group: Group) -> Iterator[_Slice]:
+def _slices(group: Group, small: Container[str]) -> Iterator[_Slice]:
     waiting: dict[str, Tensor] = {}
     size = 0
     for name, tensor in group.parameters.items():
-        if tensor.numel() < _SMALLEST_PACKED:
+        if name in small:
             continue
         if waiting and size + tensor.numel() > _AT_ONCE[tensor.device.type]:
             yield _Slice(replace(group, parameters=waiting))
@@ -77,11 +77,17 @@ def _slices(group: Group) -> Iterator[_Slice]:
 
 
 class AdamW8bit(Adam):
+    def __init__(self, groups: list[Group], sizes: Mapping[str, int]) -> None:
+        """`sizes` are those of the whole tensors."""
+        self._sizes = sizes
+        super().__init__(groups)
+
     def _allocate(self) -> None:
         self._unpack: Callable = _unpack
         self._pack: Callable = _pack
-        self._slices = [part for group in self.groups for part in _slices(group)]
-        small = {name: tensor for name, tensor in self.parameters.items() if tensor.numel() < _SMALLEST_PACKED}
+        small = {name: tensor for name, tensor in self.parameters.items() if self._sizes[name] < _SMALLEST_PACKED}
+        slices = [part for group in self.groups for part in _slices(group, small)]
+        self._slices = [part for part in slices if any(part.blocks)]
         self._small = [
             replace(group, parameters={name: small[name] for name in group.parameters if name in small})
             for group in self.groups
@@ -89,7 +95,7 @@ class AdamW8bit(Adam):
         for at, kind in enumerate(self.MOMENTS):
             self.state[kind] = {name: torch.zeros_like(tensor) for name, tensor in small.items()}
             self.state[f"{kind}_scale"] = {}
-            for part in self._slices:
+            for part in slices:
                 codes, scales = part.moments[at]
                 self.state[kind] |= part.by_parameter(codes)
                 self.state[f"{kind}_scale"] |= part.by_parameter(scales)

@@ -8,6 +8,8 @@ from torch import Tensor
 from trainer.optim.adam8bit import AdamW8bit
 from trainer.optim.muon import Muon
 from trainer.optim.optimizers import Adam, Group, Optimizer, Sgd
+from trainer.optim.sharding import Sharding
+from trainer.runtime.shard_group import ShardGroup
 from trainer.settings.config import TrainConfig
 
 _BY_ROLE = ("lr", "weight_decay", "betas", "eps", "momentum")
@@ -20,11 +22,16 @@ class Trained(NamedTuple):
     decays: bool
     depth: int = 0  # blocks from it to its tower's output, its own included; known under --layer-decay
     in_block: bool = False
+    sharding: Sharding | None = None  # if `tensor` is a shard
+
+    @property
+    def whole(self) -> Sharding:
+        return self.sharding or Sharding.undivided(self.tensor)
 
 
-def build_optimizer(settings: TrainConfig, parameters: Sequence[Trained]) -> Optimizer:
+def build_optimizer(settings: TrainConfig, parameters: Sequence[Trained], shard_group: ShardGroup) -> Optimizer:
     by_values: dict[tuple, Group] = {}
-    for name, tensor, roles, decays, depth, _ in parameters:
+    for name, tensor, roles, decays, depth, *_ in parameters:
         lr, decay, *moments = (_most_specific(settings, roles, setting) for setting in _BY_ROLE)
         values: tuple = lr * settings.layer_decay**depth, decay if decays else 0.0, *moments
         by_values.setdefault(values, Group(*values)).parameters[name] = tensor
@@ -32,11 +39,14 @@ def build_optimizer(settings: TrainConfig, parameters: Sequence[Trained]) -> Opt
     if settings.optimizer == "sgd":
         return Sgd(groups)
     if settings.optimizer == "muon":
-        return Muon(groups, {own.name for own in parameters if own.in_block and is_matrix(own.tensor)})
-    return (AdamW8bit if settings.optimizer == "adamw8bit" else Adam)(groups, settings.optimizer != "adam")
+        matrices = {each.name: each.whole for each in parameters if each.in_block and is_matrix(each.whole)}
+        return Muon(groups, matrices, shard_group)
+    if settings.optimizer == "adamw8bit":
+        return AdamW8bit(groups, {each.name: each.whole.numel for each in parameters})
+    return Adam(groups, decoupled=settings.optimizer != "adam")
 
 
-def is_matrix(tensor: Tensor) -> bool:
+def is_matrix(tensor: Tensor | Sharding) -> bool:
     return sum(size > 1 for size in tensor.shape) > 1
 
 

@@ -5,7 +5,6 @@ That wrapper sorts and checks every tensor on every step, which costs the host a
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,11 +17,12 @@ class Group:
     betas: tuple[float, ...]
     eps: float
     momentum: float
-    parameters: dict[str, Tensor] = field(default_factory=dict)
+    parameters: dict[str, Tensor] = field(default_factory=dict)  # or this rank's shards of them
 
     def with_gradients(self) -> tuple[list[str], list[Tensor], list[Tensor]]:
-        """Names, parameters and gradients. What was frozen on the way, or is an empty shard, has none."""
-        found = [(name, tensor, grad) for name, tensor in self.parameters.items() if (grad := tensor.grad) is not None]
+        """Names, parameters and gradients. What was frozen on the way has none, and empty shards are left out."""
+        held = (pair for pair in self.parameters.items() if pair[1].numel())
+        found = [(name, tensor, grad) for name, tensor in held if (grad := tensor.grad) is not None]
         return tuple(map(list, zip(*found, strict=True))) if found else ([], [], [])  # type: ignore[return-value]
 
 
@@ -30,7 +30,7 @@ class Group:
 class Update:
     lr_factor: float
     momentum: float | None  # in place of beta 1 or SGD's own, where the schedule moves it
-    divisor: Tensor | None  # of the gradients, which is how they are clipped
+    divisor: Tensor | None  # of the gradients, which is how they are clipped and unscaled
     skip: Tensor  # 1.0 leaves everything as it is
 
 
@@ -41,11 +41,6 @@ class Optimizer:
         self.groups = groups
         self.parameters = {name: tensor for group in groups for name, tensor in group.parameters.items()}
         self.state: dict[str, dict[str, Tensor]] = {}  # by kind, and then by parameter
-
-    @property
-    def param_groups(self) -> list[dict[str, Any]]:
-        """For `GradScaler`."""
-        return [{"params": self.parameters.values()}]
 
     def step(self, update: Update) -> None:
         raise NotImplementedError

@@ -253,9 +253,10 @@ class TrainConfig(
         if self.is_synthetic and not self.steps:
             raise InputError("synthetic data has no epochs: give --steps")
         if self.fsdp and self.optimizer == "adamw8bit":
-            raise InputError("--fsdp does not work with --optimizer adamw8bit; sharding already divides its memory")
-        if self.fsdp and self.optimizer == "muon":
-            raise InputError("--fsdp does not work with --optimizer muon, which needs whole matrices")
+            raise InputError(
+                "--fsdp does not work with --optimizer adamw8bit, whose blocks of 256 values it would cut. "
+                "Use adamw: sharding already divides its memory."
+            )
         if not 0 < self.crop_scale[0] <= self.crop_scale[1] or self.crop_ratio[0] > self.crop_ratio[1]:
             raise InputError("--crop-scale and --crop-ratio each take a least value above 0 and then a greatest")
 
