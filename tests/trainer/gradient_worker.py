@@ -1,4 +1,4 @@
-"""Run under torchrun: saves the raw gradients of every loss, with and without accumulation, under DDP and FSDP."""
+"""Run under torchrun: saves the raw gradients of every loss in every layout, and the faults of the shared update."""
 
 import itertools
 import sys
@@ -7,6 +7,7 @@ import torch
 from torch._dynamo.utils import counters
 
 from launch.exits import leave
+from tests.trainer import shared_update
 from tests.trainer.reference import gradients, make_stepper, micro_batches
 from trainer.engine import replicated
 from trainer.losses import tiles
@@ -66,7 +67,8 @@ batches = micro_batches(ranks, 1)
 batches[0].media[0, 0, 0, 0] = torch.nan if ranks.rank == ranks.size - 1 else 0
 stepper.step(batches, 1)
 skipped = ranks.gather(all(tensor.equal(before[name]) for name, tensor in stepper.state.trained.items()))
+faults = shared_update.faults(model, ranks) if ranks.size > 1 else {}
 if ranks.is_first:
-    torch.save((results, skipped, rounded, in_bf16), output)
+    torch.save((results, skipped, rounded, in_bf16, faults), output)
 ranks.sum([0])
 leave(0)

@@ -78,6 +78,7 @@ def make_stepper(model, ranks, loss="clip", **settings):
         "steps": 10,
     } | settings
     config = TrainConfig(model=model, train_data="unused", output="", loss=loss, global_batch_size=16, **settings)
+    torch.manual_seed(0)  # a user's model is built here
     blueprint = resolve_model(config)
     if loss == "siglip":
         family_of("open_clip").add_logit_bias(blueprint.spec)
@@ -85,7 +86,8 @@ def make_stepper(model, ranks, loss="clip", **settings):
     torch.manual_seed(0)
     encoder = build_encoder(plan.config, blueprint, ranks.device)
     task = task_of(config)(plan.config, encoder, ranks, {"teacher": TEACHER}).to(ranks.device).train()
-    task.freeze()
+    if plan.freeze_step == 1:
+        task.freeze()
     return Stepper(plan, TrainingState(plan.config, task, Precision(config.precision, ranks.device).set_up_process()))
 
 

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 from tests.processes import torchrun
 from tests.samples import TINY_MODEL, write_model
+from tests.trainer import shared_update
 from tests.trainer.reference import (
     PAIR_IDS,
     assert_close,
@@ -22,7 +23,6 @@ from tests.trainer.reference import (
 from trainer.jobs.step_check import TOLERANCE, compiled_gradient_error
 from trainer.losses import tiles
 from trainer.optim import adam8bit
-from trainer.optim.norm import total_norm
 from trainer.runtime.ranks import Ranks
 
 CPU = Ranks()
@@ -76,12 +76,13 @@ def test_siglip_takes_a_groups_samples_as_positives(tiny_model, monkeypatch):
 
 @pytest.mark.parametrize("device", ["cpu", GPU])
 @pytest.mark.parametrize("processes", [1, 2, 4])
-def test_every_layout_gives_the_gradient_of_the_one_global_loss(tiny_model, tmp_path, processes, device):
+def test_every_layout_gives_the_gradient_and_the_update_of_one_rank(tiny_model, tmp_path, processes, device):
     if device == "cuda" and torch.cuda.device_count() < processes:
         pytest.skip("needs more GPUs")
     command = [*torchrun(processes), "-m", "tests.trainer.gradient_worker", tiny_model, device, tmp_path / "out"]
     subprocess.run(command, check=True, timeout=300, env=os.environ | {"OMP_NUM_THREADS": "1"})
-    results, skipped, rounded, in_bf16 = torch.load(tmp_path / "out")
+    results, skipped, rounded, in_bf16, faults = torch.load(tmp_path / "out")
+    assert faults == ({} if processes == 1 else dict.fromkeys(shared_update.CHECKS, ""))
     assert_close(rounded, in_float64(tiny_model, "clip")[1], 0.03)
     assert processes == 1 or all(gradient.equal(gradient.bfloat16().float()) for gradient in rounded.values())
     assert_close(in_bf16[-1], in_bf16[0], 1e-5)  # FSDP gathers matrices in bf16, which autocast would round anyway
@@ -252,11 +253,15 @@ def test_a_compiled_gpu_step_is_right_and_never_waits(tiny_model, cuda_graphs):
         torch.cuda.set_sync_debug_mode("default")
 
 
-def test_the_gradient_norm_does_not_depend_on_where_a_bucket_puts_the_gradient():
-    for seed in range(20):
-        gradient = torch.randn(3001, generator=torch.Generator().manual_seed(seed))
-        placed = [torch.empty(3020)[offset : offset + 3001].copy_(gradient) for offset in range(16)]
-        assert len({total_norm([view], CPU.device).item() for view in placed}) == 1
+@pytest.mark.parametrize("grad_clip", [0, 0.5])
+@pytest.mark.parametrize("optimizer", ["sgd", "muon"])
+def test_the_loss_scale_does_not_reach_the_optimizers_state(tiny_model, optimizer, grad_clip):
+    momenta = []
+    for precision in ({"precision": "fp16", "loss_scale": 128.0}, {}):
+        stepper = make_stepper(tiny_model, CPU, optimizer=optimizer, grad_clip=grad_clip, **precision)
+        stepper.step(micro_batches(CPU, 1), 1)
+        momenta.append(stepper.state.optimizer.state["momentum_buffer"])
+    assert_close(*momenta, 0.05)
 
 
 def test_bad_batches_cannot_take_the_loss_scale_below_one(tiny_model):

@@ -65,6 +65,48 @@ class Stateful(Plain):
         return self.rare(features) if self.training and len(images) > 2 and random.random() < 0.7 else features
 
 
+class Narrow(nn.Module):
+    """Its blocks have a convolution, a matrix with fewer rows than there are ranks, and sizes that divide by nothing."""
+
+    image_size = 32
+
+    def __init__(self):
+        super().__init__()
+        self.patches, self.words = nn.Conv2d(3, 37, 8, 8), nn.Embedding(131, 37)
+        self.down, self.up, self.mixer = nn.Linear(37, 3), nn.Linear(3, 37), nn.Linear(37, 37)
+
+    def encode_image(self, images):
+        features = self.patches(images).tanh().mean((2, 3))
+        return features + self.up(self.down(features).tanh())
+
+    def encode_text(self, tokens):
+        return self.mixer(self.words(tokens[:, :8] % 131).mean(1))
+
+    def image_layers(self):
+        return [self.patches, self.down, self.up]
+
+    def text_layers(self):
+        return [self.mixer]
+
+
+class Routed(Narrow):
+    """Has weights that are not contiguous, one that leaves its memory, one that few passes use, and one that none do."""
+
+    def __init__(self):
+        super().__init__()
+        self.patches.to(memory_format=torch.channels_last)
+        self.mixer.weight = nn.Parameter(self.mixer.weight.detach().T)
+        self.expert, self.spare = nn.Linear(37, 37), nn.Linear(2, 2)
+
+    def encode_text(self, tokens):
+        self.words.weight.data = self.words.weight.data.clamp(-1, 1)
+        features = super().encode_text(tokens)
+        return self.expert(features) if random.random() < 0.2 else features
+
+    def text_layers(self):
+        return [self.mixer, self.expert]
+
+
 class Attending(Plain):
     def __init__(self):
         super().__init__()

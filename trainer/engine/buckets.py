@@ -29,7 +29,7 @@ class Bucket:
         self.weights = some.new_zeros(group.size * length)
         self.gradients = torch.zeros_like(self.weights, dtype=gradient_dtype)
         self.own_weights, self.own_gradients = (self.part(flat, group.index) for flat in (self.weights, self.gradients))
-        self._averaged = self.own_gradients.to(some.dtype)  # the same tensor, unless gradients travel rounded
+        self.mean_gradients = self.own_gradients.to(some.dtype)  # the same tensor, unless they travel rounded
 
         self.shardings: dict[str, Sharding] = {}
         self.shards: dict[str, Tensor] = {}  # flat, and empty where other ranks hold the whole tensor
@@ -42,7 +42,7 @@ class Bucket:
             self.shardings[name] = sharding = Sharding(tuple(dense.shape), dense.stride(), bounds)
             first = max(0, start - group.index * length)
             own = slice(first, first + sharding.held_by(group.index))
-            self.shards[name], self.shard_gradients[name] = self.own_weights[own], self._averaged[own]
+            self.shards[name], self.shard_gradients[name] = self.own_weights[own], self.mean_gradients[own]
             self._homes.append(self._home(start, sharding))
             self._slots.append(sharding.shaped(self.gradients[start:]))
         self.adopt_weights()
@@ -78,11 +78,11 @@ class Bucket:
         return missing
 
     def widen_gradients(self) -> None:
-        if self._averaged is not self.own_gradients:
-            self._averaged.copy_(self.own_gradients)
+        if self.mean_gradients is not self.own_gradients:
+            self.mean_gradients.copy_(self.own_gradients)
 
 
-def neighbours(task: Task, trained: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+def bucket_contents(task: Task, trained: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
     """The weights in lots whose gradients are ready at about the same time: consecutive blocks of one tower."""
     depth_of = {block: depth for depth, block in enumerate(task.encoder.layers())}
     limit = max(_LEAST_BYTES, sum(weight.nbytes for weight in trained.values()) // _BUCKETS)

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from trainer.engine.parallel import OneRank
-from trainer.optim.norm import total_norm
+from trainer.optim.norm import gradient_norm
 from trainer.optim.sharding import Sharding
 from trainer.runtime.shard_group import whole_job
 from trainer.tasks.task import Task
@@ -55,9 +55,8 @@ class Sharded(OneRank):
             torch._foreach_copy_(whole, [part.view_as(gradient) for part, gradient in zip(parts, whole, strict=True)])
 
     def gradient_norm(self) -> Tensor:
-        counted = (own.grad for name, own in self.trained.items() if self.ranks.is_first or name in self.shardings)
-        gradients = [gradient for gradient in counted if gradient is not None and gradient.numel()]
-        dist.all_reduce(squared := total_norm(gradients, self.ranks.device).square())
+        counted = (own for name, own in self.trained.items() if self.ranks.is_first or name in self.shardings)
+        dist.all_reduce(squared := gradient_norm(counted, self.ranks.device).square())
         return squared.sqrt()
 
     def whole_weight(self, name: str) -> Tensor:

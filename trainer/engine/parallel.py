@@ -6,7 +6,7 @@ from torch import Tensor
 
 from dali_pipe.batch import Batch
 from trainer.losses.loss import Outputs
-from trainer.optim.norm import total_norm
+from trainer.optim.norm import gradient_norm
 from trainer.optim.sharding import Sharding
 from trainer.runtime.shard_group import ShardGroup
 from trainer.tasks.task import Task
@@ -37,10 +37,7 @@ class OneRank:
 
     def gradient_norm(self) -> Tensor:
         """Of the whole model, and the same on all ranks."""
-        return total_norm(self._gradients(), self.ranks.device)
-
-    def _gradients(self) -> list[Tensor]:
-        return [gradient for own in self.trained.values() if (gradient := own.grad) is not None and gradient.numel()]
+        return gradient_norm(self.trained.values(), self.ranks.device)
 
     def adopt_weights(self) -> None:
         """Let `trained` see what the task's code has done to the weights."""

@@ -31,9 +31,13 @@ class Reducer:
         self.is_listening = False
         # A user's module outlives the run, and must not keep the buckets alive.
         hear = functools.partial(Reducer._hear, weakref.proxy(self))
+        # A hook runs on the stream that its node was made on. Kept from here, that is ours, whichever a model uses.
+        self._nodes = []
         for bucket, names in self._expected.items():
             for name in names:
-                hook = bucket.parameters[name].register_post_accumulate_grad_hook(functools.partial(hear, bucket, name))
+                parameter = bucket.parameters[name]
+                self._nodes.append(torch.autograd.graph.get_gradient_edge(parameter).node)
+                hook = parameter.register_post_accumulate_grad_hook(functools.partial(hear, bucket, name))
                 weakref.finalize(self, hook.remove)
         self._reset()
 

@@ -12,13 +12,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from dali_pipe.batch import Batch
 from dali_pipe.errors import InputError
-from trainer.engine.buckets import Bucket, neighbours
+from trainer.engine.buckets import Bucket, bucket_contents
 from trainer.engine.compiling import chunk_bytes
 from trainer.engine.parallel import OneRank
 from trainer.engine.reducer import Reducer
 from trainer.engine.transport import TRANSPORTS
 from trainer.losses.loss import Outputs
-from trainer.optim.norm import squared_norm
 from trainer.optim.sharding import BLOCK, in_memory_order
 from trainer.runtime.shard_group import this_node
 from trainer.tasks.task import Task
@@ -31,7 +30,7 @@ class Replicated(OneRank):
         super().__init__(task)
         self._check_that_ranks_agree()
         self.group, dtype = this_node(self.ranks), torch.bfloat16 if bf16_gradients else None
-        self._buckets = [Bucket(lot, self.group, dtype) for lot in neighbours(task, self.trained)]
+        self._buckets = [Bucket(lot, self.group, dtype) for lot in bucket_contents(task, self.trained)]
         untrained = [weight.detach() for name, weight in self.weights.items() if name not in self.trained]
         for tensor in (*(bucket.weights for bucket in self._buckets), *untrained):
             dist.broadcast(dense := tensor.contiguous(), 0)
@@ -83,23 +82,12 @@ class Replicated(OneRank):
                 shard.grad = None if name in unused else bucket.shard_gradients[name]
 
     def gradient_norm(self) -> Tensor:
-        squares = self._squares_by_tensor() if self.ranks.device.type == "cpu" else super().gradient_norm().square()
+        # Block by block and then in float64, so that the result does not depend on where the cuts are.
+        blocks = [bucket.mean_gradients.view(-1, BLOCK) for bucket in self._reducer.buckets]
+        squared = torch.cat([torch.linalg.vector_norm(rows, dim=1) for rows in blocks]).double().square().sum()
         # Nodes that rounded differently would drift apart, so the first speaks for all.
-        dist.all_reduce(squares.zero_() if self.group.first_rank else squares)
-        return squares.sum().sqrt()
-
-    def _squares_by_tensor(self) -> Tensor:
-        """Each is taken whole, by the first rank that has a part of it, so that no bit depends on the cuts."""
-        squares = []
-        for name, shard in self.trained.items():
-            if (gradient := shard.grad) is not None:
-                sharding = self.shardings[name]
-                holders = [index for index in range(self.group.size) if sharding.held_by(index)]
-                gradient = self.whole(gradient, name) if len(holders) > 1 else gradient
-                is_mine = holders[:1] == [self.group.index]
-                whole = sharding.shaped(gradient) if is_mine else gradient.new_zeros(1)
-                squares.append(squared_norm(whole))
-        return torch.stack(squares) if squares else torch.zeros(1)
+        dist.all_reduce(squared.zero_() if self.group.first_rank else squared)
+        return squared.sqrt().float()
 
     def adopt_weights(self) -> None:
         for bucket in self._buckets:

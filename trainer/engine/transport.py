@@ -33,10 +33,9 @@ class Transport:
         raise NotImplementedError
 
     def _wait(self) -> None:
-        """On a GPU only the stream waits. The watchdog knows a waiting rank by a frame in torch.distributed."""
-        waiter = dist.distributed_c10d._CoalescingManager()
-        waiter.works, self._under_way = self._under_way, []
-        waiter.wait()
+        """On a GPU only the current stream waits."""
+        while self._under_way:
+            self._under_way.pop(0).wait()
 
 
 class Collectives(Transport):
@@ -49,6 +48,9 @@ class Collectives(Transport):
 
     def start_averaging(self, bucket: Bucket) -> None:
         group, own, mean = self._group, bucket.own_gradients, dist.ReduceOp.AVG
+        if group.size == 1:  # NCCL's mean over a single rank can be wrong
+            self._under_way.append(dist.all_reduce(own, mean, group.across, async_op=True))
+            return
         work: Any = reduce_scatter_single(own, bucket.gradients, mean, group.within, async_op=True)
         if group.across:
             with self._streams.stream(self._between_stages):  # or the backward pass would wait too
@@ -57,8 +59,9 @@ class Collectives(Transport):
         self._under_way.append(work)
 
     def gather_weights(self, buckets: Sequence[Bucket]) -> None:
-        for bucket in buckets:
-            all_gather_single(bucket.weights, bucket.own_weights, self._group.within)
+        if self._group.size > 1:
+            for bucket in buckets:
+                all_gather_single(bucket.weights, bucket.own_weights, self._group.within)
 
 
 class Messages(Transport):

@@ -15,8 +15,3 @@ def making_lasting_objects() -> Iterator[None]:
         gc.freeze()
     finally:
         gc.set_threshold(*thresholds)
-
-
-def collect_everything() -> None:
-    gc.unfreeze()
-    gc.collect()

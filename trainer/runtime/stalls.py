@@ -16,7 +16,7 @@ import torch
 from trainer.runtime.meeting import finish_within
 
 GATHER_SECONDS = 3.0
-_WAITING_IN = ("torch/distributed/", "torch/autograd/graph.py", "torch/nn/parallel/", "torch/cuda/")
+_WAITING_IN = ("torch/distributed/", "torch/autograd/graph.py", "torch/cuda/", "trainer/engine/transport.py")
 _READS_THE_DEVICE = re.compile(r"\.(item|tolist|cpu|synchronize|elapsed_time)\(")
 
 
