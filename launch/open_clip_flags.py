@@ -83,7 +83,7 @@ _EXPLAINED = {
     "workers persistent_workers audio_multiprocessing_context": "DALI decodes in threads: see --decode-threads.",
     "remote_sync_frequency remote_sync_protocol": "A run in a bucket is uploaded as it goes.",
     "dist_url dist_backend no_set_device_rank ddp_static_graph": "The launcher sets this up: see --nproc and --nodes.",
-    "fsdp_checkpoint": "Checkpoints are always whole, and move freely between DDP and FSDP.",
+    "fsdp_checkpoint": "Checkpoints are always whole, and move freely between runs with and without --fsdp.",
     "fsdp_no_reshard_after_forward fsdp_offload_cpu": "Missing: --fsdp always reshards, and never offloads.",
     "torchcompile_strategy torchcompile_backend torchcompile_dynamic torchcompile_pass_break": (
         "--compile has one way of working."

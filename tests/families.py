@@ -19,7 +19,7 @@ def write_inputs(folder):
         return write_model(folder / f"{name}-model", TINY_MODEL | {"vision_cfg": {"image_size": 32} | vision})
 
     torch.manual_seed(0)
-    # Little for Inductor to do, and enough weights for DDP to cut the text tower.
+    # Little for Inductor to do, and enough weights for the text tower to be cut into chunks.
     shallow = {name: TINY_MODEL[name] | {"layers": 1} for name in ("vision_cfg", "text_cfg")}
     shallow["text_cfg"]["width"] = 192
     places = {

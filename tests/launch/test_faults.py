@@ -81,7 +81,7 @@ def test_torchrun_does_not_undo_a_saved_stop(tmp_path):
     assert "resuming" not in job.log("run") and list(checkpoint_folders(tmp_path / "run")) == [len(job.metrics("run"))]
 
 
-def test_checkpoints_move_between_fsdp_and_ddp(tmp_path):
+def test_checkpoints_move_between_fsdp_and_one_rank(tmp_path):
     job = Job(tmp_path, 35, ("--ema-decay", "0.9", "--val-data", str(tmp_path / "data"), "--val-every", "10"))
     job.finish("calm")
     for until, options in ((5, ["--nproc", "2", "--fsdp"]), (15, [])):

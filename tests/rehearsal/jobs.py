@@ -16,7 +16,7 @@ from launch.arguments import parse
 from launch.exits import leave
 from tests.rehearsal import stand_ins
 
-WARM, EVENTFUL, STEPS = 3, 10, 15  # the eventful step logs, validates and saves; DDP times the steps up to it
+WARM, EVENTFUL, STEPS = 3, 10, 15  # the eventful step logs, validates and saves
 COMMON = f"--steps {STEPS} --log-every {EVENTFUL} --checkpoint-every {EVENTFUL} --batch-size 8 --no-tensorboard".split()
 
 

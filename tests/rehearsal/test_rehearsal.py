@@ -50,9 +50,11 @@ ALONE = [
 TOGETHER = {
     "graphs": "inductor train --model {wide} --cuda-graphs --activation-checkpointing --global-batch-size 32 "
     + VALIDATED,
-    "ddp": "eager train --model {clip} --no-compile --precision fp16",
-    "fsdp": f"eager train --model {{clip}} --fsdp --cuda-graphs --global-batch-size 32 --ema-decay 0.9 {VALIDATED}",
-    "synchronised": "eager train --model {resnet} --no-compile --sync-batch-norm",
+    "shared": "eager train --model {clip} --no-compile --precision fp16 --optimizer muon --ema-decay 0.9 " + VALIDATED,
+    "fsdp": "eager train --model {clip} --fsdp --cuda-graphs --global-batch-size 32 --ema-decay 0.9 --optimizer muon "
+    + VALIDATED,
+    "synchronised": "eager train --model {resnet} --no-compile --sync-batch-norm --optimizer adamw8bit "
+    "--bf16-gradients",
 }
 JOBS = ALONE[0] | ALONE[1] | TOGETHER
 TRAINING = [name for name, job in JOBS.items() if " train " in job]
@@ -110,11 +112,11 @@ def test_the_counts_are_alive(rehearsed):
     assert clip["early"]["compiles"] == 3  # the towers as one graph, and the loss's two passes over a tile
 
 
-def test_cuda_graphs_are_recorded_under_ddp_and_left_off_under_fsdp(rehearsed):
+def test_cuda_graphs_are_recorded_on_two_ranks_and_left_off_under_fsdp(rehearsed):
     assert all(rank["early"]["captures"] > 0 for rank in rehearsed["graphs"])
     assert "--cuda-graphs is left off" in rehearsed["output"]
 
 
-def test_ddp_gets_the_towers_in_chunks(rehearsed):
+def test_two_ranks_get_the_towers_in_chunks(rehearsed):
     early = rehearsed["graphs"][0]["early"]
     assert early["compiles"] + 2 <= early["graphs"] <= 3 * early["compiles"]

@@ -66,7 +66,7 @@ class Stateful(Plain):
 
 
 class Narrow(nn.Module):
-    """Its blocks have a convolution, a matrix with fewer rows than there are ranks, and sizes that divide by nothing."""
+    """Its blocks have a convolution, a matrix with fewer rows than there are ranks, and odd sizes."""
 
     image_size = 32
 
@@ -90,7 +90,7 @@ class Narrow(nn.Module):
 
 
 class Routed(Narrow):
-    """Has weights that are not contiguous, one that leaves its memory, one that few passes use, and one that none do."""
+    """Of its weights two are not contiguous, one leaves its memory, and some are used seldom or never."""
 
     def __init__(self):
         super().__init__()

@@ -12,7 +12,7 @@ Outputs = dict[str, Tensor]
 
 
 class Loss:
-    """From a task's outputs to a scalar. It runs outside DDP and autocast, so it has no parameters."""
+    """From a task's outputs to a scalar. It runs outside FSDP and autocast, so it has no parameters."""
 
     # Whether a sample's loss depends on the others. `outputs` then covers the global batch, and else one micro-batch.
     whole_batch = False

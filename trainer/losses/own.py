@@ -74,7 +74,7 @@ def take_own_loss(
     value, figures = _checked(loss(dict(outputs), batches, ranks), name)
     if must_learn and not value.requires_grad:
         raise InputError(f"{name}: gave a loss with no gradient. Look for .detach(), .item() or torch.no_grad() in it.")
-    # DDP waits to hear from every parameter, so those behind an ignored output get zeros.
+    # A bucket waits to hear from all its parameters, so those behind an ignored output get zeros.
     return sum((output.flatten()[:0].sum() for output in outputs.values() if output.requires_grad), value), figures
 
 
