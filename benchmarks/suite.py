@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks import curation, end_to_end, host, large_data, loading, memory, shortcuts, step, wkv
+from benchmarks.device.measure import measure_device
 from benchmarks.harness import Bench, Result
 from benchmarks.report import table_row
 from dali_pipe.errors import InputError
@@ -35,6 +36,7 @@ MEASURES = {
     "feed": Measure(loading.measure_feed),
     "start-up": Measure(end_to_end.measure_start_up, _DALI),
     "scaling": Measure(end_to_end.measure_scaling),
+    "device": Measure(measure_device, in_suite=False),
     "host": Measure(host.measure_host, in_suite=False),
     "accumulation": Measure(memory.measure_accumulation, _DALI, in_suite=False),
     "wkv": Measure(wkv.measure_wkv, in_suite=False),

@@ -78,6 +78,7 @@ def make_stepper(model, ranks, loss="clip", **settings):
         "steps": 10,
     } | settings
     config = TrainConfig(model=model, train_data="unused", output="", loss=loss, global_batch_size=16, **settings)
+    torch.manual_seed(0)  # a user's model is built here
     blueprint = resolve_model(config)
     if loss == "siglip":
         blueprint.spec.library.add_logit_bias(blueprint.spec)
@@ -85,14 +86,15 @@ def make_stepper(model, ranks, loss="clip", **settings):
     torch.manual_seed(0)
     encoder = build_encoder(plan.config, blueprint, ranks.device)
     task = task_of(config)(plan.config, encoder, ranks, {"teacher": TEACHER}).to(ranks.device).train()
-    task.freeze()
+    if plan.freeze_step == 1:
+        task.freeze()
     return Stepper(plan, TrainingState(plan.config, task, Precision(config.precision, ranks.device).set_up_process()))
 
 
 def gradients(stepper):
     whole = stepper.state.parallel.whole
     return {
-        name: whole(torch.zeros_like(own) if own.grad is None else own.grad, stepper.state.weights[name]).cpu()
+        name: whole(torch.zeros_like(own) if own.grad is None else own.grad, name).cpu()
         for name, own in stepper.state.trained.items()
     }
 
