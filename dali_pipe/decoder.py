@@ -30,7 +30,8 @@ def define_pipeline(
     # One batch at a time, so that a failure is known to be this batch's. The loader overlaps several decoders.
     pipeline = Pipeline(batch_size, threads, device.index if on_gpu else None, prefetch_queue_depth=1)
     with pipeline:
-        encoded = fn.external_source(name="encoded", dtype=types.UINT8, ndim=1, no_copy=not on_gpu)
+        # A copy would be made under the interpreter lock. Where a GPU needs pinned files, DALI's threads make them.
+        encoded = fn.external_source(name="encoded", dtype=types.UINT8, ndim=1, no_copy=True)
         tokens = fn.external_source(name="tokens", dtype=types.INT64, ndim=1)
         media = transform.define_graph(encoded, on_gpu, train, hardware_share, normalize)
         pipeline.set_outputs(*([media.gpu(), tokens.gpu()] if on_gpu else [media, tokens]))

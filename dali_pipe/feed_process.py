@@ -2,18 +2,21 @@
 
 import contextlib
 import dataclasses
-import fcntl
 import gc
 import itertools
 import logging
 import os
 import pickle
 import signal
+import socket
+import struct
 import subprocess
 import sys
 import threading
 from collections.abc import Generator
 from typing import IO
+
+import numpy as np
 
 from dali_pipe.errors import InputError, StorageError
 from dali_pipe.feed import EncodedBatch, Feed, FeedPlan
@@ -25,6 +28,7 @@ _BATCHES_AHEAD = 4
 RESTARTS = 3
 _FORGIVEN_AFTER = 1000  # batches, so that rare deaths do not add up over weeks
 _SECONDS_TO_DIE = 2  # a process inside a read from a dead mount outlives even SIGKILL
+_FRAME = struct.Struct("<QQ")  # the sizes of the pickle and of the files that follow it
 
 
 class FeedProcess:
@@ -33,7 +37,7 @@ class FeedProcess:
     def __init__(self, plan: FeedPlan, first: int) -> None:
         self._plan, self._next = plan, first
         self._lock, self._stopped = threading.Lock(), False
-        self._child = _spawn()
+        self._child, self._results = _spawn()
 
     def batches(self) -> Generator[EncodedBatch, None, None]:
         """Endless, until `stop`."""
@@ -52,7 +56,7 @@ class FeedProcess:
                         "If the host is short of memory, lower --read-buffer-gb."
                     )
                 log.warning(f"the process that reads the data died ({ending}); another goes on at batch {self._next}")
-                self._child = _spawn()
+                self._child, self._results = _spawn()
 
     def stop(self) -> None:
         """From any thread."""
@@ -63,11 +67,9 @@ class FeedProcess:
             self._child.wait(_SECONDS_TO_DIE)
 
     def _batches_of_child(self) -> Generator[EncodedBatch, None, None]:
-        requests, results = self._child.stdin, self._child.stdout
-        assert requests and results
-        with contextlib.suppress(BrokenPipeError, EOFError, pickle.UnpicklingError), requests, results:
-            with contextlib.suppress(OSError):
-                fcntl.fcntl(results, fcntl.F_SETPIPE_SZ, 1 << 20)
+        requests, results = self._child.stdin, self._results
+        assert requests
+        with contextlib.suppress(ConnectionError, EOFError), requests, results:
             pickle.dump((self._plan, self._next), requests)
             requests.flush()
             while True:
@@ -81,28 +83,41 @@ class FeedProcess:
         return batch
 
 
-def _spawn() -> subprocess.Popen[bytes]:
+def _spawn() -> tuple[subprocess.Popen[bytes], socket.socket]:
     # A fresh interpreter, because forking is unsafe beside CUDA and spawning would run the user's script again.
+    command = [sys.executable, "-P", "-m", __name__]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
+    # A socket gives a whole batch in one call. A pipe gives pieces, and each takes the interpreter lock from the step.
+    ours, theirs = socket.socketpair()
+    for end in (ours, theirs):
+        end.setblocking(True)  # whatever default timeout the program has set
+    theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
     # Schedulers signal every process of a job, and the trainer needs its feed until it has saved.
-    with stop_signals_blocked():
-        return subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__], stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment
-        )
+    with theirs, stop_signals_blocked():
+        return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=theirs.fileno(), env=environment), ours
 
 
 def _ending(status: int) -> str:
     return f"signal {-status}, {signal.strsignal(-status)}" if status < 0 else f"status {status}"
 
 
-def _receive(pipe: IO[bytes]) -> EncodedBatch:
-    result, sizes = pickle.load(pipe)
-    media = memoryview(pipe.read(sum(sizes)))
-    if len(media) < sum(sizes):
-        raise EOFError
+def _read(results: socket.socket, size: int) -> memoryview:
+    data, filled = np.empty(size, np.uint8).data, 0
+    while filled < size:  # only a signal or the end cuts a call short
+        if not (count := results.recv_into(data[filled:], 0, socket.MSG_WAITALL)):
+            raise EOFError
+        filled += count
+    return data
+
+
+def _receive(results: socket.socket) -> EncodedBatch:
+    pickled, files = _FRAME.unpack(_read(results, _FRAME.size))
+    data = _read(results, pickled + files)
+    result, bounds = pickle.loads(data[:pickled])
     if isinstance(result, Exception):
         raise result
-    result.encoded = [media[start:end] for start, end in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
+    media = data[pickled:]
+    result.encoded = [media[start:end] for start, end in itertools.pairwise(bounds)]
     return result
 
 
@@ -110,9 +125,10 @@ def _send(result: EncodedBatch | Exception | None, pipe: IO[bytes]) -> None:
     media = []
     if isinstance(result, EncodedBatch):
         media, result.encoded = result.encoded, []
-    pickle.dump((result, [len(data) for data in media]), pipe, protocol=5)
+    bounds = list(itertools.accumulate(map(len, media), initial=0))
+    pickled = pickle.dumps((result, bounds), protocol=5)
     # Joined, because each write would have to win the interpreter lock back from the feed.
-    pipe.write(b"".join(media))
+    pipe.write(b"".join([_FRAME.pack(len(pickled), bounds[-1]), pickled, *media]))
     pipe.flush()
 
 

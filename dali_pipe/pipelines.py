@@ -12,7 +12,8 @@ from dali_pipe.errors import StorageError, is_out_of_memory
 from dali_pipe.screening import Bytes
 from dali_pipe.transform import Transform
 
-_HEADERS_AT_ONCE = 1024
+_HEADERS_AT_ONCE = 4096
+_MOST_GROWTH = 1.1  # of a batch over its pipeline's first. Evaluation's batches vary, since they lose bad samples
 
 
 class Rejected(Exception):
@@ -48,14 +49,23 @@ class _Renewed:
     def __init__(self, define: Callable[[], Pipeline]) -> None:
         self._define = define
         self._pipeline: Pipeline | None = None
+        self._first_batch = 0
 
-    def run(self, **inputs: Any) -> tuple[Any, ...]:
+    def drop_if_outgrown(self, samples: int) -> None:
+        """nvImageCodec turns the hardware decoder's share into a number of samples at the first batch, and keeps it.
+
+        So a pipeline that was built for a few samples, as bisection does, would leave that decoder idle.
+        """
+        if samples > _MOST_GROWTH * self._first_batch:
+            self._pipeline = None
+
+    def run(self, encoded: TensorListCPU, **inputs: np.ndarray) -> tuple[Any, ...]:
         pipeline, self._pipeline = self._pipeline, None
         if pipeline is None:
-            pipeline = self._define()
+            pipeline, self._first_batch = self._define(), len(encoded)
             pipeline.build()  # a missing driver or library shows here, where no sample gets the blame
         try:
-            outputs = pipeline.run(**inputs)
+            outputs = pipeline.run(encoded=encoded, **inputs)
         except (RuntimeError, ValueError, IndexError) as error:  # DALI maps its C++ exceptions to these
             if is_out_of_memory(error):
                 raise
@@ -89,12 +99,17 @@ def _define_headers() -> Pipeline:
     return pipeline
 
 
-def _tensors(encoded: Sequence[Bytes]) -> list[TensorCPU]:
-    return [TensorCPU(np.frombuffer(data, np.uint8)) for data in encoded]
+class _Files:
+    """DALI's views of a batch's files. They cost the interpreter lock by the sample, so they are made only once."""
 
+    def __init__(self, encoded: Sequence[Bytes]) -> None:
+        self._tensors = list(map(TensorCPU, encoded))
+        self._all = TensorListCPU(self._tensors, contiguous=False)
 
-def _batch(tensors: list[TensorCPU], rows: np.ndarray) -> TensorListCPU:
-    return TensorListCPU([tensors[row] for row in rows.tolist()], contiguous=False)
+    def of(self, rows: np.ndarray) -> TensorListCPU:
+        if len(rows) == len(self._tensors):
+            return self._all
+        return TensorListCPU([self._tensors[row] for row in rows.tolist()], contiguous=False)
 
 
 class Pipelines:
@@ -109,39 +124,40 @@ class Pipelines:
 
         If no sample is to blame, that is a `StorageError`: nothing is replaced, and a run stops, saved.
         """
-        tensors = _tensors(inputs.encoded)
-        if self._transform.has_image_headers and (misread := self._misread(tensors, inputs.extents)):
+        files = _Files(inputs.encoded)
+        if self._transform.has_image_headers and (misread := self._misread(files, inputs.extents)):
             raise Rejected(misread)
         outputs, failed = [], []
         for rows in memory.parts(self._transform.decoded_sizes(inputs.extents)):
+            self._decoding.drop_if_outgrown(len(rows))
             try:
-                outputs.append(self._decode(inputs, tensors, rows))
+                outputs.append(self._decode(inputs, files, rows))
             except _Failure as failure:
                 failed.append((rows, str(failure)))
         if not failed:
             return outputs
         self._try_a_good_file()
-        culprits = [row for rows, _ in failed for row in _failing(lambda at: self._decode(inputs, tensors, at), rows)]
+        culprits = [row for rows, _ in failed for row in _failing(lambda at: self._decode(inputs, files, at), rows)]
         if not culprits:
             raise StorageError(f"DALI failed on a batch, but on none of its samples: {failed[0][1]}")
         raise Rejected(culprits)
 
-    def _decode(self, inputs: Inputs, tensors: list[TensorCPU], rows: np.ndarray) -> tuple[Any, ...]:
+    def _decode(self, inputs: Inputs, files: _Files, rows: np.ndarray) -> tuple[Any, ...]:
         parameters = {name: values[rows] for name, values in inputs.parameters.items() if not name.startswith("_")}
-        return self._decoding.run(encoded=_batch(tensors, rows), tokens=inputs.tokens[rows], **parameters)
+        return self._decoding.run(files.of(rows), tokens=inputs.tokens[rows], **parameters)
 
     def _try_a_good_file(self) -> None:
         transform = self._transform
         good = Inputs.of_screened(transform, [transform.screen(transform.good_file())], self._train)
         try:
-            self._decode(good, _tensors(good.encoded), np.arange(1))
+            self._decode(good, _Files(good.encoded), np.arange(1))
         except _Failure as failure:
             raise StorageError(
                 f"DALI cannot decode even a file that is known to be good, so the data is not at fault: {failure} "
                 "Run `daliclip doctor` on this machine."
             ) from failure
 
-    def _misread(self, tensors: list[TensorCPU], extents: np.ndarray) -> list[int]:
+    def _misread(self, files: _Files, extents: np.ndarray) -> list[int]:
         """The rows whose header DALI cannot read, or reads otherwise than the screening did.
 
         From 32 samples on, DALI's decoder reads headers on several threads. If one is wrong, or a crop does not fit
@@ -150,10 +166,10 @@ class Pipelines:
         found = np.zeros_like(extents)
 
         def peek(rows: np.ndarray) -> None:
-            found[rows] = np.array(self._headers.run(encoded=_batch(tensors, rows))[0].as_tensor())[:, :2]
+            found[rows] = np.array(self._headers.run(files.of(rows))[0].as_tensor())[:, :2]
 
-        for start in range(0, len(tensors), _HEADERS_AT_ONCE):
-            rows = np.arange(start, min(start + _HEADERS_AT_ONCE, len(tensors)))
+        for start in range(0, len(extents), _HEADERS_AT_ONCE):
+            rows = np.arange(start, min(start + _HEADERS_AT_ONCE, len(extents)))
             try:
                 peek(rows)
             except _Failure:

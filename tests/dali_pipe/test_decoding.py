@@ -12,7 +12,7 @@ import time
 import numpy as np
 import pytest
 import torch
-from nvidia.dali import fn
+from nvidia.dali import Pipeline, fn
 from PIL import Image, ImageOps
 
 import trainer
@@ -152,6 +152,29 @@ def test_a_batch_is_decoded_in_parts_under_the_budget(clean, monkeypatch):
     assert [rows.tolist() for rows in memory.parts(np.array([1, 10**9, 1, 1]))] == [[0], [1], [2, 3]]
 
 
+@pytest.mark.parametrize("place", [0, 21, 63])
+def test_the_pipeline_that_outlives_a_bad_file_began_with_a_whole_batch(tmp_path, tokenizer, monkeypatch, place):
+    """nvImageCodec sizes the hardware decoder's quota by a pipeline's first batch."""
+    files = [*GOOD[:place], undecodable_for_dali(), *GOOD[place + 1 :], *GOOD]
+    dataset, runs, run = Dataset(write_shard(tmp_path / "0.tar", files), tokenizer), [], Pipeline.run
+
+    def noted(pipeline, **inputs):
+        if "tokens" in inputs:
+            runs.append((pipeline, len(inputs["tokens"])))
+        return run(pipeline, **inputs)
+
+    monkeypatch.setattr(Pipeline, "run", noted)
+    monkeypatch.setattr(memory, "DECODERS", 1)
+    assert [len(batch) for batch in take(dataset, 2, train=False)] == [63, 64]
+    assert [size for pipeline, size in runs if pipeline is runs[-1][0]] == [63, 64]
+
+
+def test_a_part_outlives_the_pipeline_that_the_next_part_outgrows(clean, monkeypatch):
+    (whole,) = take(clean, 1)
+    monkeypatch.setattr(memory, "parts", lambda sizes: np.split(np.arange(len(sizes)), [1, 9]))
+    assert take(clean, 1)[0].media.equal(whole.media)
+
+
 def test_waiting_batches_are_capped_by_bytes(clean, monkeypatch):
     decoded, decode = [], decoder.Decoder.decode
     monkeypatch.setattr(decoder.Decoder, "decode", lambda self, batch: decoded.append(1) or decode(self, batch))
@@ -221,7 +244,13 @@ def test_a_loaded_model_takes_empty_lists_and_names_a_damaged_file(tiny_model, t
 def feeds(monkeypatch):
     """The feed processes that the test starts."""
     started, spawn = [], feed_process._spawn
-    monkeypatch.setattr(feed_process, "_spawn", lambda: started.append(spawn()) or started[-1])
+
+    def noted():
+        child, results = spawn()
+        started.append(child)
+        return child, results
+
+    monkeypatch.setattr(feed_process, "_spawn", noted)
     return started
 
 
@@ -232,7 +261,7 @@ def test_a_killed_feed_goes_on_where_it_was(clean, feeds):
     found = [next(batches)]
     for number in (*STOP_SIGNALS, signal.SIGKILL):
         feeds[0].send_signal(number)
-    found += itertools.islice(batches, 40)  # more than the pipe holds
+    found += itertools.islice(batches, 40)  # more than the socket holds
     process.stop()
     batches.close()
     assert len(feeds) == 2 and feeds[0].returncode == -signal.SIGKILL
