@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -49,6 +50,12 @@ def _joined(parts: list[tuple[Any, ...]], device: torch.device) -> list[torch.Te
     return joined
 
 
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all decoders: torch keeps freed memory for the stream that used it, so each new one reserves more."""
+    return torch.cuda.Stream(device)
+
+
 def _check_progress(culprits: set[int], distrusted: frozenset[int]) -> None:
     if culprits <= distrusted:
         raise StorageError("DALI fails even on a sample that was decoded for it and stored plainly")
@@ -89,7 +96,7 @@ class Decoder:
             train,
             lambda: define_pipeline(transform, plan.batch_size, train, device, threads, hardware_share, normalize),
         )
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._stream = _side_stream(device) if device.type == "cuda" else None
 
     def decode(self, batch: EncodedBatch) -> Batch:
         """The batch, complete on the device: any stream may read it."""

@@ -28,6 +28,9 @@ class Counter(trainer.Callback):
         self.counts[run.step] = inside.counts() | {"graphs": counters["aot_autograd"]["total"]}
         self.device, self.pixels = str(run.ranks.device), str(getattr(run.batches[0].media, "dtype", None))
 
+    def on_log(self, run, record):
+        self.reserved = record["reserved_gb"]
+
     def between(self, name, first, last):
         return self.counts[last][name] - self.counts[first][name]
 
@@ -44,6 +47,8 @@ def train(arguments, backend):
         "first_step": first,
         "device": counter.device,
         "pixels": counter.pixels,
+        "reserved_gb": counter.reserved,
+        "decoder_streams": len(stand_ins.decoder_streams),
         "launches": counter.between("launches", STEPS - 1, STEPS),
         "waits": counter.between("waits", EVENTFUL + 1, STEPS - 1),
         "waits_to_log": counter.between("waits", EVENTFUL - 1, EVENTFUL + 1) if first == 1 else None,

@@ -17,6 +17,8 @@ from trainer.jobs import teacher
 from trainer.models.rwkv import wkv
 from trainer.store import checkpoint_writer
 
+decoder_streams = set()
+
 
 def _feed_the_device_from_dalis_cpu_graph():
     define, decode = decoder.define_pipeline, decoder.Decoder.decode
@@ -27,6 +29,7 @@ def _feed_the_device_from_dalis_cpu_graph():
     def free_to_wait(self, batch):
         assert threading.current_thread() is not threading.main_thread()
         inside.let_this_thread_wait()  # a decoder's thread waits for its own stream
+        decoder_streams.add(self._stream)
         return decode(self, batch)
 
     decoder.define_pipeline, decoder.Decoder.decode = on_the_cpu, free_to_wait

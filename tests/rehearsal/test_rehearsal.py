@@ -110,6 +110,11 @@ def test_the_counts_are_alive(rehearsed):
     assert clip["early"]["compiles"] == 3  # the towers as one graph, and the loss's two passes over a tile
 
 
+def test_all_passes_over_the_data_share_a_stream_and_so_its_reserved_memory(rehearsed):
+    (last,) = rehearsed["perturbation"]
+    assert last["decoder_streams"] == 1 and last["reserved_gb"] > 0
+
+
 def test_cuda_graphs_are_recorded_under_ddp_and_left_off_under_fsdp(rehearsed):
     assert all(rank["early"]["captures"] > 0 for rank in rehearsed["graphs"])
     assert "--cuda-graphs is left off" in rehearsed["output"]

@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 
 import trainer
-from dali_pipe import InputError, SideArray
-from tests.samples import TINY_MODEL, encode, metrics, picture, same_weights, write_jsonl, write_model
+from dali_pipe import InputError, SideArray, decoder, memory
+from tests.samples import TINY_MODEL, encode, metrics, picture, same_weights, write_jsonl, write_model, write_shard
 from trainer import Callback, TrainConfig
 from trainer.models.registry import resolve_model
 from trainer.models.weights import fit_weights
@@ -93,6 +93,20 @@ def test_rows_are_reused_until_anything_behind_them_changes(train, teacher, tmp_
     assert computed(model=tmp_path / "other text") == ["text"]
     monkeypatch.setattr("torch.nn.functional.gelu", F.relu)  # the same weights under other code
     assert computed() == ["media", "text"]
+
+
+def test_one_loader_serves_adjacent_chunks_and_a_lost_chunk_comes_back_the_same(train, teacher, tmp_path, monkeypatch):
+    files = [b"" if number in (255, 300) else encode(picture(number)) for number in range(600)]
+    options = ["--freeze", "media", "--no-augment", "--index-dir", tmp_path / "cache"]
+    data, built, define = write_shard(tmp_path / "0.tar", files), [], decoder.define_pipeline
+    monkeypatch.setattr(decoder, "define_pipeline", lambda *arguments: built.append(1) or define(*arguments))
+    train(*options, model=teacher, data=data, steps=1)
+    chunks = {path: path.read_bytes() for path in sorted((tmp_path / "cache").rglob("*.rows"))}
+    assert len(chunks) == 3 and len(built) <= memory.DECODERS
+    for path in list(chunks)[::2]:
+        path.unlink()
+    assert "computing 2 of 3" in train(*options, model=teacher, data=data, steps=1, run="again").err
+    assert chunks == {path: path.read_bytes() for path in chunks}
 
 
 def test_a_stored_tower_decodes_nothing(teacher, pairs, tmp_path):

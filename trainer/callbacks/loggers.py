@@ -36,7 +36,7 @@ class Console(Callback):
             self._bar.update()
 
     def on_log(self, run: Run, record: dict[str, Any]) -> None:
-        rates = record["samples_per_s_rank"]
+        rates, reserved = record["samples_per_s_rank"], record["reserved_gb"]
         each = (
             " ".join(f"{rate:,.0f}" for rate in rates) if len(rates) <= 8 else f"{min(rates):,.0f} to {max(rates):,.0f}"
         )
@@ -46,7 +46,7 @@ class Console(Callback):
             f"{timedelta(seconds=round(record['seconds_left']))} left",
             f"lr {record['lr']:.2e}",
             f"data wait {record['data_wait']:.0%}",
-            f"{record['memory_gb']:.1f} GB",
+            f"{record['memory_gb']:.1f} GB" + (f" ({reserved:.1f} reserved)" if reserved else ""),
             f"{record['tflops']:.3g} TFLOP/s" if record["mfu"] is None else f"MFU {record['mfu']:.1%}",
         ]
         parts += [f"loss scale {record['loss_scale']:g}"] if run.state.scaler.is_enabled() else []

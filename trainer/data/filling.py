@@ -1,11 +1,12 @@
 """Filling a side array on all ranks, whether or not they share a disk."""
 
 import contextlib
+import itertools
 import json
 import logging
 import shutil
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -19,12 +20,18 @@ from trainer.runtime.ranks import Ranks
 
 log = logging.getLogger("daliclip")
 
-Compute = Callable[[range, int], Sequence[np.ndarray | str]]  # the rows of some samples, in one view
+Rows = Sequence[np.ndarray | str]  # for each sample of a chunk, its rows or the reason why it has none
+Compute = Callable[[list[range], int], Generator[Rows, None, None]]  # takes the spans of adjacent chunks, and a view
 _TRIAL = "trial.json"
 
 
 class NoRoom(CannotContinue):
     """Found before anything was computed."""
+
+
+def chunk_by_chunk(compute: Callable[[range, int], Rows]) -> Compute:
+    """For work that shares nothing between chunks."""
+    return lambda spans, view: (compute(span, view) for span in spans)
 
 
 @contextlib.contextmanager
@@ -79,12 +86,13 @@ def fill(array: SideArray, rows: int, compute: Compute, ranks: Ranks, title: str
     log.info(f"{title}: computing {len(missing):,} of {len(chunks):,} chunks ({size / 1e6:,.1f} MB) in {array.folder}")
 
     def compute_own() -> None:
-        own = missing[ranks.rank :: ranks.size]
-        for view, number in tqdm(own, title, disable=None if ranks.is_first else True, leave=False):
-            computed = compute(array.span(number), view)
-            with _writing(array):
-                array.write(view, number, computed)
-            cache.push([array.path(view, number)])
+        own = missing[len(missing) * ranks.rank // ranks.size : len(missing) * (ranks.rank + 1) // ranks.size]
+        with contextlib.closing(_computed(array, own, compute)) as computed:
+            progress = tqdm(own, title, disable=None if ranks.is_first else True, leave=False)
+            for chunk, chunk_rows in zip(progress, computed, strict=True):
+                with _writing(array):
+                    array.write(*chunk, chunk_rows)
+                cache.push([array.path(*chunk)])
 
     began = time.monotonic()
     ranks.on_all(compute_own)
@@ -92,6 +100,12 @@ def fill(array: SideArray, rows: int, compute: Compute, ranks: Ranks, title: str
         if not found.all():
             _hand_over(array, chunk, int(found.argmax()), ranks)
     log.info(f"{title}: stored in {time.monotonic() - began:,.0f} s")
+
+
+def _computed(array: SideArray, chunks: list[tuple[int, int]], compute: Compute) -> Generator[Rows, None, None]:
+    """Adjacent chunks of a view are asked for together, so that one loader serves them."""
+    for (view, _), adjacent in itertools.groupby(enumerate(chunks), lambda item: (item[1][0], item[1][1] - item[0])):
+        yield from compute([array.span(number) for _, (_, number) in adjacent], view)
 
 
 def _check_room(array: SideArray, needed: float, title: str) -> None:

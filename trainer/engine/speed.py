@@ -25,6 +25,11 @@ def memory_gb(device: torch.device) -> float:
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**30
 
 
+def reserved_gb(device: torch.device) -> float | None:
+    """What torch has taken from a GPU now, the freed memory that it keeps included."""
+    return torch.cuda.memory_reserved(device) / 2**30 if device.type == "cuda" else None
+
+
 class _Measured(NamedTuple):
     loss: float
     samples_per_s: float
@@ -32,6 +37,7 @@ class _Measured(NamedTuple):
     data_wait: float
     own_seconds: float  # per step, on what no other rank can delay: waiting for data, and forward passes
     memory_gb: float
+    reserved_gb: float | None
 
 
 class Speedometer:
@@ -73,7 +79,9 @@ class Speedometer:
         waited = run.seconds_waited - self._waited
         own = waited / self._steps + run.stepper.first_forward.seconds() * len(run.batches)
         rates = self._samples / seconds, self._flops / seconds / 1e12, waited / seconds
-        ranks = run.ranks.gather(_Measured(loss, *rates, own, memory_gb(run.ranks.device)))
+        ranks = run.ranks.gather(
+            _Measured(loss, *rates, own, memory_gb(run.ranks.device), reserved_gb(run.ranks.device))
+        )
         tflops = statistics.fmean(rank.tflops for rank in ranks)
         run.seconds_trained += seconds
         record = {
@@ -91,6 +99,7 @@ class Speedometer:
             "data_wait": max(rank.data_wait for rank in ranks),
             "seconds_left": (run.steps - run.step) * seconds / self._steps,
             "memory_gb": max(rank.memory_gb for rank in ranks),
+            "reserved_gb": max(rank.reserved_gb or 0 for rank in ranks) or None,
             "tflops": tflops,
             "mfu": tflops / self._peak if self._peak else None,
             "slow_rank": self._slow_rank(ranks, seconds / self._steps),

@@ -1,9 +1,11 @@
 """A tower's outputs for a whole set, as a side array that is named by all that they depend on."""
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dali_pipe import side_arrays
-from dali_pipe.batch import to_device
+from dali_pipe.batch import Batch, to_device
 from dali_pipe.dataset import Dataset
 from dali_pipe.errors import InputError
 from dali_pipe.hashing import digest
@@ -21,7 +23,7 @@ from dali_pipe.loader import Loader
 from dali_pipe.side_arrays import SideArray
 from dali_pipe.tokens import TokenCodec
 from dali_pipe.transform import Transform
-from trainer.data.filling import Compute, current_revision, fill
+from trainer.data.filling import Compute, Rows, chunk_by_chunk, current_revision, fill
 from trainer.evaluation.embedding import padded
 from trainer.models.encoder import Encoder
 from trainer.models.registry import Blueprint
@@ -30,6 +32,7 @@ from trainer.runtime.precision import Precision
 from trainer.runtime.ranks import Ranks
 
 # Fixed, because a row's last bits depend on its batch, and a resumed run may have to compute it again.
+# Both divide a chunk, so a batch is the same wherever its pass began.
 _BATCH = {"cpu": 32, "cuda": 256}
 _TRIAL_CAPTION = "two red boats in the water"
 
@@ -58,12 +61,19 @@ class Outputs:
         return TokenCodec(Blueprint(self.encoder.spec).tokenizer())
 
     def of_media(self, dataset: Dataset, transform: Transform, views: int = 0) -> SideArray:
-        def compute(span: range, view: int) -> list[np.ndarray | str]:
-            options: dict[str, Any] = {"span": span, "view": view if views else None, "describe": False}
+        def compute(spans: list[range], view: int) -> Generator[Rows, None, None]:
+            whole, size = range(spans[0].start, spans[-1].stop), _BATCH[self.ranks.device.type]
+            options: dict[str, Any] = {"span": whole, "view": view if views else None, "describe": False}
             options |= {"device": self.ranks.device, "threads": self.threads or self.ranks.cores}
+            with contextlib.closing(iter(Loader(dataset, size, transform, train=False, **options))) as batches:
+                for span in spans:
+                    yield rows_of(span, itertools.islice(batches, len(span[::size])))
+                next(batches, None)  # at its end the loader reports the samples that it rescued
+
+        def rows_of(span: range, batches: Iterator[Batch]) -> Rows:
             rows: dict[int, np.ndarray] = {}
             reasons = []
-            for batch in Loader(dataset, _BATCH[self.ranks.device.type], transform, train=False, **options):
+            for batch in batches:
                 reasons += [bad.reason for bad in batch.bad]
                 if len(batch):
                     rows |= dict(zip(batch.samples.tolist(), self._encode("media", batch.media), strict=True))
@@ -96,7 +106,7 @@ class Outputs:
             return trial[0], self._codec.fingerprint
 
         def make() -> Compute:
-            return self._projected("text", lambda trunk: trunk.of_captions(dataset)) or compute
+            return self._projected("text", lambda trunk: trunk.of_captions(dataset)) or chunk_by_chunk(compute)
 
         return self._stored("text", dataset, name, make, dataset.total("captions"))
 
@@ -113,9 +123,10 @@ class Outputs:
             )
             return self._checked(F.normalize(self.encoder.project(tower, features), dim=-1).cpu().numpy())
 
-        return lambda span, view: [
-            rows if isinstance(rows, str) else project(rows) for rows in trunk.read(span, [view] * len(span))
-        ]
+        def compute(span: range, view: int) -> Rows:
+            return [rows if isinstance(rows, str) else project(rows) for rows in trunk.read(span, [view] * len(span))]
+
+        return chunk_by_chunk(compute)
 
     def _encode_captions(self, ids: list[list[int]]) -> Iterator[tuple[int, np.ndarray]]:
         by_length, size = sorted(range(len(ids)), key=lambda at: len(ids[at])), 4 * _BATCH[self.ranks.device.type]
@@ -163,7 +174,7 @@ class Outputs:
         assert array
         compute: Compute
         if whole and all(self.ranks.gather(all(whole.has(*chunk) for chunk in whole.chunks()))):
-            compute = functools.partial(_rows_of_subset, whole, dataset)
+            compute = chunk_by_chunk(functools.partial(_rows_of_subset, whole, dataset))
         else:
             compute = make_compute()
         fill(

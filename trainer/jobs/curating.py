@@ -21,7 +21,7 @@ from dali_pipe.side_arrays import SideArray
 from dali_pipe.spreadsheet import write_csv
 from dali_pipe.transfer import output_file
 from dali_pipe.verify import verify
-from trainer.data.filling import fill
+from trainer.data.filling import chunk_by_chunk, fill
 from trainer.data.opening import make_transform
 from trainer.evaluation.curation_sheet import Verdicts, curation_sheet
 from trainer.evaluation.report import Evaluation
@@ -91,7 +91,7 @@ def _store_thumbnails(evaluation: Evaluation) -> SideArray:
             stretches = (reader.read_range(start, min(start + _AT_ONCE, span.stop)) for start in span[::_AT_ONCE])
             return [row for stored in stretches for row in pool.map(of_sample, stored)]
 
-        fill(array, len(dataset), compute, ranks, "thumbnails", dataset.shared)
+        fill(array, len(dataset), chunk_by_chunk(compute), ranks, "thumbnails", dataset.shared)
     return array
 
 
