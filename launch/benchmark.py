@@ -1,23 +1,19 @@
 """daliclip benchmark: the short form of `python -m benchmarks`."""
 
-import torch
-
 from benchmarks.harness import Result
 from benchmarks.report import as_json, as_table, describe_machine
 from benchmarks.suite import chosen_measures, run_measures
-from dali_pipe.errors import InputError
 from dali_pipe.transfer import output_file
 from launch.settings import BenchmarkSettings
 from trainer.runtime.outcome import DONE, NEEDS_ATTENTION
+from trainer.runtime.seats import choose_device
 
 _SHORT = {"cuda": ["step", "end-to-end", "loaders", "loss", "feed", "start-up"], "cpu": ["step", "feed", "start-up"]}
 _MINUTES = 7.5
 
 
 def run_benchmark(settings: BenchmarkSettings) -> int:
-    device = "cuda" if settings.device != "cpu" and torch.cuda.is_available() else "cpu"
-    if settings.device not in ("auto", device):
-        raise InputError("--device cuda: torch sees no GPU. Run `daliclip doctor` to find out why.")
+    device = choose_device(settings.device, 0, 1).type
     names, machine = chosen_measures(settings.measures, _SHORT[device]), describe_machine(device)
 
     def write(results: list[Result], not_measured: dict[str, str]) -> None:

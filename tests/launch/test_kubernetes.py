@@ -47,7 +47,7 @@ def test_pods_find_each_other_and_failures_are_told_apart(manifests):
     assert (task.number, task.total, config.nproc) == (3, job["spec"]["completions"], 8)
     assert task.address == f"{job['metadata']['name']}-0.{pod['subdomain']}"
     assert (service["metadata"]["name"], service["spec"]["clusterIP"]) == (pod["subdomain"], "None")
-    assert container(job)["resources"]["limits"] == {"nvidia.com/gpu": 8}
+    assert container(job)["resources"]["limits"] == {"nvidia.com/gpu": 8} and config.device == "cuda"
     assert pod["terminationGracePeriodSeconds"] == 300
     rules = job["spec"]["podFailurePolicy"]["rules"]
     by_status = {own["onExitCodes"]["values"][0]: own["action"] for own in rules if "onExitCodes" in own}

@@ -1,24 +1,29 @@
 """Which rank, device and cores a process takes."""
 
+import contextlib
 import os
 import subprocess
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from dali_pipe import InputError, processes
 from launch.environment import current_task
+from trainer.runtime import driver, ranks
 from trainer.runtime.place import Place, read_place
 from trainer.runtime.seats import (
     Seat,
     check_seats,
+    choose_device,
     describe_seats,
     has_kernels,
     hide_gpus_from_each_other,
     share_of_cores,
 )
+from trainer.runtime.toolchain import check_toolchain
 
 JOB = {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "9"}
 
@@ -105,11 +110,76 @@ def test_cores_are_divided_only_once(monkeypatch, masks, cores):
     assert share_of_cores(seats[0], seats, Place(0, len(seats), 0, len(masks))) == cores
 
 
-@pytest.mark.parametrize(("visible", "ranks"), [(None, 3), ("2,0", 2), ("GPU-1f", 1), ("1,-1,2", 1), ("", 1)])
-def test_one_node_starts_a_rank_for_each_visible_gpu(tmp_path, visible, ranks):
+@pytest.mark.parametrize(("visible", "count"), [(None, 3), ("2,0", 2), ("GPU-1f", 1), ("1,-1,2", 1), ("", 1)])
+def test_one_node_starts_a_rank_for_each_visible_gpu(tmp_path, visible, count):
     for name, body in (("daliclip", 'echo "$@"'), ("nvidia-smi", "printf 'GPU 0\\nGPU 1\\nGPU 2\\n'")):
         (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
         (tmp_path / name).chmod(0o755)
     environment = {"PATH": f"{tmp_path}:{os.defpath}"} | ({} if visible is None else {"CUDA_VISIBLE_DEVICES": visible})
     script = Path(__file__).parents[2] / "launch/scripts/one_node.sh"
-    assert f"--nproc {ranks} " in subprocess.check_output(["bash", script], env=environment, text=True)
+    assert f"--nproc {count} " in subprocess.check_output(["bash", script], env=environment, text=True)
+
+
+@pytest.fixture
+def blind(monkeypatch, tmp_path):
+    """torch sees no GPU. The function installs an nvidia-smi with this answer."""
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(driver, "_DEVICE_FILES", str(tmp_path / "nvidia[0-9]*"))
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    for name in driver._REQUESTS:
+        monkeypatch.delenv(name, raising=False)
+
+    def answer(text):
+        (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{text}'\n")
+        (tmp_path / "nvidia-smi").chmod(0o755)
+
+    answer("No devices were found")
+    return answer
+
+
+def test_a_card_behind_an_old_driver_is_an_error(blind, train, daliclip, tmp_path):
+    blind("570.86.15")
+    (line,) = train("--device", "auto", expect=2).err.splitlines()
+    assert "has an NVIDIA card" in line and "570.86.15" in line and "needs 580" in line and "--device cpu" in line
+    assert "needs 580" in daliclip("benchmark", "search", expect=2).err and not (tmp_path / "run").exists()
+    assert choose_device("cpu", 0, 1).type == choose_device("any", 0, 1).type == "cpu"
+
+
+@pytest.mark.parametrize(
+    ("variables", "has_device_file", "sign"),
+    [
+        ({}, False, None),
+        ({}, True, "has an NVIDIA card"),
+        ({"CUDA_VISIBLE_DEVICES": ""}, True, None),
+        ({"CUDA_VISIBLE_DEVICES": "-1"}, True, None),
+        ({"CUDA_VISIBLE_DEVICES": "0,1"}, False, "CUDA_VISIBLE_DEVICES=0,1"),
+        ({"SLURM_JOB_GPUS": "0"}, False, "SLURM_JOB_GPUS=0"),
+    ],
+)
+def test_the_cpu_stands_in_only_where_no_gpu_was_meant(blind, monkeypatch, tmp_path, variables, has_device_file, sign):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    if has_device_file:
+        (tmp_path / "nvidia0").touch()
+    with pytest.raises(InputError, match=sign) if sign else contextlib.nullcontext():
+        assert choose_device("auto", 0, 1).type == "cpu"
+
+
+def test_a_missing_compiler_is_one_line_at_the_start(train, monkeypatch, tmp_path):
+    monkeypatch.setenv("CXX", "absent++")
+    (line,) = train("--compile", data="absent.tar", expect=2).err.splitlines()
+    assert "needs a C++ compiler" in line and "absent++" in line and not (tmp_path / "run").exists()
+    monkeypatch.setattr("sysconfig.get_path", lambda *_: tmp_path)
+    with pytest.raises(InputError, match=r"needs a C compiler.*Python\.h"):
+        check_toolchain(torch.device("cuda"))
+
+
+@pytest.mark.parametrize(("asked", "threads"), [("1", 1), ("3,1", 3), ("", 6), ("0", 6), ("many", 6)])
+def test_the_users_thread_count_holds(monkeypatch, asked, threads):
+    chosen = []
+    monkeypatch.setenv("OMP_NUM_THREADS", asked)
+    monkeypatch.setattr(ranks, "_joined", None)
+    monkeypatch.setattr(ranks, "share_of_cores", lambda *_: 6)
+    monkeypatch.setattr(torch, "set_num_threads", chosen.append)
+    assert ranks.join_ranks("cpu").cores == 6 and chosen == [threads]

@@ -59,3 +59,8 @@ def test_set_up_lines_run_before_the_job(daliclip, pairs, tmp_path):
     job = ["--model", "ViT-B-32", "--output", tmp_path / "run", "--train-data", pairs]
     script = daliclip("submit", "--dry-run", "--setup", "module load cuda", "export A=$B", "--", *job).out
     assert script.rindex("#SBATCH") < script.index("\nmodule load cuda\nexport A=$B\n") < script.index("srun")
+
+
+def test_a_job_that_asks_for_gpus_insists_on_them(submit):
+    assert "--device cuda" in submit("", "").out
+    assert "--device cuda" not in submit("--gpus-per-node 0", "").out + submit("", "--device cpu").out

@@ -12,9 +12,11 @@ from typing import Any
 import torch
 
 from dali_pipe.feed import Feed
+from trainer.engine.compiling import compiles
 from trainer.engine.run import Run
 from trainer.jobs.assembly import assemble
 from trainer.runtime.ranks import Ranks, join_ranks
+from trainer.runtime.toolchain import check_toolchain
 from trainer.settings.config import TrainConfig
 
 _ADVICE = {
@@ -52,6 +54,8 @@ def _step_seconds(run: Run, ranks: Ranks, seconds: float, micro_batches: int) ->
 def find_bottleneck(config: TrainConfig, seconds: float) -> str | None:
     """A report, on rank 0. Nothing is written to the run folder."""
     ranks = join_ranks(config.device)
+    if compiles(config, ranks.device):
+        ranks.on_all(lambda: check_toolchain(ranks.device))
     with tempfile.TemporaryDirectory() as nowhere:
         run = assemble(dataclasses.replace(config, output=nowhere), ranks)
         config = run.config

@@ -11,6 +11,7 @@ import torch
 
 from dali_pipe.errors import InputError
 from trainer.callbacks import standard_callbacks
+from trainer.engine.compiling import compiles
 from trainer.engine.loop import run_loop
 from trainer.engine.run import Callback, Run
 from trainer.jobs.assembly import assemble
@@ -21,6 +22,7 @@ from trainer.runtime.outcome import DONE, RUN_AGAIN, WRONG_INPUT, Outcome
 from trainer.runtime.place import is_supervised, noting_the_start, read_place
 from trainer.runtime.ranks import Ranks, join_ranks
 from trainer.runtime.seats import describe_seats
+from trainer.runtime.toolchain import check_toolchain
 from trainer.runtime.watchdog import Watchdog
 from trainer.settings.config import TrainConfig
 from trainer.store.lock import RunLock
@@ -41,6 +43,8 @@ def train(config: TrainConfig, callbacks: Sequence[Callback] = ()) -> Outcome:
             )
         if config.max_restarts and not is_supervised():
             log.warning("max_restarts has no effect from Python: give it to torchrun, or use `daliclip train`")
+        if compiles(config, ranks.device):
+            ranks.on_all(lambda: check_toolchain(ranks.device))
         watchdog = Watchdog(
             RunFolder(config.output).stalls, ranks.rank, ranks.size, config.hang_timeout, ranks.store, ranks.device
         )

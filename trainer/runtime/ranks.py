@@ -1,6 +1,8 @@
 """This process's place among the ranks, and the exchanges between hosts that never touch a device."""
 
 import logging
+import os
+import re
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -122,6 +124,12 @@ def joined_ranks() -> Ranks | None:
     return _joined
 
 
+def _threads_asked_for() -> int:
+    """OpenMP also takes a list, whose first number is for the outermost level."""
+    found = re.match(r"\s*(\d{1,6})\s*(,|$)", os.environ.get("OMP_NUM_THREADS", ""))
+    return int(found[1]) if found else 0
+
+
 def join_ranks(device: str = "auto", timeout: float = 600) -> Ranks:
     """Join the job that torchrun's environment variables describe, or be its only rank.
 
@@ -139,7 +147,7 @@ def join_ranks(device: str = "auto", timeout: float = 600) -> Ranks:
     if chosen.type == "cuda" and place.rank == 0 and (_joined is None or _joined.device != chosen):
         log.info(describe_seats(seats))
     cores = share_of_cores(own, seats, place)
-    torch.set_num_threads(cores if chosen.type == "cpu" else min(cores, 4))
+    torch.set_num_threads(_threads_asked_for() or (cores if chosen.type == "cpu" else min(cores, 4)))
     hosts = meeting.connect(seats) if place.size > 1 else None
     _joined = Ranks(place.rank, place.size, chosen, cores, hosts, meeting.store, tuple(seats))
     return _joined

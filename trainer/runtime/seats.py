@@ -1,6 +1,5 @@
 """Which host, device and cores each rank has, and whether they go together."""
 
-import logging
 import os
 import re
 import socket
@@ -12,9 +11,8 @@ import torch
 
 from dali_pipe.errors import InputError
 from dali_pipe.processes import usable_cores
+from trainer.runtime.driver import sign_of_a_gpu, why_torch_sees_no_gpu
 from trainer.runtime.place import Place
-
-log = logging.getLogger("daliclip")
 
 
 class Seat(NamedTuple):
@@ -50,12 +48,13 @@ def take_seat(wanted: str, place: Place) -> Seat:
 
 
 def choose_device(wanted: str, local_rank: int, local_size: int) -> torch.device:
+    """`wanted` is a value of --device, or "any", which settles for the CPU where "auto" would refuse to."""
     count = torch.cuda.device_count() if wanted != "cpu" and torch.cuda.is_available() else 0
     if not count:
         if wanted == "cuda":
-            raise InputError("--device cuda: torch sees no GPU. Run `daliclip doctor` to find out why.")
-        if wanted == "auto" and os.path.exists("/proc/driver/nvidia"):
-            log.warning("running on the CPU: there is an NVIDIA driver, but torch sees no GPU. See `daliclip doctor`.")
+            raise InputError(f"--device cuda: torch sees no GPU. {why_torch_sees_no_gpu()}")
+        if wanted == "auto" and (sign := sign_of_a_gpu()):
+            raise InputError(f"{sign}, but torch sees no GPU. {why_torch_sees_no_gpu()} For the CPU, use --device cpu.")
         return torch.device("cpu")
     if local_size > count and not os.environ.get("DALICLIP_OWN_GPU"):
         raise InputError(f"{local_size} processes on this node need as many GPUs, but {count} are visible")
