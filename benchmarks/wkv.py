@@ -46,8 +46,11 @@ def _pass(bench: Bench, operator: Wkv, batch: int, tokens: int, heads: int, size
 
 
 def _named_pass(bench: Bench, name: str) -> tuple[float, float]:
-    operator = {"scan": scan, "chunked": chunked_wkv}.get(name) or choose_wkv(torch.device(bench.device), 80)
-    return _pass(bench, operator, 16, 196, 8, 80)
+    if name == "kernel":
+        from trainer.models.rwkv.wkv.kernel import triton_wkv
+
+        return _pass(bench, triton_wkv, 16, 196, 8, 80)
+    return _pass(bench, scan if name == "scan" else chunked_wkv, 16, 196, 8, 80)
 
 
 def measure_wkv(bench: Bench) -> Iterator[Result]:

@@ -2,12 +2,15 @@
 
 import io
 import struct
+from typing import TYPE_CHECKING
 
 import numpy as np
-import soundfile
 
 from dali_pipe.errors import Unusable
 from dali_pipe.screening import Bytes
+
+if TYPE_CHECKING:  # it needs libsndfile, which a job on images can do without
+    import soundfile
 
 _FOR_DALI = {
     "WAV": ("PCM_16", "PCM_24", "PCM_32", "PCM_U8"),
@@ -24,7 +27,9 @@ def looks_like_audio(data: Bytes) -> bool:
     return is_mp3 or head.startswith((b"fLaC", b"OggS")) or head[8:] in (b"WAVE", b"M4A ")
 
 
-def _open(data: Bytes, max_samples: int) -> soundfile.SoundFile:
+def _open(data: Bytes, max_samples: int) -> "soundfile.SoundFile":
+    import soundfile
+
     if not len(data):
         raise Unusable("empty file")
     if data[4:8] == b"ftyp":
@@ -47,6 +52,8 @@ def _is_cut_wav(data: Bytes) -> bool:
 
 def decode_with_soundfile(data: Bytes, max_samples: int) -> tuple[np.ndarray, int]:
     """The mean of the channels, and the sample rate."""
+    import soundfile
+
     with _open(data, max_samples) as clip:
         try:
             sound = clip.read(dtype="float32", always_2d=True)
@@ -59,6 +66,8 @@ def decode_with_soundfile(data: Bytes, max_samples: int) -> tuple[np.ndarray, in
 
 def screen_audio(data: Bytes, max_samples: int, distrust: bool = False) -> tuple[Bytes, int, int]:
     """Bytes that DALI decodes, with their frame count and sample rate."""
+    import soundfile
+
     with _open(data, max_samples) as clip:
         if not distrust and clip.subtype in _FOR_DALI.get(clip.format, ()):
             return data, clip.frames, clip.samplerate

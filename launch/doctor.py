@@ -1,7 +1,6 @@
 """daliclip doctor: does this machine have what training needs?"""
 
 import shutil
-import subprocess
 import tempfile
 import time
 from collections.abc import Callable
@@ -15,14 +14,17 @@ from PIL import Image
 from dali_pipe import Dataset, ImageTransform, Loader
 from dali_pipe.indexing import default_index_dir
 from launch.settings import DoctorSettings
-from launch.training_graph import try_training_graph
-from trainer.export.check import probe_image
+from launch.training_graph import Trial, try_training_graph
 from trainer.jobs.step_check import TOLERANCE, compiled_gradient_error
 from trainer.models.open_clip.files import clip_tokenizer
+from trainer.runtime.driver import driver_version, sign_of_a_gpu, why_torch_sees_no_gpu
 from trainer.runtime.outcome import DONE, NEEDS_ATTENTION
 from trainer.runtime.ranks import Ranks, join_ranks
+from trainer.runtime.toolchain import check_toolchain
 
 _DALI_BUILD = "Install the DALI build for this driver: nvidia-dali-cuda120, or nvidia-dali-cuda130 in its place."
+_JPEGS = 256
+_WITH_JPEG_HARDWARE = {(8, 0), (9, 0), (10, 0), (10, 3)}  # A100 and A30, Hopper, and Blackwell's data-centre cards
 
 
 class _Absent(Exception):
@@ -30,18 +32,24 @@ class _Absent(Exception):
 
 
 def _driver(ranks: Ranks) -> str:
-    if not shutil.which("nvidia-smi"):
-        raise _Absent("no NVIDIA driver was found, so training will run on the CPU")
-    query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
-    version = subprocess.run(query, capture_output=True, text=True, check=True).stdout.split()[0]
     if ranks.device.type != "cuda":
-        raise RuntimeError(f"driver {version} is there, but torch (built for CUDA {torch.version.cuda}) sees no GPU")
+        if sign := sign_of_a_gpu():
+            raise RuntimeError(f"{sign}, but torch sees no GPU. {why_torch_sees_no_gpu()}")
+        raise _Absent("no NVIDIA card is visible, so training will run on the CPU")
     cards = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name(ranks.device)}"
-    return f"{version}, {cards}, torch for CUDA {torch.version.cuda}"
+    return f"{driver_version() or 'no nvidia-smi'}, {cards}, torch for CUDA {torch.version.cuda}"
+
+
+def _compiler(ranks: Ranks) -> str:
+    if ranks.device.type != "cuda":
+        raise _Absent("no GPU")
+    return f"{check_toolchain(ranks.device)} finds Python's headers"
 
 
 def _decode(device: torch.device) -> tuple[np.ndarray, np.ndarray]:
     """A JPEG through the real loader, and through Pillow, in grey levels."""
+    from trainer.export.check import probe_image  # imports DALI, whose absence is a finding
+
     transform = ImageTransform(64, mean=(0, 0, 0), std=(1 / 255,) * 3, resize_mode="squash")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "images" / "probe.jpg"
@@ -89,7 +97,24 @@ def compare_training_graph(device: torch.device, threads: int, count: int) -> st
 def _gpu_training_graph(ranks: Ranks) -> str:
     if ranks.device.type != "cuda":
         raise _Absent("no GPU")
-    return compare_training_graph(ranks.device, ranks.cores, 256)
+    return compare_training_graph(ranks.device, ranks.cores, _JPEGS)
+
+
+def judge_jpeg_hardware(trial: Trial, capability: tuple[int, int]) -> str:
+    count = len(trial.pixels)
+    if trial.decoded_by_hardware:
+        return f"the hardware decoder took {trial.decoded_by_hardware} of {count} JPEGs"
+    finding = f"no hardware decoder took any of {count} JPEGs, so decoding costs the cores and the GPU's own time"
+    if capability in _WITH_JPEG_HARDWARE:
+        raise RuntimeError(f"this kind of card has one, but {finding}")
+    raise _Absent(f"{finding}. Many cards have none")
+
+
+def _jpeg_hardware(ranks: Ranks) -> str:
+    if ranks.device.type != "cuda":
+        raise _Absent("no GPU")
+    trial = try_training_graph(ranks.device, ranks.cores, _JPEGS)
+    return judge_jpeg_hardware(trial, torch.cuda.get_device_capability(ranks.device))
 
 
 def _compiled_step(ranks: Ranks) -> str:
@@ -123,10 +148,17 @@ def _collectives(ranks: Ranks) -> str:
 
 
 _CHECKS: list[tuple[str, Callable[[Ranks], str], str]] = [
-    ("driver", _driver, "Check CUDA_VISIBLE_DEVICES, then update the driver or install a torch for an older CUDA."),
+    ("driver", _driver, "Until then, only --device cpu trains here."),
+    ("C compiler", _compiler, "Without one, training is slower and RWKV's kernel is off."),
     ("CPU decoding", _cpu_decoding, _DALI_BUILD),
     ("GPU decoding", _gpu_decoding, f"{_DALI_BUILD} If pixels differ, try --hardware-decoder-share 0."),
     ("GPU crops", _gpu_training_graph, f"{_DALI_BUILD} DALI_NVIMGCODEC_LOG_LEVEL=4 shows why a decoder refuses."),
+    (
+        "JPEG hardware",
+        _jpeg_hardware,
+        "It needs the driver's libnvcuvid: in a container, add video to NVIDIA_DRIVER_CAPABILITIES. "
+        "A small MIG slice has none.",
+    ),
     ("compiled step", _compiled_step, "Train with --no-compile, and please report the card and torch's version."),
     ("index cache", _cache, "Point DALICLIP_INDEX_DIR at a folder that you can write to."),
     (
@@ -138,7 +170,7 @@ _CHECKS: list[tuple[str, Callable[[Ranks], str], str]] = [
 
 
 def run_doctor(settings: DoctorSettings) -> int:
-    ranks, status = join_ranks(), DONE
+    ranks, status = join_ranks(settings.device), DONE
     for name, check, advice in _CHECKS:
         try:
             result = "ok", check(ranks)

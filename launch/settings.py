@@ -191,3 +191,4 @@ class DoctorSettings:
     """Check the driver, DALI, decoding and collectives, and say what to fix."""
 
     nproc: int | None = setting(None, "ranks for the collectives (default: one per GPU, or 2)", POSITIVE)
+    device = "any"  # no flag: a GPU that torch cannot see is a finding, and the other checks go on

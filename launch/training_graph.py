@@ -13,9 +13,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from dali_pipe import ImageTransform, decoder
+from dali_pipe import ImageTransform
 from dali_pipe.loader import hardware_decoder_share
-from dali_pipe.pipelines import Inputs, Pipelines, Rejected
 
 _TRANSFORM = ImageTransform(crop_scale=(0.3, 1.0), flip=0.5)
 _KINDS: list[dict[str, Any]] = [{"subsampling": kind} for kind in ["4:2:0"] * 5 + ["4:2:2", "4:4:4"]]
@@ -23,15 +22,28 @@ _KINDS += [{"progressive": True}]
 _LOG_LEVEL = "DALI_NVIMGCODEC_LOG_LEVEL"
 # At level 3, nvImageCodec names the decoder of each sample. Nothing else tells of a fall-back.
 _ON_THE_CPU = re.compile(rb"(?:libjpeg_turbo|opencv_jpeg)_decoder process #(\d+)")
+# The hardware decoder logs only its quota. It has taken the samples that no other decoder names.
+_HARDWARE_QUOTA = re.compile(rb"nvjpeg_hw_decoder selecting max batch size to [1-9]")
+_NOT_BY_HARDWARE = re.compile(rb"(?<!nvjpeg_hw)_decoder process #(\d+)")
 
 
 class Trial(NamedTuple):
     pixels: np.ndarray  # in grey levels
     images_per_second: float
     decoded_on_cpu: int
+    decoded_by_hardware: int
+
+
+def count_decoders(log: bytes, count: int) -> tuple[int, int]:
+    """How many of a batch's samples the CPU decoded, and how many the card's fixed decoder."""
+    on_cpu, not_by_hardware = (len(set(pattern.findall(log))) for pattern in (_ON_THE_CPU, _NOT_BY_HARDWARE))
+    return on_cpu, count - not_by_hardware if _HARDWARE_QUOTA.search(log) else 0
 
 
 def try_training_graph(device: torch.device, threads: int, count: int) -> Trial:
+    from dali_pipe import decoder  # `doctor` must start where DALI is absent
+    from dali_pipe.pipelines import Inputs, Pipelines, Rejected
+
     jpegs = [_TRANSFORM.screen(_jpeg(number)) for number in range(len(_KINDS))]
     inputs = Inputs.of_screened(_TRANSFORM, [jpegs[row % len(jpegs)] for row in range(count)], train=True)
     share = hardware_decoder_share(threads)
@@ -45,7 +57,7 @@ def try_training_graph(device: torch.device, threads: int, count: int) -> Trial:
         with _decoder_log() as log:
             pixels = np.concatenate([media.as_cpu().as_array() for media, _ in pipelines().run(inputs)])
             log.seek(0)
-            on_cpu = set(_ON_THE_CPU.findall(log.read()))
+            decoded_by = count_decoders(log.read(), count)
     except Rejected as rejected:
         raise RuntimeError(f"DALI failed on {len(rejected.rows)} of {count} good JPEGs") from rejected
     quiet, seconds = pipelines(), []
@@ -53,7 +65,7 @@ def try_training_graph(device: torch.device, threads: int, count: int) -> Trial:
         started = time.perf_counter()
         quiet.run(inputs)
         seconds.append(time.perf_counter() - started)
-    return Trial(pixels.astype(np.float32), count / min(seconds), len(on_cpu))
+    return Trial(pixels.astype(np.float32), count / min(seconds), *decoded_by)
 
 
 def _jpeg(number: int) -> bytes:

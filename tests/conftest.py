@@ -29,6 +29,13 @@ def pytest_configure():
         torch.set_num_threads(len(own))
 
 
+def pytest_ignore_collect(collection_path, config):
+    """`-m gpu` imports only the files that have such tests, since a GPU machine may lack what the others import."""
+    if config.option.markexpr == "gpu" and collection_path.match("test_*.py"):
+        return "mark.gpu" not in collection_path.read_text() or None
+    return None
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")

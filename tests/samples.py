@@ -6,7 +6,6 @@ import struct
 import tarfile
 
 import numpy as np
-import soundfile
 from PIL import Image
 
 from trainer.store.checkpoint import find_checkpoint
@@ -146,6 +145,8 @@ def tone(hertz, rate, seconds):
 
 
 def encode_sound(sound, rate, format, subtype=None):
+    import soundfile  # the GPU tests run where it is absent
+
     file = io.BytesIO()
     soundfile.write(file, sound, rate, subtype, format=format)
     return file.getvalue()

@@ -6,6 +6,9 @@ import pytest
 import torch
 from open_clip.audio.transform import AudioPreprocess
 
+pytest.importorskip("nvidia.dali")
+pytest.importorskip("soundfile")
+
 from dali_pipe import AudioTransform, Dataset, Loader, SourceOptions
 from dali_pipe.decoder import define_pipeline
 from tests.samples import encode_sound, tone, write_tar

@@ -15,6 +15,8 @@ from dali_pipe.reader import Spreader
 from dali_pipe.screening import plain_size
 from tests.samples import encode, picture, undecodable_for_dali, write_shard, write_tar
 
+pytest.importorskip("nvidia.dali")
+
 TRANSFORM = ImageTransform(16, crop_scale=(0.3, 1), flip=0.5, color_jitter=(0.3, 0.3, 0.3, 0.1), max_pixels=10_000)
 GOOD = [encode(picture(number)) for number in range(40)]
 BAD = {

@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 from torchvision.transforms import RandomResizedCrop
 
+pytest.importorskip("nvidia.dali")
+
 from dali_pipe import Dataset, ImageTransform, Loader, image_graph
 from dali_pipe.decoder import define_pipeline
 from dali_pipe.errors import Unusable

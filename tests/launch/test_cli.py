@@ -188,6 +188,14 @@ def test_doctor():
     assert result.returncode == 0 and "CPU decoding  ok" in result.stdout and "FAILED" not in result.stdout
 
 
+def test_doctor_goes_on_without_dali_and_without_a_usable_card():
+    hidden = "import sys; sys.modules |= dict.fromkeys(['nvidia.dali', 'soundfile']); import launch.__main__"
+    command = [sys.executable, "-c", hidden, "doctor", "--nproc", "1"]
+    result = subprocess.run(command, env=os.environ | {"CUDA_VISIBLE_DEVICES": "99"}, capture_output=True, text=True)
+    assert result.returncode == 3 and "Traceback" not in result.stderr
+    assert re.search("driver +FAILED.*CPU decoding +FAILED.*nvidia.dali.*index cache +ok", result.stdout, re.DOTALL)
+
+
 def test_an_automatic_batch_leaves_room_for_the_loader(train, monkeypatch):
     """The tiny model needs little, so the decoders decide: they may hold 1.6 GB."""
     chosen = []

@@ -64,7 +64,7 @@ def test_running_out_of_memory_gets_one_line(train):
 def test_rwkv_trains_compiled_with_its_kernel(train, tmp_path):
     for name in ("compile", "no-compile"):
         result = train("--device", "cuda", f"--{name}", model="RWKV-CLIP-tiny", data="synthetic", run=name)
-        assert "chunked form" not in result.err
+        assert "warning: the Triton WKV kernel" not in result.err  # it neither failed nor disagreed
     assert losses(tmp_path / "compile") == pytest.approx(losses(tmp_path / "no-compile"), abs=0.05)
 
 

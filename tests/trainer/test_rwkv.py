@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import zlib
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,7 +19,8 @@ from tests.samples import captions, encode, metrics, picture, weights, write_rec
 from tests.trainer.reference import PAIR_IDS, assert_close, gradients, make_stepper, micro_batches, plain_loss
 from tests.trainer.wkv_cases import CASES, check, recurrence
 from trainer.models.registry import resolve_model
-from trainer.models.rwkv.wkv import checked, choose_wkv, chunked_wkv
+from trainer.models.rwkv import wkv
+from trainer.models.rwkv.wkv import checked, chunked_wkv
 from trainer.runtime.ranks import Ranks
 from trainer.settings.config import ModelSettings
 
@@ -90,9 +92,35 @@ def test_the_kernel_compiles_for_hopper(size):
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_the_kernel_equals_the_recurrence_on_a_gpu(case):
-    operator = choose_wkv(torch.device("cuda"), case[0])
+    operator = checked(wkv._load_kernel, torch.device("cuda"), case[0])
     assert operator is not chunked_wkv
     check(operator, *case, device="cuda")
+
+
+@pytest.mark.parametrize(("kernel_cost", "is_kept"), [(0.5, True), (1.1, True), (2, False)])
+def test_a_clearly_slower_kernel_gives_way(monkeypatch, kernel_cost, is_kept):
+    clock, state = [0.0], torch.get_rng_state()
+
+    def costing(seconds):
+        def operator(*inputs):
+            output = chunked_wkv(*inputs)
+            output.register_hook(lambda _: clock.append(clock[-1] + seconds))  # all of it in the backward pass
+            return output
+
+        return operator
+
+    kernel, chunked = costing(kernel_cost), costing(1)
+    monkeypatch.setattr(wkv, "chunked_wkv", chunked)
+    monkeypatch.setattr(wkv, "time", SimpleNamespace(perf_counter=lambda: clock[-1]))
+    assert wkv.faster(kernel, torch.device("cpu"), (1, 4, 1, 8)) is (kernel if is_kept else chunked)
+    assert torch.get_rng_state().equal(state)
+
+
+def test_the_trials_stay_out_of_the_callers_counts(monkeypatch):
+    """--batch-size auto adds up saved tensors around the first forward pass."""
+    monkeypatch.setattr(wkv, "_try_the_kernel", lambda _, size: checked(lambda: recurrence, torch.device("cpu"), size))
+    with torch.no_grad(), torch.autograd.graph.saved_tensors_hooks(lambda _: 1 / 0, lambda tensor: tensor):
+        assert wkv.choose_wkv.__wrapped__(torch.device("cuda", 0), 8) is recurrence
 
 
 def test_a_faulty_kernel_gives_way_with_a_warning(caplog, monkeypatch):
