@@ -4,8 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from trainer.callbacks.speed import SpeedCallBack
     from trainer.engine.run import Callback
+    from trainer.engine.speed import SpeedCallBack
     from trainer.evaluation.report import Report
     from trainer.jobs.inference import Model, load
     from trainer.jobs.training import train
@@ -33,7 +33,7 @@ _HOMES = {
     "Loss": "losses.loss",
     "Model": "jobs.inference",
     "Report": "evaluation.report",
-    "SpeedCallBack": "callbacks.speed",
+    "SpeedCallBack": "engine.speed",
     "Task": "tasks.task",
     "TrainConfig": "settings.config",
     "load": "jobs.inference",

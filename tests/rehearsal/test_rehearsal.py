@@ -31,6 +31,7 @@ ALONE = [
         "taught": "eager train --model {clip} --teacher {wide} --teacher-pretrained {wide_weights} --teacher-views 2 "
         "--optimizer muon --layer-decay 0.8 --global-batch-size 16",
         "early": "eager train --model {clip} --early-image-size 16",
+        "bottleneck": "- bottleneck --model {clip} --train-data synthetic --no-compile --seconds 0.01",
         "eval": "- eval --model {folder}/clip --data {pairs}",
         "embed": "- embed --model {folder}/clip --data {pairs} --output {folder}/embedded.npz",
     },
@@ -113,6 +114,10 @@ def test_the_counts_are_alive(rehearsed):
 def test_all_passes_over_the_data_share_a_stream_and_so_its_reserved_memory(rehearsed):
     (last,) = rehearsed["perturbation"]
     assert last["decoder_streams"] == 1 and last["reserved_gb"] > 0
+
+
+def test_a_device_that_takes_no_time_makes_the_host_the_bottleneck(rehearsed):
+    assert "waits for the host to queue the work. Try --compile with --cuda-graphs" in rehearsed["output"]
 
 
 def test_cuda_graphs_are_recorded_under_ddp_and_left_off_under_fsdp(rehearsed):

@@ -208,3 +208,30 @@ def test_a_card_has_its_own_peak_or_none(name, peak, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: name)
     assert peak_tflops(torch.device("cuda"), "bf16") == peak
     assert peak_tflops(torch.device("cuda"), "fp32") is None
+
+
+def test_the_speed_callback_has_the_rates_and_logs_their_mean(tmp_path, monkeypatch, capsys):
+    clock, added = SimpleNamespace(now=0.0), trainer.SpeedCallBack()
+    monkeypatch.setattr(speed, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    taking = hooks(on_step=lambda run: setattr(clock, "now", clock.now + [100, 1, 1, 4][run.step - 1]))
+    run_in(tmp_path, taking, added)
+    assert [line["samples_per_s_total"] for line in metrics(tmp_path / "run")] == [0.04, 4, 4, 1]
+    assert (added.samples_per_s_rank, added.samples_per_s_total) == ([1], 1)
+    assert capsys.readouterr().err.count("mean speed, without start-up and validation: 2.0 samples/s") == 1
+
+
+@pytest.mark.parametrize(
+    ("backlogs", "waited", "warnings"),
+    [([0.002] * 9, 0, 1), ([0.03] * 9, 0, 0), ([0.002, 0.002, 0.03] * 3, 0, 0), ([0.002] * 9, 0.02, 0)],
+)
+def test_the_host_is_blamed_only_if_a_fed_gpu_keeps_up(tmp_path, monkeypatch, capsys, backlogs, waited, warnings):
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr(speed, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+
+    def as_on_a_gpu(run):
+        clock.now, run.seconds_waited = 0.04 * run.step, waited * run.step
+        run.speed._backlog_seconds = backlogs[run.step - 1]
+
+    run_in(tmp_path, hooks(on_step=as_on_a_gpu), steps=9)
+    said = "limits this run: it takes 40 ms to queue a step, and the GPU is done 2.0 ms later. Try --cuda-graphs"
+    assert capsys.readouterr().err.count(said if warnings else "the host limits") == warnings

@@ -13,6 +13,7 @@ from tqdm import tqdm
 from dali_pipe.hashing import digest
 from dali_pipe.storage import atomic_write
 from trainer.engine.run import Callback, Run
+from trainer.engine.speed import describe_rates
 from trainer.evaluation.report import Report
 from trainer.runtime.extras import import_extra
 from trainer.runtime.outcome import NEEDS_ATTENTION
@@ -36,13 +37,10 @@ class Console(Callback):
             self._bar.update()
 
     def on_log(self, run: Run, record: dict[str, Any]) -> None:
-        rates, reserved = record["samples_per_s_rank"], record["reserved_gb"]
-        each = (
-            " ".join(f"{rate:,.0f}" for rate in rates) if len(rates) <= 8 else f"{min(rates):,.0f} to {max(rates):,.0f}"
-        )
+        reserved = record["reserved_gb"]
         parts = [
             f"loss {record['loss']:.4f}",
-            f"{record['samples_per_s_total']:,.1f} samples/s" + (f" (ranks: {each})" if len(rates) > 1 else ""),
+            describe_rates(record["samples_per_s_rank"]),
             f"{timedelta(seconds=round(record['seconds_left']))} left",
             f"lr {record['lr']:.2e}",
             f"data wait {record['data_wait']:.0%}",

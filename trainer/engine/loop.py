@@ -4,13 +4,14 @@ import contextlib
 import logging
 from collections.abc import Sequence
 from numbers import Real
+from typing import Any
 
 from trainer.data.validation import ValidationSet
 from trainer.engine.checkpointing import Checkpointing
 from trainer.engine.fetching import Fetcher, micro_batches
 from trainer.engine.retention import Retention
 from trainer.engine.run import Run, gravity
-from trainer.engine.speed import Speedometer
+from trainer.engine.speed import SpeedCallBack
 from trainer.engine.validation import score, sets_due
 from trainer.runtime.outcome import DONE, RUN_AGAIN, Outcome
 
@@ -25,9 +26,11 @@ def run_loop(run: Run) -> Outcome:
             callback.on_start(run)
 
         retention, fetcher = Retention(run), Fetcher(run, batches)
-        checkpointing, speedometer = Checkpointing(run, retention), Speedometer(run)
+        checkpointing, speed = Checkpointing(run, retention), SpeedCallBack()
+        run.speed = speed
+        speed.on_start(run)
         # Step 0 is validated too, and a stop may have cut a later step's validation short.
-        validated = _validate(run, retention.unscored(sets_due(run)), retention, speedometer)
+        validated = _validate(run, retention.unscored(sets_due(run)), retention, speed)
         if checkpointing.is_unsaved_best():
             _save(run, checkpointing)
 
@@ -42,7 +45,7 @@ def run_loop(run: Run) -> Outcome:
             run.watchdog.progress(run.step + 1, "computing")
             run.result = run.stepper.step(run.batches, run.step + 1, fetcher.replace)
             run.step = run.status["step"] = run.step + 1
-            speedometer.count_step()
+            speed.on_step(run)
             if run.is_logging:
                 run.log(**run.stepper.figures)
 
@@ -50,15 +53,15 @@ def run_loop(run: Run) -> Outcome:
             for callback in run.callbacks:
                 callback.on_step(run)
             if run.is_logging:
-                _log(run, speedometer)
-            validated = _validate(run, sets_due(run), retention, speedometer)
+                _log(run, speed)
+            validated = _validate(run, sets_due(run), retention, speed)
             if checkpointing.is_due():
                 _save(run, checkpointing)
 
         if checkpointing.is_unsaved:
             _save(run, checkpointing)
         checkpointing.finish()
-        for callback in run.callbacks:
+        for callback in (speed, *run.callbacks):
             callback.on_end(run)
         if not stop and (unwritten := run.figures.take()):
             log.warning(f"run.log: {', '.join(unwritten)} came after the last record, and reached no logger")
@@ -78,8 +81,20 @@ def _vote(run: Run) -> Outcome | None:
     return max((request for request in run.ranks.gather(run.stop_request) if request), key=gravity)
 
 
-def _log(run: Run, speedometer: Speedometer) -> None:
-    record = speedometer.record()
+def _log(run: Run, speed: SpeedCallBack) -> None:
+    samples = run.step * run.plan.global_batch
+    record: dict[str, Any] = {
+        "step": run.step,
+        "samples": samples,
+        "epoch": samples / run.data.size if run.data.size else None,
+        "loss": sum(run.ranks.gather(run.result.loss.item())) / run.ranks.size,
+        "lr": run.result.lr,
+        "grad_norm": run.result.grad_norm.item(),
+        **run.task.observations(),
+        "loss_scale": run.state.scaler.get_scale(),
+        **{name: count for name, count in run.counts.items() if not name.startswith("_")},
+    }
+    speed.on_log(run, record)
     run.status |= {name: record[name] for name in ("loss", "samples_per_s_total", "seconds_left")}
     for callback in run.callbacks:
         own = record | run.figures.beside(record)  # a copy, so that no callback can spoil the loggers' record
@@ -89,10 +104,10 @@ def _log(run: Run, speedometer: Speedometer) -> None:
     run.figures.take()
 
 
-def _validate(run: Run, sets: Sequence[ValidationSet], retention: Retention, speedometer: Speedometer) -> bool:
+def _validate(run: Run, sets: Sequence[ValidationSet], retention: Retention, speed: SpeedCallBack) -> bool:
     """Returns False, on all ranks, if a stop cut it short."""
     for held_out in sets:
-        with speedometer.paused(), run.figures.set_aside():
+        with speed.paused(), run.figures.set_aside():
             if (report := score(run, held_out)) is None:
                 return False
             measured = set(report.metrics)

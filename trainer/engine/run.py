@@ -75,6 +75,7 @@ class Run:
     status: dict[str, Any] = field(default_factory=dict)  # rank 0's goes to status.json
     mirror: Mirror | None = None  # on rank 0, for a run in a bucket
     callbacks: list[Callback] = field(default_factory=list)
+    speed: Callback | None = None  # the loop's own `SpeedCallBack`, which it calls before those
     watchdog: Watchdog = field(default_factory=lambda: Watchdog(None, 0, 1, math.inf))  # the job's own replaces it
 
     batches: list[Batch] = field(default_factory=list)  # of the latest step

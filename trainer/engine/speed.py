@@ -1,21 +1,24 @@
-"""Measuring throughput on each rank, and making the record that the loggers write."""
+"""Measuring throughput on each rank and in all, and naming what holds it back."""
 
 import contextlib
 import logging
+import math
 import os
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from trainer.engine.run import Run
+from trainer.engine.host_limit import drain, host_advice, is_host_the_limit
+from trainer.engine.run import Callback, Run
 from trainer.runtime.peak_flops import peak_tflops
 
 log = logging.getLogger("daliclip")
 _LOGS_BEFORE_BLAME = 3
+_HARMLESS_DATA_WAIT = 0.1
 
 
 def memory_gb(device: torch.device) -> float:
@@ -30,29 +33,49 @@ def reserved_gb(device: torch.device) -> float | None:
     return torch.cuda.memory_reserved(device) / 2**30 if device.type == "cuda" else None
 
 
+def describe_rates(rates: Sequence[float]) -> str:
+    each = " ".join(f"{rate:,.0f}" for rate in rates) if len(rates) <= 8 else f"{min(rates):,.0f} to {max(rates):,.0f}"
+    return f"{sum(rates):,.1f} samples/s" + (f" (ranks: {each})" if len(rates) > 1 else "")
+
+
 class _Measured(NamedTuple):
-    loss: float
     samples_per_s: float
     tflops: float
     data_wait: float
     own_seconds: float  # per step, on what no other rank can delay: waiting for data, and forward passes
     memory_gb: float
     reserved_gb: float | None
+    backlog_seconds: float  # of work that the GPU had left when the host had queued the latest step
 
 
-class Speedometer:
-    def __init__(self, run: Run) -> None:
-        self._run = run
+class SpeedCallBack(Callback):
+    """Measures samples per second for each rank and in all, puts them in each record, and logs their means at the end.
+
+    Every run has one. Another that a program adds measures nothing twice, and has the same two attributes.
+    """
+
+    samples_per_s_rank: Sequence[float] = ()  # over the steps of the latest record
+    samples_per_s_total = 0.0
+
+    def on_start(self, run: Run) -> None:
+        if run.speed is not self:
+            return
+        self._run, self._first_step = run, run.step + 1
         self._peak = run.config.peak_tflops or peak_tflops(run.ranks.device, run.state.precision.name)
         self._suspect: tuple[int | None, int] = (None, 0)
+        self._backlog_seconds, self._logs_bound_by_host, self._has_blamed_host = math.inf, 0, False
+        self._all_samples, self._all_seconds = 0, 0.0
         self._reset()
 
     def _reset(self) -> None:
         self._since, self._waited = time.perf_counter(), self._run.seconds_waited
         self._steps, self._samples, self._flops = 0, 0, 0.0
 
-    def count_step(self) -> None:
-        run = self._run
+    def on_step(self, run: Run) -> None:
+        if run.speed is not self:
+            return
+        if run.is_logging and run.ranks.device.type == "cuda":
+            self._backlog_seconds = drain(run.ranks.device)
         self._steps += 1
         for batch in run.batches:
             self._samples += len(batch)
@@ -70,30 +93,31 @@ class Speedometer:
         yield
         self._since += time.perf_counter() - started
 
-    def record(self) -> dict[str, Any]:
-        """The figures of the steps since the last record. All ranks must call it, and it waits for the device."""
-        run = self._run
-        loss = run.result.loss.item()
-        grad_norm = run.result.grad_norm.item()  # waits for the device, so the clock below covers all its work
+    def on_log(self, run: Run, record: dict[str, Any]) -> None:
+        if run.speed is self:
+            record |= self._measure(run)
+        self.samples_per_s_rank, self.samples_per_s_total = record["samples_per_s_rank"], record["samples_per_s_total"]
+
+    def on_end(self, run: Run) -> None:
+        if run.speed is self and self._all_samples:
+            rates = run.ranks.gather(self._all_samples / self._all_seconds)
+            log.info(f"mean speed, without start-up and validation: {describe_rates(rates)}")
+
+    def _measure(self, run: Run) -> dict[str, Any]:
+        """Over the steps since the last record, which the device has finished."""
         seconds = time.perf_counter() - self._since
         waited = run.seconds_waited - self._waited
         own = waited / self._steps + run.stepper.first_forward.seconds() * len(run.batches)
         rates = self._samples / seconds, self._flops / seconds / 1e12, waited / seconds
-        ranks = run.ranks.gather(
-            _Measured(loss, *rates, own, memory_gb(run.ranks.device), reserved_gb(run.ranks.device))
-        )
+        memory = memory_gb(run.ranks.device), reserved_gb(run.ranks.device)
+        ranks = run.ranks.gather(_Measured(*rates, own, *memory, self._backlog_seconds))
         tflops = statistics.fmean(rank.tflops for rank in ranks)
         run.seconds_trained += seconds
-        record = {
-            "step": run.step,
-            "samples": run.step * run.plan.global_batch,
-            "epoch": run.step * run.plan.global_batch / run.data.size if run.data.size else None,
+        if run.step - self._steps >= self._first_step:  # the first step may compile
+            self._all_samples, self._all_seconds = self._all_samples + self._samples, self._all_seconds + seconds
+            self._blame_the_host(ranks, seconds / self._steps)
+        figures = {
             "seconds_trained": run.seconds_trained,
-            "loss": sum(rank.loss for rank in ranks) / len(ranks),
-            "lr": run.result.lr,
-            "grad_norm": grad_norm,
-            **run.task.observations(),
-            "loss_scale": run.state.scaler.get_scale(),
             "samples_per_s_rank": [rank.samples_per_s for rank in ranks],
             "samples_per_s_total": sum(rank.samples_per_s for rank in ranks),
             "data_wait": max(rank.data_wait for rank in ranks),
@@ -103,10 +127,21 @@ class Speedometer:
             "tflops": tflops,
             "mfu": tflops / self._peak if self._peak else None,
             "slow_rank": self._slow_rank(ranks, seconds / self._steps),
-            **{name: count for name, count in run.counts.items() if not name.startswith("_")},
         }
         self._reset()
-        return record
+        return figures
+
+    def _blame_the_host(self, ranks: list[_Measured], step_seconds: float) -> None:
+        backlog = min(rank.backlog_seconds for rank in ranks)
+        is_fed = max(rank.data_wait for rank in ranks) < _HARMLESS_DATA_WAIT
+        is_bound = is_fed and is_host_the_limit(backlog, step_seconds / self._run.plan.accumulation)
+        self._logs_bound_by_host = self._logs_bound_by_host + 1 if is_bound else 0
+        if self._logs_bound_by_host == _LOGS_BEFORE_BLAME and not self._has_blamed_host:
+            self._has_blamed_host = True
+            log.warning(
+                f"the host limits this run: it takes {1000 * step_seconds:.0f} ms to queue a step, and the GPU is done "
+                f"{1000 * backlog:.1f} ms later. {host_advice(self._run.config)}"
+            )
 
     def _slow_rank(self, ranks: list[_Measured], step_seconds: float) -> int | None:
         """Ranks move in step, so their rates are alike. The slow one is the one whose own work takes longest."""

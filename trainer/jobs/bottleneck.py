@@ -13,6 +13,7 @@ import torch
 
 from dali_pipe.feed import Feed
 from trainer.engine.compiling import compiles
+from trainer.engine.host_limit import drain, host_advice, is_host_the_limit
 from trainer.engine.run import Run
 from trainer.jobs.assembly import assemble
 from trainer.runtime.ranks import Ranks, join_ranks
@@ -45,10 +46,16 @@ def _seconds_each(work: Callable[[], Any], ranks: Ranks, seconds: float, warm_up
     return spent / calls
 
 
-def _step_seconds(run: Run, ranks: Ranks, seconds: float, micro_batches: int) -> float:
+def _step_seconds(run: Run, ranks: Ranks, seconds: float, micro_batches: int) -> tuple[float, bool]:
+    """And whether the host is their limit."""
     with contextlib.closing(run.task.batches(run.data, 0)) as source:
         batches = itertools.cycle([list(itertools.islice(source, micro_batches)) for _ in range(3)])
-    return _seconds_each(lambda: run.stepper.step(next(batches), 1), ranks, seconds, warm_up=3)
+    each = _seconds_each(lambda: run.stepper.step(next(batches), 1), ranks, seconds, warm_up=3)
+    if ranks.device.type != "cuda":
+        return each, False
+    for _ in range(3):
+        run.stepper.step(next(batches), 1)
+    return each, is_host_the_limit(min(ranks.gather(drain(ranks.device))), each / micro_batches)
 
 
 def find_bottleneck(config: TrainConfig, seconds: float) -> str | None:
@@ -70,7 +77,8 @@ def find_bottleneck(config: TrainConfig, seconds: float) -> str | None:
                     stream.__next__, ranks, seconds, 2 * config.prefetch + micro_batches
                 )
                 stream.close()
-        stages["the model"] = together = _step_seconds(run, ranks, seconds, micro_batches)
+        together, is_host_bound = _step_seconds(run, ranks, seconds, micro_batches)
+        stages["the model"] = together
         if ranks.size > 1:
             del run
             alone = dataclasses.replace(
@@ -81,12 +89,15 @@ def find_bottleneck(config: TrainConfig, seconds: float) -> str | None:
                 solo = assemble(alone, Ranks(device=ranks.device, cores=ranks.cores))
             finally:
                 logging.disable(logging.NOTSET)
-            stages["the model"] = _step_seconds(solo, ranks, seconds, micro_batches)
+            stages["the model"], is_host_bound = _step_seconds(solo, ranks, seconds, micro_batches)
             stages["communication"] = max(together - stages["the model"], 0.0)
-    return _report(stages, samples) if ranks.is_first else None
+    host = f"Its GPU waits for the host to queue the work. {host_advice(config)}"
+    return (
+        _report(stages, samples, _ADVICE | ({"the model": host} if is_host_bound else {})) if ranks.is_first else None
+    )
 
 
-def _report(stages: dict[str, float], samples: int) -> str:
+def _report(stages: dict[str, float], samples: int, advice: dict[str, str]) -> str:
     # Decoding was timed with reading under it, so it is to blame only where it is clearly the slower.
     blame = stages | ({"decoding": 0.0} if stages.get("decoding", 0) < 1.3 * stages.get("storage", 0) else {})
     worst = max(blame, key=blame.__getitem__)
@@ -95,4 +106,4 @@ def _report(stages: dict[str, float], samples: int) -> str:
         f"{name:<16}{1000 * time:>12,.1f}{f'{samples / time:,.0f}' if time else '-':>14}"
         for name, time in stages.items()
     ]
-    return "\n".join([*lines, f"This job is bound by {worst}. {_ADVICE[worst]}"])
+    return "\n".join([*lines, f"This job is bound by {worst}. {advice[worst]}"])
