@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -30,7 +31,8 @@ def define_pipeline(
     # One batch at a time, so that a failure is known to be this batch's. The loader overlaps several decoders.
     pipeline = Pipeline(batch_size, threads, device.index if on_gpu else None, prefetch_queue_depth=1)
     with pipeline:
-        encoded = fn.external_source(name="encoded", dtype=types.UINT8, ndim=1, no_copy=not on_gpu)
+        # A copy would be made under the interpreter lock. Where a GPU needs pinned files, DALI's threads make them.
+        encoded = fn.external_source(name="encoded", dtype=types.UINT8, ndim=1, no_copy=True)
         tokens = fn.external_source(name="tokens", dtype=types.INT64, ndim=1)
         media = transform.define_graph(encoded, on_gpu, train, hardware_share, normalize)
         pipeline.set_outputs(*([media.gpu(), tokens.gpu()] if on_gpu else [media, tokens]))
@@ -46,6 +48,12 @@ def _joined(parts: list[tuple[Any, ...]], device: torch.device) -> list[torch.Te
             tensors = [tensor.to(device, copy=True, non_blocking=True) for tensor in tensors]
         joined.append(torch.cat(tensors) if len(tensors) > 1 else tensors[0])
     return joined
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all decoders: torch keeps freed memory for the stream that used it, so each new one reserves more."""
+    return torch.cuda.Stream(device)
 
 
 def _check_progress(culprits: set[int], distrusted: frozenset[int]) -> None:
@@ -88,7 +96,7 @@ class Decoder:
             train,
             lambda: define_pipeline(transform, plan.batch_size, train, device, threads, hardware_share, normalize),
         )
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._stream = _side_stream(device) if device.type == "cuda" else None
 
     def decode(self, batch: EncodedBatch) -> Batch:
         """The batch, complete on the device: any stream may read it."""
