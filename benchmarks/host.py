@@ -11,6 +11,7 @@ from typing import Any
 
 from benchmarks import null_cuda
 from benchmarks.harness import Bench, Result, alternate
+from benchmarks.host_loader import measure_loader
 
 _WARM_UP, _ROUND = 8, 10  # steps
 _LATE = ("waits", "captures", "compiles")
@@ -46,6 +47,7 @@ def _late(rounds: list[dict[str, float]]) -> dict[str, float]:
 
 
 def measure_host(bench: Bench) -> Iterator[Result]:
+    yield (loader := measure_loader(bench))
     for label, settings in (("compiled", {}), ("with CUDA graphs", {"cuda_graphs": True})):
         with _side("ours", settings) as ours, _side("open_clip", settings) as peer:
             found = alternate({"ours": ours, "open_clip": peer}, 10 * bench.rounds)
@@ -59,6 +61,7 @@ def measure_host(bench: Bench) -> Iterator[Result]:
             lower_is_better=True,
             paired_ratio=statistics.median(theirs / ours for ours, theirs in zip(own, other, strict=True)),
         )
+        yield Result(f"the same with the loader's, {label}", "ms", statistics.median(own) + loader.ours)
         late = _late(found["ours"])
         yield Result(f"waits, captures and compiles after warm-up, {label}", "", sum(late[name] for name in _LATE))
         peaks = [rounds[-1]["gb"] for rounds in found.values()]

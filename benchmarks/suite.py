@@ -37,6 +37,11 @@ MEASURES = {
     "start-up": Measure(end_to_end.measure_start_up, _DALI),
     "scaling": Measure(end_to_end.measure_scaling),
     "device": Measure(measure_device, in_suite=False),
+    "step-siglip": Measure(functools.partial(step.measure_step, model="ViT-B-16-SigLIP"), in_suite=False),
+    "step-eva": Measure(functools.partial(step.measure_step, model="EVA02-B-16"), in_suite=False),
+    "step-transformers": Measure(
+        functools.partial(step.measure_step, model="ViT-B-32", through_transformers=True), ("transformers",), False
+    ),
     "host": Measure(host.measure_host, in_suite=False),
     "accumulation": Measure(memory.measure_accumulation, _DALI, in_suite=False),
     "wkv": Measure(wkv.measure_wkv, in_suite=False),

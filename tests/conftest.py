@@ -31,7 +31,7 @@ def pytest_configure():
 
 def pytest_ignore_collect(collection_path, config):
     """`-m gpu` imports only the files that have such tests, since a GPU machine may lack what the others import."""
-    if config.option.markexpr == "gpu" and collection_path.match("test_*.py"):
+    if config.option.markexpr.startswith("gpu") and collection_path.match("test_*.py"):
         return "mark.gpu" not in collection_path.read_text() or None
     return None
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import json
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -18,17 +17,6 @@ from trainer.runtime.ranks import Ranks
 from trainer.settings.config import TrainConfig
 
 Step = Callable[[], None]
-_CLIP_VOCABULARY = 49408
-
-
-def model_config(case: Case, on_card: bool) -> dict[str, Any]:
-    """With CLIP's tokenizer, since another would have to be downloaded. Only a card minds ids beyond the table."""
-    config = open_clip.get_model_config(case.model)
-    text = config["text_cfg"]
-    for key in ("hf_tokenizer_name", "tokenizer_kwargs"):
-        text.pop(key, None)
-    text["vocab_size"] = _CLIP_VOCABULARY if on_card else text["vocab_size"]
-    return config
 
 
 def shallow_models(config: dict[str, Any]) -> list[tuple[dict[str, Any], int]]:
@@ -57,20 +45,6 @@ def shallow_models(config: dict[str, Any]) -> list[tuple[dict[str, Any], int]]:
         return cut
 
     return [(cut_to(2), 3 - units), (cut_to(3), units - 2)]
-
-
-def save_model(case: Case, config: dict[str, Any], folder: Path) -> str:
-    if not case.through_transformers:
-        (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
-        return f"local-dir:{folder}"
-    from trainer.export.clip_layouts import config_to_transformers
-    from trainer.export.to_transformers import converted_clip_tokenizer
-    from trainer.models.transformers.family import library
-
-    net = library().CLIPModel(library().CLIPConfig(**config_to_transformers(config)))
-    for part in (net, library().CLIPImageProcessor(), converted_clip_tokenizer(77)):
-        part.save_pretrained(folder)
-    return f"transformers:{folder}"
 
 
 def our_step(case: Case, model: str, folder: Path, ranks: Ranks, compiled: bool = True) -> Step:

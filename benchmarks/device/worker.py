@@ -17,7 +17,8 @@ import torch.distributed as dist
 from benchmarks.device import counting
 from benchmarks.device.case import Case
 from benchmarks.device.estimate import Counts, Kernel
-from benchmarks.device.steps import Step, model_config, our_step, peer_step, save_model, shallow_models
+from benchmarks.device.steps import Step, our_step, peer_step, shallow_models
+from benchmarks.models import model_config, save_model
 from trainer.runtime.ranks import Ranks
 
 NODE = 8  # ranks, which share our update. open_clip's each do all of theirs
@@ -50,7 +51,7 @@ def _shared_update(case: Case, model: str, folder: Path) -> dict[Kernel, int]:
 
 def _count_model(case: Case, config: dict[str, Any]) -> tuple[Counts, int]:
     with tempfile.TemporaryDirectory() as scratch:
-        model = save_model(case, config, folder := Path(scratch))
+        model = save_model(config, folder := Path(scratch), case.through_transformers)
         counts, peak = _counted(lambda: _step(case, model, folder))
         assert any(kernel.name.startswith("triton") for kernel in counts), "the step did not run compiled"
         if case.side == "open_clip":
@@ -62,7 +63,7 @@ def _count_model(case: Case, config: dict[str, Any]) -> tuple[Counts, int]:
 def count(case: Case) -> tuple[Counts, int]:
     counting.take_over()
     gc.disable()  # the compiler makes many objects, and little garbage
-    config, total, peak = model_config(case, on_card=False), collections.Counter[Kernel](), 0
+    config, total, peak = model_config(case.model, reads_ids=False), collections.Counter[Kernel](), 0
     # What we recompute depends on the whole model's size.
     for cut, weight in [(config, 1)] if case.recomputes and case.side != "open_clip" else shallow_models(config):
         counts, most = _count_model(case, cut)
@@ -73,7 +74,8 @@ def count(case: Case) -> tuple[Counts, int]:
 
 def milliseconds(case: Case) -> float:
     with tempfile.TemporaryDirectory() as scratch:
-        step = _step(case, save_model(case, model_config(case, on_card=True), Path(scratch)), Path(scratch))
+        model = save_model(model_config(case.model), folder := Path(scratch), case.through_transformers)
+        step = _step(case, model, folder)
         for repeats in (_WARM_UP, _TIMED):
             began = time.perf_counter()
             for _ in range(repeats):

@@ -51,11 +51,13 @@ def test_cuda_graphs_keep_accumulated_gradients(tiny_model):
     assert_close(gradients(graphed), gradients(eager), 1e-3)
 
 
+@pytest.mark.whole_gpu
 def test_the_automatic_batch_size_fits(train, tmp_path):
     train("--device", "cuda", "--batch-size", "auto", "--no-compile", model="ViT-B-16", data="synthetic", steps=2)
     assert metrics(tmp_path / "run")[-1]["memory_gb"] < torch.cuda.mem_get_info()[1] / 2**30
 
 
+@pytest.mark.whole_gpu
 def test_running_out_of_memory_gets_one_line(train):
     options = ["--device", "cuda", "--batch-size", 8192, "--no-compile"]
     assert "Lower --batch-size" in train(*options, model="ViT-B-16", data="synthetic", expect=2).err
