@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from dali_pipe.errors import InputError
 from trainer.models.float8 import ALIGNMENT, FORMATS, Float8Linear, scale_table
+from trainer.models.token_linear import TokenLinear
 from trainer.tasks.task import Task
 
 _HEADROOM = (4, 2, 64)  # how far an input, a weight and a gradient may outgrow their peaks before they saturate
@@ -57,7 +58,7 @@ class Float8Scales:
         self._set(torch.where(skipped | (seen == 0), peaks, torch.where(peaks > 0, followed, seen)))
 
     def load(self, peaks: Tensor | None) -> None:
-        if peaks is not None and peaks.shape == self.peaks.shape:
+        if peaks is not None and peaks.shape == self.peaks.shape and peaks.any():
             self._set(peaks.to(self.peaks.device))
             self.is_calibrated = True
 
@@ -69,6 +70,6 @@ class Float8Scales:
 
 
 def _suits(module: nn.Module) -> bool:
-    return type(module) in (nn.Linear, Float8Linear) and not any(
+    return type(module) in (nn.Linear, TokenLinear, Float8Linear) and not any(
         side % ALIGNMENT for side in module.get_parameter("weight").shape
     )

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from dali_pipe.errors import InputError
+from trainer.models.token_linear import TokenLinear, summed_over_tokens
 
 ALIGNMENT = 16  # of the sides of a matrix, for the float8 kernels
 FORMATS = (torch.float8_e4m3fn, torch.float8_e4m3fn, torch.float8_e5m2)  # of input, weight and the output's gradient
@@ -26,8 +27,15 @@ def _rounded(x: Tensor, scales: Tensor, role: int) -> Tensor:
     return (x.float() * scales[role]).clamp(-limit, limit).to(FORMATS[role])
 
 
-def _peak(x: Tensor) -> Tensor:
-    return x.abs().amax(-1).amax().float()  # by rows first, which the kernel that makes them can do as it goes
+def _peak(x: Tensor, first_over: int) -> Tensor:
+    """In two stages, of which the compiler does the first in the kernel that makes `x`."""
+    return x.abs().amax(first_over).amax().float()
+
+
+def _as_rows(x: Tensor) -> Tensor:
+    """Their count is the inner side of the weight's gradient, so it must be aligned too."""
+    rows = x.flatten(0, -2)
+    return F.pad(rows, (0, 0, 0, -len(rows) % ALIGNMENT)) if rows.shape[0] % ALIGNMENT else rows
 
 
 def _product(a: Tensor, b: Tensor, unscale_a: Tensor, unscale_b: Tensor, dtype: torch.dtype, **options: Any) -> Tensor:
@@ -35,26 +43,34 @@ def _product(a: Tensor, b: Tensor, unscale_a: Tensor, unscale_b: Tensor, dtype: 
     return torch._scaled_mm(a.contiguous(), b.contiguous().T, unscale_a, unscale_b, out_dtype=dtype, **options)
 
 
+def _shaped_like(rows: Tensor, x: Tensor) -> Tensor:
+    return rows[: x.numel() // x.shape[-1]].unflatten(0, x.shape[:-1])
+
+
 class _Linear(torch.autograd.Function):
     """The three tensors' peaks leave as the gradient of `scales`, so the compiler sees no change of state."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor) -> Tensor:
-        x8, weight8 = _rounded(x, scales, 0), _rounded(weight, scales, 1)
-        ctx.save_for_backward(x8, weight8, scales, _peak(x), _peak(weight))
+        x8, weight8 = _as_rows(_rounded(x, scales, 0)), _rounded(weight, scales, 1)
+        ctx.save_for_backward(x8, weight8, scales, _peak(x, XP), _peak(weight, -1))
         ctx.weight_dtype = weight.dtype
-        return _product(x8, weight8, scales[4], scales[8], x.dtype, bias=bias, use_fast_accum=True)
+        bias = None if bias is None else bias.to(x.dtype)
+        return _shaped_like(_product(x8, weight8, scales[4], scales[8], x.dtype, bias=bias, use_fast_accum=True), x)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         x8, weight8, scales, *peaks = ctx.saved_tensors
-        upstream8 = _rounded(upstream, scales, 2)
+        upstream8 = _as_rows(_rounded(upstream, scales, 2))
         return (
-            _product(upstream8, weight8.T, scales[12], scales[8], upstream.dtype),
+            _shaped_like(_product(upstream8, weight8.T, scales[12], scales[8], upstream.dtype), upstream),
             _product(upstream8.T, x8.T, scales[12], scales[4], ctx.weight_dtype),
-            upstream.sum(0) if ctx.needs_input_grad[2] else None,
-            F.pad(torch.stack([*peaks, _peak(upstream)]), (0, len(scales) - 3)),
+            summed_over_tokens(upstream) if ctx.needs_input_grad[2] else None,
+            F.pad(torch.stack([*peaks, _peak(upstream, UP)]), (0, len(scales) - 3)),
         )
+
+
+XP = UP = -2
 
 
 def scale_table(scales: Tensor) -> Tensor:
@@ -62,25 +78,17 @@ def scale_table(scales: Tensor) -> Tensor:
     return F.pad(torch.cat([scales[:, None], F.pad(1 / scales[..., None], (0, 2))], 1), (0, 1)).flatten(1)
 
 
-class Float8Linear(nn.Linear):
+class Float8Linear(TokenLinear):
     """Rounds only while it trains, so validation scores the weights that an export has."""
 
     scales: Tensor  # its row of `scale_table`
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.multiply(x, self.weight, self.bias)
 
     def multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if not (self.training and weight.requires_grad):
             return F.linear(x, weight, bias)
         device = x.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
-        rows = x.reshape(-1, x.shape[-1]).to(dtype)
-        count = rows.shape[0]
-        if count % ALIGNMENT:  # the rows are the inner side of the weight's gradient
-            rows = F.pad(rows, (0, 0, 0, -count % ALIGNMENT))
-        is_fused = bias is not None and dtype != torch.float32  # the kernel adds no bias in float32
+        is_fused = dtype != torch.float32  # the kernel adds no bias in float32
         with torch.autocast(device, enabled=False):
-            output = _Linear.apply(rows, weight, bias.to(dtype) if is_fused and bias is not None else None, self.scales)
-        output = output[:count].reshape(*x.shape[:-1], -1)
+            output = _Linear.apply(x.to(dtype), weight, bias if is_fused else None, self.scales)
         return output if is_fused or bias is None else output + bias

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trainer.models.float8 import Float8Linear
+from trainer.models.token_linear import TokenLinear
 
 # None keeps every token. A number picks that token of each row, and a tensor those cells of all rows end to end.
 Pooled = int | Tensor | None
@@ -21,6 +22,9 @@ class Block(nn.Module):
         self.heads = heads
         for name, child in home.named_children():
             self.add_module(name, child)
+        for module in self.modules():
+            if type(module) is nn.Linear:
+                module.__class__ = TokenLinear
 
     def __getattr__(self, name: str) -> Any:  # a module's type is unknown to the type checker
         return super().__getattr__(name)
@@ -73,7 +77,7 @@ def in_product_type(x: Tensor) -> Tensor:
 
 def _are_bare(layers: Sequence[nn.Module]) -> bool:
     """A LoRA layer is more than its matrix."""
-    return all(type(layer) in (nn.Linear, Float8Linear) for layer in layers)
+    return all(isinstance(layer, TokenLinear) for layer in layers)
 
 
 def _joined(layers: Sequence[Any]) -> tuple[Tensor, Tensor]:
