@@ -8,5 +8,7 @@ COPY . /src
 RUN pip install --no-cache-dir '/src[s3,transformers,lora,prometheus]' && rm -rf /src
 
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility,video PYTHONUNBUFFERED=1
+# GKE mounts the driver here, and sets no paths.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
 WORKDIR /work
 ENTRYPOINT ["daliclip"]

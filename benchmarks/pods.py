@@ -67,12 +67,12 @@ class Cluster:
         command = [sys.executable, "-m", "launch", *_SUBMIT, *(places.get(word, word) for word in job.arguments("run"))]
         self._manifest = list(yaml.safe_load_all(subprocess.check_output(command)))[1]
 
-    def start(self, first_host: int = 0) -> Pods:
-        """A job's pods, each on a new disk."""
+    def start(self, first_host: int = 0, only: int | None = None) -> Pods:
+        """A job's pods, or one of them, each on a new disk."""
         pod, name = self._manifest["spec"]["template"]["spec"], self._manifest["metadata"]["name"]
         container, pods = pod["containers"][0], []
         words = [*container["command"], *(word.replace("$$", "$") for word in container["args"])]
-        for index in range(self._manifest["spec"]["completions"]):
+        for index in range(self._manifest["spec"]["completions"]) if only is None else [only]:
             disk = self.job.folder / f"disk-{len(self.started)}"
             disk.mkdir()
             (disk / "hosts").write_text(
@@ -130,20 +130,18 @@ def _cluster(folder: Path, steps: int) -> Iterator[Cluster]:
 def kills(folder: Path, count: int = 10) -> dict[str, Any]:
     """Every other kill comes between two files of a checkpoint. The rest take node 0 or 1, in turn, in mid-training."""
     with _cluster(folder, 45 * count) as cluster:
-        resumed_from, survivors, victims = [], [], itertools.cycle((1, 0))
+        resumed_from, victims, pods = [], itertools.cycle((1, 0)), cluster.start()
         for number in range(count):
-            pods = cluster.start()
             cluster.wait_for_upload(pods)
             if number % 2:
-                victim = next(victims)
-                kill_tree(pods[victim])
-                survivors.append(pods[1 - victim].wait(120))
+                kill_tree(pods[victim := next(victims)])
+                pods[victim] = cluster.start(only=victim)[0]
             else:
                 _kill_during_upload(cluster, pods, ("ema", "model", "optimizer", "state")[number // 2 % 4])
+                pods = cluster.start()
             resumed_from.append(cluster.stored_step())
-        return cluster.verdict(cluster.start()) | {
+        return cluster.verdict(pods) | {
             "resumed_from": resumed_from,
-            "survivors_exited": survivors,
             "lost_nodes_named": len(re.findall(r"node \d .* was lost", cluster.log())),
         }
 
@@ -174,10 +172,9 @@ def outage(folder: Path, seconds: float = 60) -> dict[str, Any]:
         time.sleep(seconds)
         cluster.server.start()
         pods[1].send_signal(signal.SIGTERM)
-        statuses = [pod.wait(600) for pod in pods]
-        stopped = re.findall(r"stopped at step (\d+)", cluster.log())
-        found = {"exit_statuses": statuses, "stopped_at": stopped[:1], "in_the_bucket": cluster.stored_step()}
-        return found | {"reported": "cannot be written" in cluster.log()} | cluster.verdict(cluster.start())
+        found = {"evicted_exited": pods[1].wait(600), "in_the_bucket": cluster.stored_step()}
+        pods[1] = cluster.start(only=1)[0]
+        return cluster.verdict(pods) | found | {"reported": "cannot be written" in cluster.log()}
 
 
 def rivals(folder: Path) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import http.client
 import http.server
+import math
 import os
 import tempfile
 import threading
@@ -26,6 +27,9 @@ class Proxy(http.server.ThreadingHTTPServer):
         self.upstream, self.url = upstream.removeprefix("http://"), f"http://{address}:{self.server_port}"
         self.before: Callable[[], object] = lambda: None  # runs for each request, and may wait
         self.fails: Callable[[str], bool] = lambda request: False  # answers HTTP 500 in the server's place
+        # May give a status and S3's code for it, in the server's place. It sees the headers too.
+        self.refuses: Callable[[str, Any], tuple[int, str] | None] = lambda request, headers: None
+        self.bytes_a_second = math.inf  # at which it takes a body
         self.requests: list[str] = []
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -42,12 +46,18 @@ class _Forwarder(http.server.BaseHTTPRequestHandler):
     server: Proxy
 
     def forward(self) -> None:
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        body, size = b"", int(self.headers.get("Content-Length", 0))
+        while piece := self.rfile.read(min(size - len(body), 1 << 18)):
+            body += piece
+            time.sleep(len(piece) / self.server.bytes_a_second)
         request = f"{self.command} {self.path}"
         self.server.requests.append(request)
         self.server.before()
         if self.server.fails(request):
             status, headers, content = 500, {}, b""
+        elif refusal := self.server.refuses(request, self.headers):
+            explained = f"<Error><Code>{refusal[1]}</Code><Message>refused</Message></Error>".encode()
+            status, headers, content = refusal[0], {}, explained * (self.command != "HEAD")
         else:
             connection = http.client.HTTPConnection(self.server.upstream)
             connection.request(self.command, self.path, body, dict(self.headers))

@@ -12,7 +12,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 WEED = shutil.which("weed", path=f"{Path(__file__).parents[1] / '.tools/bin'}:{os.environ.get('PATH', '')}")
-_USERS = {"test": ["Admin", "Read", "Write", "List"], "reader": ["Read", "List"]}  # each has the key and secret below
+_ALL = ["Admin", "Read", "Write", "List"]
+_USERS = {"test": _ALL, "renewed": _ALL, "reader": ["Read", "List"]}  # each has the key and secret below
 SECRET = "not-a-real-secret"
 
 

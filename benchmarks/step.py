@@ -58,7 +58,7 @@ def ours(bench: Bench, model: str, size: int, compiled: bool) -> Steps:
         ]
 
         for batch in batches:  # the feed's work, like the tokens
-            batch.packing = packer and packing_to_device(packer(batch.lengths), device)
+            batch.packing = packing_to_device(packer(batch.lengths), device) if packer else None
 
         def work() -> None:
             for batch in batches:

@@ -13,11 +13,11 @@ import os
 import posixpath
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from dali_pipe import index_file, storage
+from dali_pipe import credentials, hub, index_file, storage
 from dali_pipe.errors import InputError
 from dali_pipe.hashing import digest
 from dali_pipe.index_file import ID_BITS, Entries, Entry, Findings, Summary
@@ -55,14 +55,15 @@ def split_sources(sources: Sources) -> list[str]:
         raise InputError(
             f"{piped}: commands are not run, since shards are read by byte ranges. Give {url or 'its URL'}"
         )
-    return list(map(storage.absolute, split))
+    credentials.remember(split, "the data")
+    return [storage.absolute(credentials.without_secrets(source)) for source in split]
 
 
 def make_indexer(tokenizer: Tokenizer, options: SourceOptions | None, index_dir: str | os.PathLike | None) -> Indexer:
     options = options or SourceOptions()
     check_encoding(options)
     if options.media_root:
-        options = dataclasses.replace(options, media_root=storage.absolute(options.media_root))
+        options = dataclasses.replace(options, media_root=split_sources(options.media_root)[0])
     cache = Cache.at(index_dir)
     return Indexer(cache.folder, options, TokenCodec(tokenizer), cache.url)
 
@@ -137,7 +138,15 @@ class Dataset:
         return self._firsts[-1] if self.selection is None else len(self.numbers)
 
     def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if name != "numbers"}
+        """A child process must reach the same files."""
+        access = credentials.known(), hub.commits
+        return {name: value for name, value in vars(self).items() if name != "numbers"} | {"access": access}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        secrets, commits = state.pop("access")
+        credentials.adopt(secrets)
+        hub.commits.update(commits)
+        vars(self).update(state)
 
     @functools.cached_property
     def numbers(self) -> np.ndarray:
@@ -305,6 +314,6 @@ class Dataset:
             )
         if parts != self.parts:
             self._adopt(parts)
-            with contextlib.suppress(OSError), storage.atomic_write(self._catalogue) as file:
+            with contextlib.suppress(OSError), storage.cache_write(self._catalogue) as file:
                 for row in ({"version": index_file.VERSION}, *parts):
                     file.write(json.dumps(row).encode() + b"\n")

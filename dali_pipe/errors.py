@@ -1,5 +1,7 @@
 """The ways that reading data goes wrong, each handled differently."""
 
+import errno
+
 
 class InputError(Exception):
     """The user's input is wrong. The message names the file or flag and the cause."""
@@ -11,6 +13,14 @@ class StorageError(Exception):
 
 class Unusable(Exception):
     """One sample cannot be trained on. The message is the reason."""
+
+
+class OutOfTime(Exception):
+    """The time limit came during long work, all of which is kept."""
+
+
+def is_disk_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def is_out_of_memory(error: Exception) -> bool:

@@ -19,6 +19,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from dali_pipe import checksums, index_file, storage
+from dali_pipe.deadline import in_time
 from dali_pipe.errors import InputError
 from dali_pipe.hashing import digest
 from dali_pipe.index_file import MAX_CAPTIONS, Entries, Findings, IndexWriter, Summary
@@ -101,7 +102,7 @@ class Indexer:
 
     def add_metadata(self, part: Found, index: Path) -> None:
         """For an index by an earlier release."""
-        with tempfile.TemporaryFile() as unpacked, storage.atomic_write(metadata_path(index)) as file:
+        with tempfile.TemporaryFile() as unpacked, storage.cache_write(metadata_path(index)) as file:
             writer = MetadataWriter(file)
             for sample in scan_samples(Scan(part.path, self.options, unpacked, part.split)):
                 writer.add([sample])
@@ -133,6 +134,7 @@ class Indexer:
                 missing[part] = revision
         workers = workers or usable_cores()
         with contextlib.ExitStack() as stack:
+            stack.callback(shared.push, *files)
             pool = None
             if workers > 1 and sum(part.size for part in missing) > _WORTH_A_POOL:
                 # Forked workers inherit the tokenizer, which may be slow to import and impossible to pickle.
@@ -141,14 +143,13 @@ class Indexer:
                 stack.callback(pool.shutdown, cancel_futures=True)
             if pool and len(missing) >= min(workers, 4):
                 futures = {pool.submit(_build_in_worker, part, missing[part]): part for part in missing}
-                for future in tqdm(
-                    as_completed(futures), "indexing", len(futures), unit=" files", disable=None, delay=1
-                ):
+                done = in_time(as_completed(futures), "indexing")
+                for future in tqdm(done, "indexing", len(futures), unit=" files", disable=None, delay=1):
                     results[futures[future]] = future.result()
             else:
                 with tqdm(desc="indexing", unit=" samples", disable=None, delay=1) as progress:
-                    results |= {part: self.build(part, missing[part], pool, progress) for part in missing}
-        shared.push(*files)
+                    for part in in_time(missing, "indexing"):
+                        results[part] = self.build(part, missing[part], pool, progress)
         return results
 
     def build(
@@ -157,9 +158,9 @@ class Indexer:
         path = index_path(self.folder, self.cache_key, part, revision)
         try:
             with (
-                storage.atomic_write(path) as file,
-                storage.atomic_write(path.with_suffix(".unpacked")) as unpacked,
-                storage.atomic_write(metadata_path(path)) as columns,
+                storage.cache_write(path) as file,
+                storage.cache_write(path.with_suffix(".unpacked")) as unpacked,
+                storage.cache_write(metadata_path(path)) as columns,
             ):
                 scan = Scan(part.path, self.options, unpacked, part.split)
                 writer = IndexWriter(file)

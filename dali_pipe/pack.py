@@ -1,6 +1,5 @@
 """Writing any source as validated, pre-tokenized WebDataset shards."""
 
-import glob
 import io
 import itertools
 import json
@@ -96,8 +95,6 @@ class Packer:
             self._for_each(Packer.check_shard, done, "comparing", workers)
         with output_file(path) as file:
             file.write(json.dumps(plan | {"media": media}).encode())
-        for leftover in glob.glob(f"{glob.escape(str(self.folder))}/.*.tmp"):
-            remove(leftover)
         for report in storage.children(f"{self.folder}/left-out"):  # a shard that was deleted is packed again
             if report.endswith(".jsonl") and report.replace(".jsonl", ".tar") not in present:
                 remove(f"{self.folder}/left-out/{report}")

@@ -1,25 +1,67 @@
 """Where s3fs's defaults do not suit many small reads, or hide a failure."""
 
+import contextlib
 import fnmatch
 import glob
 import posixpath
 import re
+import socket
 from collections.abc import Callable
 from typing import Any
 
 _CONNECTIONS = 128  # a training and a validation reader's threads; botocore's default is 10
+_UNSENT, _REQUEST = 256 << 10, 4096  # bytes: that a socket may hold back, and of a request without a body
 
 
 def is_s3(path: str) -> bool:
     return path.startswith(("s3://", "s3a://"))
 
 
-def client_options() -> dict[str, Any]:
-    """These give way to the user's own fsspec configuration."""
-    from fsspec.config import conf
+class CountingSocket(socket.socket):
+    """Tells a slow upload from a stuck one. The kernel holds back little of what it has accepted."""
 
-    own = (conf.get("s3", {}) | conf.get("s3a", {})).get("config_kwargs", {})
-    return {"config_kwargs": {"max_pool_connections": _CONNECTIONS} | own}
+    sent = 0  # by all of them, in bodies
+
+    def send(self, *arguments: Any) -> int:
+        return self._counted(super().send(*arguments))
+
+    def sendmsg(self, *arguments: Any) -> int:
+        return self._counted(super().sendmsg(*arguments))
+
+    @staticmethod
+    def _counted(size: int) -> int:
+        CountingSocket.sent += size if size > _REQUEST else 0
+        return size
+
+
+def _open_socket(address: tuple[Any, ...]) -> CountingSocket:
+    made = CountingSocket(*address[:3])
+    with contextlib.suppress(OSError):
+        made.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT)
+    return made
+
+
+def filesystem(url: str) -> Any:
+    """Our options give way to the user's own fsspec configuration."""
+    import fsspec
+
+    own = (fsspec.config.conf.get("s3", {}) | fsspec.config.conf.get("s3a", {})).get("config_kwargs", {})
+    connector = {"socket_factory": _open_socket} | own.get("connector_args", {})
+    options = {"max_pool_connections": _CONNECTIONS} | own | {"connector_args": connector}
+    made = fsspec.core.url_to_fs(url, config_kwargs=options)[0]
+    made.retries = 1  # botocore's and ours are enough, and they multiply
+    return made
+
+
+def abort_uploads(filesystem: Any, prefix: str) -> None:
+    """The parts that a killed upload has left are invisible, and cost money for good."""
+    bucket, key, _ = filesystem.split_path(prefix)
+    with contextlib.suppress(OSError):  # this takes rights of its own
+        listing = filesystem.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=key)
+        for upload in listing.get("Uploads", ()):
+            if upload["Key"] == key or (prefix.endswith("/") and upload["Key"].startswith(f"{key.rstrip('/')}/")):
+                names = {"Bucket": bucket, "Key": upload["Key"], "UploadId": upload["UploadId"]}
+                filesystem.call_s3("abort_multipart_upload", **names)
 
 
 def is_misconfigured(error: Exception) -> bool:

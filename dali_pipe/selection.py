@@ -51,8 +51,9 @@ def select(dataset: Dataset, selection: Selection, tokenizer: Tokenizer) -> Data
     except (OSError, ValueError, EOFError):
         numbers, remarks = _choose(dataset, replace(selection, keys=keys), tokenizer)
         about = {"name": hashlib.blake2b(numbers.data, digest_size=12).hexdigest(), "remarks": remarks}
-        with storage.atomic_write(path.with_suffix(".json")) as file, storage.atomic_write(path) as array:
-            np.save(array, numbers)
+        with storage.cache_write(path.with_suffix(".json")) as file, storage.cache_write(path) as array:
+            np.lib.format.write_array_header_1_0(array, np.lib.format.header_data_from_array_1_0(numbers))
+            array.write(numbers.data)  # np.save would lose the cause of a failure
             file.write(json.dumps(about).encode())
     for remark in () if selection.held_out else about["remarks"]:
         log.warning(remark)

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont, ImageOps
+from PIL import ExifTags, Image, ImageDraw, ImageFont, ImageOps
 
 from dali_pipe.errors import InputError
+from dali_pipe.outputs import SIGNATURE
 from dali_pipe.transfer import output_file
 
 _SIDE, _MARGIN, _LINE, _CHARACTERS = 144, 10, 15, 23
@@ -45,11 +46,17 @@ def draw_sheet(tiles: Sequence[Tile], columns: int, title: str, text_lines: int 
     return sheet
 
 
-def save_picture(picture: Image.Image, path: str) -> None:
-    if (kind := Image.registered_extensions().get(Path(path).suffix.lower())) not in Image.SAVE:
+def picture_format(path: str) -> str:
+    if (kind := Image.registered_extensions().get(Path(path).suffix.lower())) not in ("PNG", "JPEG", "WEBP", "TIFF"):
         raise InputError(f"{path}: cannot be written as a picture: its name should end in .png or .jpg")
+    return kind
+
+
+def save_picture(picture: Image.Image, path: str) -> None:
+    exif, kind = Image.Exif(), picture_format(path)
+    exif[ExifTags.Base.Software] = SIGNATURE
     with output_file(path) as file:
-        picture.save(file, kind)
+        picture.save(file, kind, exif=exif)
 
 
 def literally(text: str) -> str:

@@ -18,7 +18,7 @@ import numpy as np
 
 from dali_pipe.errors import InputError, StorageError
 from dali_pipe.hashing import mix
-from dali_pipe.storage import atomic_write
+from dali_pipe.storage import cache_write
 
 VERSION = 1
 _HEADER = struct.Struct("<8sII")
@@ -75,7 +75,7 @@ class SideArray:
             own.encode(errors="replace") if isinstance(own, str) else own.astype(self.dtype).tobytes() for own in rows
         ]
         offset = _HEADER.size + len(rows) * _RECORD.size
-        with atomic_write(self.path(view, number)) as file:
+        with cache_write(self.path(view, number)) as file:
             file.write(_HEADER.pack(_MAGIC, VERSION, len(rows)))
             for own, content in zip(rows, contents, strict=True):
                 file.write(_RECORD.pack(offset, len(content), zlib.crc32(content), isinstance(own, str)))

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import glob
 import io
 import logging
@@ -13,11 +14,12 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from stat import S_ISDIR, S_ISREG
+from stat import S_ISDIR, S_ISGID, S_ISREG
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
-from dali_pipe import s3
-from dali_pipe.errors import InputError, StorageError, Unusable
+from dali_pipe import hub, s3
+from dali_pipe.errors import InputError, StorageError, Unusable, is_disk_full
+from dali_pipe.remote import filesystem_of, http_status, locate, locate_afresh, with_current_credentials
 
 log = logging.getLogger("daliclip")
 T = TypeVar("T")
@@ -56,18 +58,6 @@ def join(folder: str, path: str) -> str:
     return path if is_remote(path) else posixpath.join(folder, path)
 
 
-def filesystem_of(url: str) -> Any:
-    import fsspec
-
-    try:
-        return fsspec.core.url_to_fs(url, **(s3.client_options() if s3.is_s3(url) else {}))[0]
-    except ImportError as error:
-        advice = "Run: pip install s3fs (daliclip's 's3' extra)" if url.startswith("s3") else str(error)
-        raise InputError(f"{url}: the package for this kind of storage is missing. {advice}") from error
-    except ValueError as error:
-        raise InputError(f"{url}: {error}") from error
-
-
 def _remote_stat(info: dict[str, Any]) -> Stat:
     version = next((info[name] for name in _VERSION_FIELDS if info.get(name)), "")
     return Stat(info["type"] == "directory", info.get("size") or 0, f"{info.get('size')}:{version}")
@@ -80,11 +70,13 @@ def stat(path: str) -> Stat | None:
 def _stat_once(path: str) -> Stat | None:
     try:
         if is_remote(path):
-            filesystem = filesystem_of(path)
-            filesystem.invalidate_cache(path)
-            return _remote_stat(filesystem.info(path))
+            with hub.one_at_a_time if hub.is_repository(path) else contextlib.nullcontext():
+                filesystem, name = locate_afresh(path)
+                return _remote_stat(filesystem.info(name))
         found = os.stat(path)
-    except (FileNotFoundError, NotADirectoryError, ValueError):
+    except (FileNotFoundError, NotADirectoryError, ValueError) as error:
+        if http_status(error) not in (None, 404, 410) and error.__cause__:  # fsspec calls any refusal over HTTP so
+            raise error.__cause__ from None
         return None
     is_folder, stamp = S_ISDIR(found.st_mode), f"{found.st_size}:{found.st_mtime_ns}"
     return Stat(is_folder, found.st_size, stamp, found.st_ctime_ns, not (is_folder or S_ISREG(found.st_mode)))
@@ -104,10 +96,12 @@ def match(pattern: str) -> list[str]:
         return sorted(glob.glob(pattern, recursive=True))
 
     def attempt() -> list[str]:
-        filesystem = filesystem_of(pattern)
-        filesystem.invalidate_cache()
-        names = s3.match(filesystem, pattern) if s3.is_s3(pattern) else filesystem.glob(pattern)
-        return sorted(map(filesystem.unstrip_protocol, names))
+        filesystem, name = locate_afresh(pattern)
+        names = s3.match(filesystem, name) if s3.is_s3(pattern) else filesystem.glob(name)
+        # The client's names lack the URL's account, host or revision, so the pattern's own start is put back.
+        start = re.split(r"[*?\[]", pattern)[0].rpartition("/")[0]
+        cut = len(filesystem._strip_protocol(locate(start)[1]).rstrip("/"))
+        return sorted(f"{start}/{own[cut:].lstrip('/')}" for own in names)
 
     return patiently(pattern, attempt)
 
@@ -124,10 +118,10 @@ def children(folder: str) -> list[str]:
         try:
             if not is_remote(folder):
                 return os.listdir(folder)
-            filesystem_of(folder).invalidate_cache(folder)
-            return filesystem_of(folder).ls(folder, detail=False)
+            filesystem, name = locate_afresh(folder)
+            return filesystem.ls(name, detail=False)
         except OSError as error:
-            if isinstance(error, _LASTING) or error.errno in _LASTING_NUMBERS:
+            if _is_lasting(error) and http_status(error) in (None, 404):
                 return []
             raise
 
@@ -136,8 +130,7 @@ def children(folder: str) -> list[str]:
 
 
 def _walk_remote(folder: str) -> list[str]:
-    filesystem = filesystem_of(folder)
-    filesystem.invalidate_cache()
+    filesystem, folder = locate_afresh(folder)
     root = filesystem._strip_protocol(folder)
     names = [posixpath.relpath(name, root) for name in filesystem.find(folder)]
     return [name for name in names if not any(map(_is_hidden, name.split("/")))]
@@ -183,12 +176,18 @@ class _PatientFile(FileWrapper):
     """A remote file whose reads are retried."""
 
     def __init__(self, path: str) -> None:
-        self._path = path
-        filesystem_of(path).invalidate_cache(path)  # a listing's size and ETag may be out of date
-        self._file = patiently(path, lambda: filesystem_of(path).open(path, "rb", block_size=8 << 20))
+        def open_it() -> Any:
+            filesystem, name = locate_afresh(path)
+            return filesystem.open(name, "rb", block_size=8 << 20)
+
+        self._path, self._file = path, patiently(path, open_it)
 
     def readinto(self, buffer: Any) -> int:
-        return patiently(self._path, lambda: self._file.readinto(buffer))
+        def attempt() -> int:
+            self._file.fs = filesystem_of(self._path)  # which may have new credentials
+            return self._file.readinto(buffer)
+
+        return patiently(self._path, attempt)
 
 
 def _open_without_waiting(path: str, flags: int = os.O_RDONLY) -> int:
@@ -216,7 +215,8 @@ def read_whole(path: str, limit: int = MAX_READ) -> bytes:
     if s3.is_s3(path):
         return s3.get(filesystem_of(path), path, 0, None, lambda size: check_size(size, limit))[0]
     if is_remote(path):
-        data = filesystem_of(path).cat_file(path)
+        filesystem, name = locate(path)
+        data = filesystem.cat_file(name)
         check_size(len(data), limit)
         return data
     found = os.stat(path)
@@ -231,7 +231,9 @@ def read(path: str, offset: int = 0, size: int | None = None) -> bytes:
     if is_remote(path):
         if size is None:
             return read_whole(path)
-        return filesystem_of(path).cat_file(path, start=offset, end=offset + size) if size else b""
+        filesystem, name = locate(path)
+        exactly = {"cache_type": "none"} if path.startswith("hf://") else {}  # or it would read 5 MiB ahead
+        return filesystem.cat_file(name, start=offset, end=offset + size, **exactly) if size else b""
     descriptor = _open_without_waiting(path)
     try:
         return os.pread(descriptor, os.fstat(descriptor).st_size if size is None else size, offset)
@@ -280,15 +282,23 @@ def read_pieces_and_stat(path: str, pieces: Sequence[tuple[int, int]], file_size
     return with_retries(path, attempt)
 
 
-def with_retries(path: str, attempt: Callable[[], T]) -> T:
+def _is_lasting(error: Exception) -> bool:
+    if status := http_status(error):
+        return status < 500 and status not in (408, 409, 429)
+    return isinstance(error, _LASTING) or getattr(error, "errno", None) in _LASTING_NUMBERS
+
+
+def with_retries(path: str, attempt: Callable[[], T], is_final: Callable[[Exception], bool] = lambda _: False) -> T:
     """For a file that was readable earlier, so that every failure is the storage's."""
     pauses = iter(RETRY_PAUSES)
     while True:
         try:
-            return attempt()
+            return with_current_credentials(path, attempt)
         except (InputError, StorageError, Unusable):
             raise
         except Exception as error:  # each storage client has exceptions of its own
+            if is_final(error):
+                raise InputError(f"{path}: cannot be reached: {error}") from error
             pause = next(pauses, None)
             if pause is None:
                 raise StorageError(f"{path}: reading failed {len(RETRY_PAUSES) + 1} times: {error}") from error
@@ -297,31 +307,33 @@ def with_retries(path: str, attempt: Callable[[], T]) -> T:
 
 def patiently(path: str, attempt: Callable[[], T]) -> T:
     """For a first look at a path: an outage is retried, but a wrong name, right or credential is wrong input."""
-
-    def judged() -> T:
-        try:
-            return attempt()
-        except (InputError, StorageError, Unusable):
-            raise
-        except Exception as error:
-            lasting = isinstance(error, _LASTING) or getattr(error, "errno", None) in _LASTING_NUMBERS
-            if lasting or (s3.is_s3(path) and s3.is_misconfigured(error)):
-                raise InputError(f"{path}: cannot be reached: {error}") from error
-            raise
-
-    return with_retries(path, judged)
+    return with_retries(
+        path, attempt, lambda error: _is_lasting(error) or (s3.is_s3(path) and s3.is_misconfigured(error))
+    )
 
 
 @contextlib.contextmanager
-def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """A file that appears under its name complete and synced, or not at all."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
+def atomic_write(path: Path, is_cached: bool = False, beside: Path | None = None) -> Iterator[BinaryIO]:
+    """A file that appears under its name complete and synced, or not at all. Until then it lies `beside`, or there.
+
+    What `is_cached` may copy private data, so only its owner reads it, and a team that shares the folder.
+    """
+    temporary = (beside or path.parent) / f".{path.name}.{uuid.uuid4().hex[:8]}.tmp"
     try:
-        with open(temporary, "w+b") as file:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        mode = 0o666 if not is_cached else 0o660 if path.parent.stat().st_mode & S_ISGID else 0o600
+        with open(temporary, "w+b", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
         temporary.replace(path)
+    except OSError as error:
+        if is_disk_full(error) and error.filename in (None, str(temporary)):
+            error.filename = str(path)
+        raise
     finally:
-        temporary.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            temporary.unlink()
+
+
+cache_write = functools.partial(atomic_write, is_cached=True)

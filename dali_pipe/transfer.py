@@ -1,6 +1,7 @@
 """Writing to a path or a URL, and bringing what is at a URL onto this machine."""
 
 import contextlib
+import glob
 import os
 import posixpath
 import shutil
@@ -9,35 +10,55 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from stat import S_ISGID
 from typing import BinaryIO
 
-from dali_pipe import storage
+from dali_pipe import hub, s3, storage
 from dali_pipe.errors import InputError
 from dali_pipe.hashing import digest
+from dali_pipe.remote import filesystem_of
+
+_IN_PARTS = 50 << 20  # a larger file may be uploaded so
 
 
 def default_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "daliclip"
 
 
+def _private(root: Path) -> Path:
+    """The usual cache is closed to others. A folder that the user has made keeps its mode."""
+    with contextlib.suppress(OSError):  # a read-only cache still works
+        root.mkdir(0o777 if root.parent.exists() and root.parent.stat().st_mode & S_ISGID else 0o700, True, True)
+        if root == default_cache().absolute():
+            root.chmod(0o700)
+    return root
+
+
 def local_home(kind: str, url: str) -> Path:
     """The folder on this machine that stands for a URL."""
-    root = os.environ.get("DALICLIP_INDEX_DIR", "")
-    return (Path(root) if root and not storage.is_remote(root) else default_cache()).absolute() / kind / digest(url)
+    given = os.environ.get("DALICLIP_INDEX_DIR", "")
+    root = Path(given) if given and not storage.is_remote(given) else default_cache()
+    return _private(_private(root.absolute()) / kind) / digest(url)
 
 
 def upload(file: Path, url: str) -> None:
-    storage.patiently(url, lambda: storage.filesystem_of(url).put_file(str(file), url))
+    def attempt() -> None:
+        if s3.is_s3(url) and file.stat().st_size > _IN_PARTS:
+            s3.abort_uploads(filesystem_of(url), url)
+        filesystem_of(url).put_file(str(file), url)
+
+    storage.patiently(url, attempt)
+    hub.unpin(url)
 
 
 def download(url: str, file: Path) -> None:
-    with storage.atomic_write(file) as target, storage.open_file(url) as source:
+    with storage.cache_write(file) as target, storage.open_file(url) as source:
         shutil.copyfileobj(source, target, 8 << 20)
 
 
 def remove(path: str) -> None:
     if storage.is_remote(path):
-        storage.patiently(path, lambda: storage.filesystem_of(path).rm_file(path))
+        storage.patiently(path, lambda: filesystem_of(path).rm_file(path))
     else:
         os.unlink(path)
 
@@ -57,11 +78,16 @@ def local_copy(path: str) -> str:
 
 
 @contextlib.contextmanager
-def output_file(path: str) -> Iterator[BinaryIO]:
-    """A file that the user asked for. It appears whole, or not at all."""
+def output_file(path: str, beside: Path | None = None) -> Iterator[BinaryIO]:
+    """A file that the user asked for. It appears whole, or not at all; until then it may lie `beside`."""
     try:
-        with tempfile.TemporaryDirectory() if storage.is_remote(path) else contextlib.nullcontext("") as scratch:
-            with storage.atomic_write(local := Path(scratch, "output") if scratch else Path(path)) as file:
+        with (
+            tempfile.TemporaryDirectory(dir=beside) if storage.is_remote(path) else contextlib.nullcontext() as scratch
+        ):
+            local = Path(scratch, "output") if scratch else Path(path).expanduser()
+            for leftover in local.parent.glob(f".{glob.escape(local.name)}.{'[0-9a-f]' * 8}.tmp"):  # of a kill
+                leftover.unlink(missing_ok=True)
+            with storage.atomic_write(local, beside=beside) as file:
                 yield file
             if scratch:
                 upload(local, path)
@@ -79,7 +105,7 @@ class Cache:
     @classmethod
     def at(cls, place: str | os.PathLike | None) -> "Cache":
         place = storage.absolute(os.fspath(place or os.environ.get("DALICLIP_INDEX_DIR") or default_cache()))
-        return cls(local_home("caches", place), place) if storage.is_remote(place) else cls(Path(place))
+        return cls(local_home("caches", place), place) if storage.is_remote(place) else cls(_private(Path(place)))
 
     def _url_of(self, file: Path) -> str:
         return f"{self.url}/{file.relative_to(self.folder)}"

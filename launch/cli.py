@@ -1,6 +1,7 @@
 """The daliclip command."""
 
 import contextlib
+import dataclasses
 import importlib
 import importlib.metadata
 import io
@@ -9,6 +10,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from dali_pipe.credentials import without_secrets
 from dali_pipe.errors import InputError
 from dali_pipe.processes import tune_allocator
 from launch import settings
@@ -69,6 +71,10 @@ def _dispatch(arguments: list[str]) -> int:
         at = rest.index("--") if "--" in rest else len(rest)
         rest, passed_on = rest[:at], [rest[at + 1 :]]
     chosen = parse(name, command.settings, rest, command.positional)
+    if any(field.metadata["writes"] for field in dataclasses.fields(chosen)):
+        from launch.outputs import check_outputs_of
+
+        check_outputs_of(chosen)
     if command.on_ranks and (status := supervise_if_needed(arguments, chosen)) is not None:
         return status
     if name == "inspect" and chosen.jsonl and not chosen.sheet:  # the listing is all its work, as in `... | head`
@@ -106,4 +112,5 @@ def main() -> None:
     if sys.argv[1:2] == ["train"]:
         leave_quietly_on_signals()
     tune_allocator()
-    leave(run(sys.argv[1:]))
+    arguments, sys.argv = sys.argv[1:], list(map(without_secrets, sys.argv))  # which libraries record
+    leave(run(arguments))

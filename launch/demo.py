@@ -9,12 +9,13 @@ from pathlib import Path
 from PIL import Image, ImageDraw
 
 from dali_pipe.errors import InputError
-from dali_pipe.storage import is_remote
+from dali_pipe.storage import children, is_remote
 from launch.model_commands import run_train
 from launch.settings import DemoSettings
 from trainer.runtime.outcome import DONE
 from trainer.settings.config import TrainConfig
 from trainer.store.lines import read_lines
+from trainer.store.ownership import check_run_may_write
 from trainer.store.run_folder import RunFolder
 
 _COLOURS = {
@@ -78,7 +79,10 @@ def run_demo(settings: DemoSettings) -> int:
         raise InputError(f"--output {settings.output}: must be a local path, since the demo draws its data there")
     run = Path(settings.output)
     data = run / "shapes"
+    check_run_may_write(str(run))
     if not (data / "open_clip_config.json").exists():
+        if children(str(data)) and not (data / "images/held-out-0.jpg").exists():
+            raise InputError(f"--output {run}: the demo would overwrite what is in {data}. Choose another.")
         print(f"drawing captioned shapes into {data}", flush=True)
         write_shapes(data)
     config = TrainConfig(

@@ -57,12 +57,14 @@ def current_task(environment: Mapping[str, str] = os.environ) -> Task:
         raise InputError(f"the environment has SLURM_STEP_NUM_TASKS={count} but no SLURM_{missing[0]}, which srun sets")
     # Below the range that the kernel hands out, and different for jobs and steps that share a node.
     port = 15000 + (number("JOB_ID") * 16 + number("STEP_ID")) % 15000
+    here = _tasks_on_node(environment["SLURM_STEP_TASKS_PER_NODE"], number("NODEID"))
     return Task(
         number("PROCID"),
         count,
         number("LOCALID"),
-        _tasks_on_node(environment["SLURM_STEP_TASKS_PER_NODE"], number("NODEID")),
-        environment.get("MASTER_ADDR") or first_host(environment["SLURM_STEP_NODELIST"]),
+        here,
+        environment.get("MASTER_ADDR")
+        or (Task().address if here == count else first_host(environment["SLURM_STEP_NODELIST"])),
         whole_number(environment, "MASTER_PORT", port, 1, 65535),
         cores,
     )

@@ -5,13 +5,15 @@ import contextlib
 import os
 import signal
 import sys
+import tempfile
 import threading
 import time
 import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from dali_pipe.errors import InputError, StorageError, is_out_of_memory
+from dali_pipe.credentials import redacted
+from dali_pipe.errors import InputError, StorageError, is_disk_full, is_out_of_memory
 from dali_pipe.hashing import digest
 from dali_pipe.processes import STOP_SIGNALS, handle_stop_signals
 from trainer.runtime.logs import STANDARD_OUTPUT, ReaderLeft, logging_to
@@ -19,6 +21,7 @@ from trainer.runtime.outcome import CRASHED, NEEDS_ATTENTION, RUN_AGAIN, WRONG_I
 from trainer.runtime.place import read_place, whole_number
 
 _STATUS = {InputError: WRONG_INPUT, StorageError: RUN_AGAIN, CannotContinue: NEEDS_ATTENTION}
+_EXIT_SECONDS = 15
 _LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "Connection was likely closed")
 
 
@@ -39,7 +42,7 @@ def _rank() -> int:
 def say_once(message: str) -> None:
     ranks = _ranks()
     if ranks.is_first_to_say(digest(message)) if ranks else _rank() == 0:
-        print(message, file=sys.stderr, flush=True)
+        print(redacted(message), file=sys.stderr, flush=True)
     else:
         time.sleep(1)  # a launcher kills all ranks when one leaves, and the speaker should finish first
 
@@ -73,6 +76,10 @@ def _unexpected(error: Exception) -> int:
             "and the perturbation loss."
         )
         return WRONG_INPUT
+    if isinstance(error, OSError) and is_disk_full(error) and error.filename != STANDARD_OUTPUT:
+        place = error.filename or f"a file in the cache or in {tempfile.gettempdir()}"
+        say_once(f"error: {place}: cannot be written: {error.strerror}. Make room, and run the same command again.")
+        return NEEDS_ATTENTION
     if any(sign in text for sign in _LOST_PEER) and isinstance(error, RuntimeError):
         time.sleep(2)  # the rank that failed first has the real story
         print(f"error: rank {_rank()} lost contact with another rank", file=sys.stderr)
@@ -81,7 +88,7 @@ def _unexpected(error: Exception) -> int:
         return WRONG_INPUT
     else:
         print(
-            (f"rank {ranks.rank} failed:\n" if ranks and ranks.size > 1 else "") + traceback.format_exc(),
+            (f"rank {ranks.rank} failed:\n" if ranks and ranks.size > 1 else "") + redacted(traceback.format_exc()),
             file=sys.stderr,
         )
     return CRASHED
@@ -117,6 +124,9 @@ def leave(status: int) -> NoReturn:
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     if status != CRASHED:
+        # A logger's may wait for ever on a service that is down.
+        signal.signal(signal.SIGALRM, lambda number, frame: os._exit(status))
+        signal.alarm(_EXIT_SECONDS)
         atexit._run_exitfuncs()
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError):

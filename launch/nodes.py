@@ -31,12 +31,13 @@ _MAY_DIFFER = {"node_rank", "master", "index_dir", "decode_threads", "metrics_po
 class Nodes:
     """One attempt at the job. A thread does the talking, since a call to a host that has vanished may never return."""
 
-    def __init__(self, task: Task, settings: Any, ranks: int, server: Any) -> None:
-        self._task, self._store, self._patience = task, server, getattr(settings, "hang_timeout", 900.0)
+    def __init__(self, task: Task, settings: Any, ranks: int, server: Any, patience: float) -> None:
+        self._task, self._store, self._patience = task, server, patience
         shared = {flag(name): own for name, own in dataclasses.asdict(settings).items() if name not in _MAY_DIFFER}
         self._hello = {"host": socket.gethostname(), "facts": shared | {"--nproc": ranks} | versions()}
         self._clock, self._heard_at, self._missing = AwakeClock(), 0.0, [0]
         self.is_going = self.must_abort = self.must_stop = self.wants_stop = self._is_over = False
+        self.misses_a_node = False  # whether the verdict is due to one that was signalled or lost
         self.own_status: int | None = None
         self.verdict: tuple[int, str] | None = None
         self._thread = threading.Thread(target=self._talk, daemon=True)
@@ -45,12 +46,10 @@ class Nodes:
     @staticmethod
     def serve(task: Task) -> Any:
         """On node 0, for all attempts."""
-        from torch.distributed import TCPStore
+        from trainer.runtime.meeting import serve_store
 
         try:
-            return (
-                TCPStore("localhost", task.port or 0, None, True, wait_for_workers=False) if not task.number else None
-            )
+            return None if task.number else serve_store(task.address, task.port or 0, timedelta(minutes=5))
         except RuntimeError as error:
             raise InputError(
                 f"--master: port {task.port} cannot be used: {str(error).partition(chr(10))[0]}"
@@ -62,6 +61,7 @@ class Nodes:
         if self.verdict:
             return
         if self.is_going and now - self._heard_at > SILENT_SECONDS:
+            self.misses_a_node = True
             self.verdict = CRASHED, f"node 0 at {task.address}:{task.port} was lost"
         elif not self.is_going and now > self._patience:
             self._is_over = True
@@ -110,6 +110,7 @@ class Nodes:
             self._missing = order.get("missing", self._missing)
             if "verdict" in order:
                 store.set(f"{mine}/left", "")
+                self.misses_a_node = order.get("misses", False)
                 self.verdict = order["verdict"][0], order["verdict"][1]
                 return lead.see_off() if lead else None
             if store.add(f"node/{node}/ticket", 0) != ticket:
@@ -149,7 +150,7 @@ class _Lead:
             order = {"verdict": [WRONG_INPUT, refusal]}
         else:
             self._is_going = not (missing or stop)
-            order = {"verdict": [RUN_AGAIN, ""]} if stop else {"go": self._is_going, "missing": missing}
+            order = {"verdict": [RUN_AGAIN, ""], "misses": True} if stop else {"go": self._is_going, "missing": missing}
         for member in members.values():
             self._store.set(f"{member.key}/order", json.dumps(order))
         return missing
@@ -186,7 +187,7 @@ class _Lead:
             grave[0] if grave else statuses[0] if statuses[0] in (DONE, RUN_AGAIN) else RUN_AGAIN if stop else CRASHED
         )
         names = [f"node {node} on {self._members[node].hello['host']} was lost" for node in lost]
-        return {"go": True, "verdict": [status, "; ".join(names)]}
+        return {"go": True, "verdict": [status, "; ".join(names)], "misses": stop or bool(lost)}
 
     def see_off(self) -> None:
         """The store ends with this process, so the others get a moment to read the verdict."""

@@ -36,7 +36,7 @@ class InspectSettings(DataCommand, SelectionSettings, AugmentationSettings):
     """Decode a source, and report its counts, sizes, caption lengths and problems."""
 
     jsonl: bool = setting(False, "print a line for each usable sample, and the summary to standard error")
-    sheet: str | None = setting(None, "write a picture of augmented samples to this PNG file")
+    sheet: str | None = setting(None, "write a picture of augmented samples to this PNG file", writes="picture")
     limit: int | None = setting(None, "decode only the first so many samples", POSITIVE)
 
 
@@ -68,17 +68,21 @@ class PackSettings(DataCommand, SelectionSettings):
 class EvalSettings(PassSettings):
     """Score a model: retrieval where the data has captions, and classification where it has labels."""
 
-    template: tuple[str, ...] = setting((), "zero-shot prompts, with {} for the class; several make an ensemble")
+    template: tuple[str, ...] = setting(
+        (), "zero-shot prompts, with {} for the class; several make an ensemble", is_prose=True
+    )
     val_split: float | None = setting(None, "score only what training holds out with this share", PROPER_SHARE)
     json: bool = setting(False, "print one JSON object")
     generator: str | None = setting(None, "also score under the noise of this perturbation run or AnyAttack checkpoint")
-    picture: str | None = setting(None, "write a picture of examples to this PNG file")
+    picture: str | None = setting(None, "write a picture of examples to this PNG file", writes="picture")
     templates: str | None = setting(None, "a file of zero-shot prompts: a line each, or a JSON list")
     classes: str | None = setting(
         None, "classify into these: a name a line, a JSON list, or an object from labels to names"
     )
-    predictions: str | None = setting(None, "classify, and write each sample's class to this CSV file")
-    confusion: str | None = setting(None, "classify, and write the confusion matrix to this PNG file")
+    predictions: str | None = setting(
+        None, "classify, and write each sample's class to this CSV file", writes="predictions"
+    )
+    confusion: str | None = setting(None, "classify, and write the confusion matrix to this PNG file", writes="picture")
     per_class: bool = setting(False, "classify, and print each class's scores, as the three flags above do too")
 
     @property
@@ -95,7 +99,7 @@ class EvalSettings(PassSettings):
 class EmbedSettings(PassSettings):
     """Write the embeddings of a whole source, in its order."""
 
-    output: str = setting(REQUIRED, "the .npz file")
+    output: str = setting(REQUIRED, "the .npz file", writes="embeddings")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,7 +122,7 @@ class StatusSettings:
 
     run: tuple[str, ...] = setting(REQUIRED, "run folders, or a folder of them")
     json: bool = setting(False, "print a JSON object, or for several runs a list")
-    plot: str | None = setting(None, "draw their curves against steps and hours into this PNG file")
+    plot: str | None = setting(None, "draw their curves against steps and hours into this PNG file", writes="picture")
     metric: str | None = setting(
         None, "the validation score to draw (default: what chooses the best)", needs=Needs("--plot", lambda c: c.plot)
     )
@@ -133,7 +137,7 @@ class FromOpenClipSettings:
 class BenchmarkSettings:
     """Time daliclip and open_clip side by side on this machine, and write one file to attach to a report."""
 
-    output: str = setting("daliclip-benchmark.md", "the report")
+    output: str = setting("daliclip-benchmark.md", "the report", writes="report")
     measures: tuple[str, ...] = setting((), "what to time, by name, or all (default: a short list)")
     data: str | None = setting(None, "WebDataset shards with .jpg and .txt (default: made up)")
     minutes: float | None = setting(None, "stop after this long (default: 7.5 for the short list)", POSITIVE)
@@ -162,7 +166,7 @@ class SubmitSettings:
     gpus_per_node: int = setting(8, "GPUs on each; 0 trains on CPUs", NOT_NEGATIVE)
     tasks_per_node: int | None = setting(None, "ranks on each (default: one per GPU)", POSITIVE)
     cpus_per_task: int | None = setting(None, "cores for each rank (default: 8 with GPUs, else 1)", POSITIVE)
-    job_name: str | None = setting(None, "default: the run folder's name")
+    job_name: str | None = setting(None, "default: the run folder's name, on Kubernetes with a hash of its place")
     signal_seconds: int = setting(180, "time to save: before SLURM's limit, or a pod's grace period", POSITIVE)
     dry_run: bool = setting(False, "print the script or the manifests, and write and submit nothing")
     time: str = setting("24:00:00", "SLURM: the time limit of one allocation", needs=_SLURM)
@@ -171,7 +175,9 @@ class SubmitSettings:
     sbatch: tuple[str, ...] = setting(
         (), "SLURM: more options without their dashes, as in: mem=0 qos=long", needs=_SLURM
     )
-    setup: tuple[str, ...] = setting((), "SLURM: shell lines to run first, as in 'module load cuda'", needs=_SLURM)
+    setup: tuple[str, ...] = setting(
+        (), "SLURM: shell lines to run first, as in 'module load cuda'", needs=_SLURM, is_prose=True
+    )
     max_idle_requeues: int = setting(
         3, "SLURM: requeues in a row that bring no new checkpoint", NOT_NEGATIVE, needs=_SLURM
     )
@@ -183,6 +189,13 @@ class SubmitSettings:
     )
     volume: tuple[str, ...] = setting(
         (), "Kubernetes: persistent volume claims, each as CLAIM:/PATH", needs=_KUBERNETES
+    )
+    service_account: str | None = setting(None, "Kubernetes: the pods' service account", needs=_KUBERNETES)
+    toleration: tuple[str, ...] = setting(
+        (), "Kubernetes: taints to tolerate, each as KEY[=VALUE][:EFFECT]", needs=_KUBERNETES
+    )
+    ephemeral_storage: str | None = setting(
+        None, "Kubernetes: the disk that each pod asks for, as 200Gi, for its cache and checkpoints", needs=_KUBERNETES
     )
 
 

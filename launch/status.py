@@ -10,7 +10,7 @@ from typing import Any
 from dali_pipe import storage
 from dali_pipe.errors import InputError
 from launch.settings import StatusSettings
-from trainer.store.bucket import looked_at
+from trainer.store.bucket import LONGEST_ROUND_SECONDS, looked_at
 from trainer.store.lines import json_line, read_lines
 from trainer.store.lock import is_alive
 from trainer.store.run_folder import RunFolder, step_of
@@ -50,8 +50,8 @@ def describe_run(run: str, folder: RunFolder) -> dict[str, Any]:
     status, checkpoints = folder.read_status(), folder.checkpoints()
     if not status and not checkpoints:
         raise InputError(f"{run}: is not a run folder, or its job has not started yet")
-    alive = is_alive(folder)
-    latest = max(checkpoints, default=None)
+    alive = is_alive(folder, LONGEST_ROUND_SECONDS * storage.is_remote(run))
+    latest = max(checkpoints, default=0) or None
     state = status.get("state", "unknown")
     best, last = _best(folder), next(iter(collections.deque(read_lines(folder.metrics), 1)), {})
     return {

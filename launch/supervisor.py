@@ -5,6 +5,7 @@ torchrun would do, but it takes a saved stop for a failure, and kills ranks 30 s
 
 import functools
 import logging
+import math
 import os
 import signal
 import socket
@@ -35,8 +36,9 @@ def supervise_if_needed(arguments: list[str], settings: Any) -> int | None:
         if children > 1 or restarts or getattr(settings, "nodes", None):
             raise InputError("--nodes, --nproc and --max-restarts have no effect under torchrun; give torchrun its own")
         return RUN_AGAIN if _was_stopped_before_restart(settings) else None
+    children = settings.nproc or _ranks_from_kubeflow()
     if task := node_task(settings):
-        return _NodeSupervisor(arguments, task, settings.nproc or _ranks_from_kubeflow(), settings).run(restarts)
+        return _NodeSupervisor(arguments, task, children, settings).run(restarts)
     task = current_task()
     if arguments[0] == "doctor" and not settings.nproc and task.total == 1:
         import torch
@@ -170,9 +172,25 @@ class _NodeSupervisor(_Supervisor):
     def __init__(self, arguments: list[str], task: Task, children: int, settings: Any) -> None:
         super().__init__(arguments, task, children)
         self._settings, self._server = settings, Nodes.serve(task)
+        self._patience = getattr(settings, "hang_timeout", 900.0)
+        self._was_signalled = False  # this node itself, and not through the others
+        # An Indexed Job replaces a pod that has gone, and delays that longer for each one that exits.
+        self._outwaits_others = "JOB_COMPLETION_INDEX" in os.environ and bool(vars(settings).get("max_restarts"))
+
+    def _pass_on(self, number: int, frame: object) -> None:
+        self._was_signalled = True
+        super()._pass_on(number, frame)
 
     def _attempt(self) -> int:
-        nodes = self._nodes = Nodes(self._task, self._settings, self._count, self._server)
+        while (status := self._attempt_together()) in (RUN_AGAIN, CRASHED):
+            if self._was_signalled or not (self._outwaits_others and self._nodes.misses_a_node):
+                break
+            print("another node has gone; this one waits for its successor", file=sys.stderr, flush=True)
+            self._signalled, self._patience = self._was_signalled, math.inf
+        return status
+
+    def _attempt_together(self) -> int:
+        nodes = self._nodes = Nodes(self._task, self._settings, self._count, self._server, self._patience)
         log.info(f"node {self._task.number} is waiting for the other {self._task.total - 1}")
         while not (nodes.is_going or nodes.verdict):
             self._is_called_off()
@@ -192,7 +210,7 @@ class _NodeSupervisor(_Supervisor):
     def _is_called_off(self) -> bool:
         nodes = self._nodes
         if nodes.must_stop and not self._signalled:
-            self._pass_on(signal.SIGTERM, None)
-        nodes.wants_stop = self._signalled
+            super()._pass_on(signal.SIGTERM, None)
+        nodes.wants_stop = self._was_signalled
         nodes.poll()
         return nodes.must_abort or nodes.verdict is not None

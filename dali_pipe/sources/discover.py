@@ -33,8 +33,8 @@ class Listing(NamedTuple):
     unused: list[str]  # files in the source's folders
 
 
-def discover(source: str) -> Listing:
-    source, split = cut_split(source)
+def paths_of(source: str) -> tuple[list[str], list[str], list[str]]:
+    """What its patterns stand for, complaints about them, and the matches that are no shards."""
     paths, problems, unused = [], [], []
     for pattern in [source] if "{" not in source or storage.stat(source) else expand_braces(source):
         if not glob.has_magic(pattern) or storage.stat(pattern):
@@ -44,7 +44,12 @@ def discover(source: str) -> Listing:
             unused += sorted({*matches} - {*shards})
         else:
             problems.append(f"{pattern}: nothing matches")
-    parts = []
+    return paths, problems, unused
+
+
+def discover(source: str) -> Listing:
+    source, split = cut_split(source)
+    (paths, problems, unused), parts = paths_of(source), []
     for path, found in zip(paths, storage.stat_all(paths), strict=True):
         if found is None:
             problems.append(f"{path}: no such file or folder")

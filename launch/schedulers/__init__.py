@@ -1,10 +1,26 @@
 """Submitting jobs to a cluster."""
 
+from dali_pipe import credentials
 from dali_pipe.errors import InputError
 from launch.arguments import parse
+from launch.recipe_files import find_yaml, is_settings_file
 from launch.schedulers import kubernetes, slurm
 from launch.settings import SubmitSettings
 from trainer.settings.config import TrainConfig
+
+
+def _refuse_secrets(arguments: list[str], config: TrainConfig) -> None:
+    """A job's script or manifest, and its copy of the settings file, are stored as they are."""
+    written = [
+        *arguments,
+        find_yaml(arguments[0]).read_text(errors="replace") if is_settings_file(arguments[0]) else "",
+    ]
+    prose = {config.where, config.caption_template, *config.template}
+    if any(credentials.redacted(text) != text for text in written if text not in prose):
+        raise InputError(
+            "a URL holds credentials or a query, which would be stored with the job. Give it without them, and put "
+            f"the whole URL in the environment variable {credentials.VARIABLE}; on Kubernetes, in a --secret."
+        )
 
 
 def run_submit(settings: SubmitSettings, arguments: list[str]) -> None:
@@ -12,6 +28,7 @@ def run_submit(settings: SubmitSettings, arguments: list[str]) -> None:
     if not arguments:
         raise InputError("put the arguments of `daliclip train` after --")
     config = parse("train", TrainConfig, arguments)
+    _refuse_secrets(arguments, config)
     if config.nproc or config.nodes:
         raise InputError(
             f"{'--nproc' if config.nproc else '--nodes'} has no effect here: the scheduler starts the ranks. "

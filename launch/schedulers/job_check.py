@@ -18,13 +18,15 @@ from trainer.settings.plan import batch_sizes
 from trainer.settings.validation_names import named_sources
 from trainer.store.bucket import checkpoints_at
 from trainer.store.checkpoint import find_checkpoint
+from trainer.store.ownership import check_run_may_write
 from trainer.store.run_folder import RunFolder
 
 
 def check_job(config: TrainConfig, ranks: int | None) -> None:
     """`ranks` is None where the scheduler decides."""
     run = RunFolder(config.output)
-    own = find_checkpoint(config.output) if (checkpoints_at(run.url) if run.url else run.checkpoints()) else None
+    check_run_may_write(run.url or str(run.path))
+    own = find_checkpoint(config.output) if (checkpoints_at(run.url) if run.url else any(run.checkpoints())) else None
     if own and config.resume_from:
         check_same_fork(config.resume_from, config.skip_batches, own)
     checkpoint = own or (find_checkpoint(config.resume_from) if config.resume_from else None)

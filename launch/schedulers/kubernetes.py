@@ -1,6 +1,7 @@
 """daliclip submit --scheduler kubernetes: an Indexed Job, and the headless Service through which its pods meet."""
 
 import dataclasses
+import json
 import re
 import shutil
 import subprocess
@@ -18,21 +19,43 @@ from launch.settings import SubmitSettings
 from trainer.runtime.outcome import RUN_AGAIN, WRONG_INPUT
 from trainer.settings.config import TrainConfig
 from trainer.settings.plan import batch_sizes
-from trainer.settings.setting import CREDENTIALS, flag
+from trainer.settings.setting import flag
 
 PORT = 29500
 _NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")
 _LONGEST_NAME = 52  # a pod's host name adds its index, within 63
+_RESTARTS = 3  # inside the pods, which spares the Job's back-off
 _CRASHES = 4  # of the whole job, each of which fails every pod
 
 
 def _object_name(settings: SubmitSettings, output: str) -> str:
+    """Two runs whose folders have one name, in a sweep or on two volumes, must not share it."""
     wanted = settings.job_name or PurePosixPath(output).name
     name = re.sub(r"[^a-z0-9]+", "-", wanted.lower()).strip("-")
-    if name == wanted and name[:1].isalpha() and len(name) <= _LONGEST_NAME:
+    if name == settings.job_name and name[:1].isalpha() and len(name) <= _LONGEST_NAME:
         return name
+    claims = [claim for claim, path in _claims(settings) if PurePosixPath(output).is_relative_to(path)]
     name = name if name[:1].isalpha() else f"run-{name}"
-    return f"{name[: _LONGEST_NAME - 7].rstrip('-')}-{digest(wanted)[:6]}"
+    return f"{name[: _LONGEST_NAME - 7].rstrip('-')}-{digest(settings.job_name or [output.rstrip('/'), claims])[:6]}"
+
+
+def _toleration(text: str) -> dict[str, str]:
+    found = re.fullmatch(r"([\w./-]+)(?:=([\w.-]*))?(?::(NoSchedule|PreferNoSchedule|NoExecute))?", text)
+    if not found:
+        raise InputError(f"--toleration {text}: expected KEY[=VALUE][:EFFECT], as in spot=true:NoSchedule")
+    match = {"operator": "Exists"} if found[2] is None else {"operator": "Equal", "value": found[2]}
+    return {"key": found[1]} | match | ({"effect": found[3]} if found[3] else {})
+
+
+def _resources(settings: SubmitSettings, ranks: int) -> dict[str, Any]:
+    gpus = {"nvidia.com/gpu": settings.gpus_per_node} if settings.gpus_per_node else {}
+    cores = ranks * (settings.cpus_per_task or (8 if gpus else 1))
+    requests = {"cpu": cores, "memory": f"{(16 if gpus else 2) * ranks}Gi"} | gpus
+    if disk := settings.ephemeral_storage:
+        if not re.fullmatch(r"\d+(\.\d+)?[MGT]i?", disk):
+            raise InputError(f"--ephemeral-storage {disk}: expected a size with its unit, as in 200Gi")
+        requests["ephemeral-storage"] = disk
+    return {"requests": requests, "limits": gpus}
 
 
 def _checked(name: str, what: str) -> str:
@@ -66,12 +89,13 @@ def manifests(settings: SubmitSettings, arguments: list[str], config: TrainConfi
     arguments = [*_without_file(arguments, config), "--nproc", str(ranks)]
     if settings.nodes > 1:
         arguments += ["--nodes", str(settings.nodes), "--master", f"{name}-0.{name}:{PORT}"]
-    if any(map(CREDENTIALS.search, arguments)):
-        raise InputError("a URL holds credentials, which would end up in the manifest. Put them in a --secret.")
-    gpus = {"nvidia.com/gpu": settings.gpus_per_node} if settings.gpus_per_node else {}
-    cores = ranks * (settings.cpus_per_task or (8 if gpus else 1))
+    if not config.max_restarts:  # with which the pods that survive an eviction wait in place
+        arguments += ["--max-restarts", str(_RESTARTS)]
+    host, metrics_port = config.metrics_address
+    if metrics_port and not host:  # it is scraped from outside the pod
+        arguments += ["--metrics-port", f"0.0.0.0:{metrics_port}"]
     index = {"fieldRef": {"fieldPath": "metadata.annotations['batch.kubernetes.io/job-completion-index']"}}
-    ports = {"rendezvous": PORT} | ({"metrics": config.metrics_port} if config.metrics_port else {})
+    ports = {"rendezvous": PORT} | ({"metrics": metrics_port} if metrics_port else {})
     volumes = [
         {"name": f"volume-{at}", "persistentVolumeClaim": {"claimName": own}} for at, (own, _) in enumerate(claims)
     ]
@@ -84,7 +108,7 @@ def manifests(settings: SubmitSettings, arguments: list[str], config: TrainConfi
         "env": [{"name": "JOB_COMPLETION_INDEX", "valueFrom": index}],
         "envFrom": [{"secretRef": {"name": _checked(secret, "--secret")}} for secret in settings.secret],
         "ports": [{"name": own, "containerPort": port} for own, port in ports.items()],
-        "resources": {"requests": {"cpu": cores, "memory": f"{(16 if gpus else 2) * ranks}Gi"} | gpus, "limits": gpus},
+        "resources": _resources(settings, ranks),
         "volumeMounts": [{"name": "shared-memory", "mountPath": "/dev/shm"}, *mounts],
     }
     labels = {"app.kubernetes.io/name": "daliclip", "app.kubernetes.io/instance": name}
@@ -98,6 +122,10 @@ def manifests(settings: SubmitSettings, arguments: list[str], config: TrainConfi
             *volumes,
         ],
     }
+    taints = [*["nvidia.com/gpu"] * bool(settings.gpus_per_node), *settings.toleration]
+    pod |= {"tolerations": list(map(_toleration, taints))} if taints else {}
+    if settings.service_account:
+        pod["serviceAccountName"] = _checked(settings.service_account, "--service-account")
     job = {
         "completionMode": "Indexed",
         "completions": settings.nodes,
@@ -141,13 +169,30 @@ _Dumper.add_representer(str, _text)
 def submit(settings: SubmitSettings, arguments: list[str], config: TrainConfig) -> None:
     if not settings.image:
         raise InputError("--scheduler kubernetes needs --image, a container image that has daliclip")
-    text = yaml.dump_all(manifests(settings, arguments, config), Dumper=_Dumper, sort_keys=False, width=10**6)
+    objects = manifests(settings, arguments, config)
+    text = yaml.dump_all(objects, Dumper=_Dumper, sort_keys=False, width=10**6)
     if settings.dry_run:
         print(text, end="")
         return
     if not shutil.which("kubectl"):
         raise InputError("kubectl was not found. Install it, or see the manifests with --dry-run.")
-    applied = subprocess.run(["kubectl", "apply", "-f", "-"], input=text, capture_output=True, text=True)
-    if applied.returncode:
-        raise InputError(f"kubectl refused the job: {applied.stderr.strip()[-2000:]}")
-    print(applied.stdout, end="")
+    _remove_ended_job(objects[-1]["metadata"]["name"], settings.namespace)
+    print(_kubectl("apply", "-f", "-", given=text), end="")
+
+
+def _kubectl(*arguments: str, given: str = "") -> str:
+    done = subprocess.run(["kubectl", *arguments], input=given, capture_output=True, text=True)
+    if done.returncode:
+        raise InputError(f"kubectl refused the job: {done.stderr.strip()[-2000:]}")
+    return done.stdout
+
+
+def _remove_ended_job(name: str, namespace: str | None) -> None:
+    """Applying a Job that exists starts nothing."""
+    job = ["job", name, *(["--namespace", namespace] if namespace else [])]
+    if not (stored := _kubectl("get", *job, "--ignore-not-found", "-o", "json").strip()).startswith("{"):
+        return
+    conditions = json.loads(stored).get("status", {}).get("conditions") or ()
+    if not any(own["type"] in ("Complete", "Failed") and own["status"] == "True" for own in conditions):
+        raise InputError(f"the job {name} is still running or queued. To replace it: kubectl delete {' '.join(job)}")
+    print(_kubectl("delete", *job, "--cascade=foreground"), end="")

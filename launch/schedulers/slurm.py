@@ -69,7 +69,8 @@ def _check(settings: SubmitSettings, config: TrainConfig) -> None:
         log.warning(f"{error} (The job waits before it starts, so it is submitted all the same.)")
 
 
-def batch_script(settings: SubmitSettings, arguments: list[str], run: Path, code: Path | None) -> str:
+def batch_script(settings: SubmitSettings, arguments: list[str], store: RunFolder, code: Path | None) -> str:
+    run = store.path.absolute()
     cpus = settings.cpus_per_task or (8 if settings.gpus_per_node else 1)
     options = {
         "job-name": settings.job_name or run.name,
@@ -97,14 +98,14 @@ def batch_script(settings: SubmitSettings, arguments: list[str], run: Path, code
         cpus=cpus,
         python=shlex.quote(sys.executable),
         arguments=" ".join(words),
-        run=shlex.quote(str(run)),
+        run=shlex.quote(store.url or str(run)),
         idle=settings.max_idle_requeues,
     )
 
 
 def submit(settings: SubmitSettings, arguments: list[str], config: TrainConfig) -> None:
-    run = RunFolder(config.output).path.absolute()
-    folder = RunFolder(run).submitted / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+    run = RunFolder(config.output)
+    folder = run.submitted.absolute() / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
     # The job reads a copy of the YAML file, so that editing it does not change a job in the queue.
     file = find_yaml(arguments[0]) if is_settings_file(arguments[0]) else None
     arguments = [str(folder / file.name), *arguments[1:]] if file else arguments

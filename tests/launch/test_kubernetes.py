@@ -1,3 +1,5 @@
+import json
+import os
 import re
 
 import kubernetes_validate
@@ -7,6 +9,8 @@ import yaml
 from launch.arguments import parse
 from launch.environment import node_task
 from trainer.settings.config import TrainConfig
+
+PLACEMENT = "--service-account trainer --toleration spot=true:NoSchedule --ephemeral-storage 200Gi"
 
 
 @pytest.fixture
@@ -30,7 +34,7 @@ def expanded(job):
 
 
 @pytest.mark.parametrize(
-    "options", ["--nodes 4 --secret s3-keys --volume data:/data --namespace ml", "--gpus-per-node 0"]
+    "options", [f"--nodes 4 --secret s3-keys --volume data:/data --namespace ml {PLACEMENT}", "--gpus-per-node 0"]
 )
 def test_the_manifests_pass_the_schema_strictly(manifests, options):
     service, job = manifests(options, "--metrics-port", 9100)
@@ -84,3 +88,29 @@ def test_a_settings_file_travels_as_flags(daliclip, tmp_path):
 def test_a_job_that_cannot_work_is_refused(manifests, options, arguments, message):
     error = manifests(options, *arguments.split(), expect=2)
     assert message in error and "hunter2" not in error
+
+
+def test_pods_get_their_account_tolerations_disk_and_an_open_metrics_port(manifests):
+    _, job = manifests(PLACEMENT, "--metrics-port", 9100)
+    pod, config = job["spec"]["template"]["spec"], parse("train", TrainConfig, expanded(job))
+    assert pod["serviceAccountName"] == "trainer"
+    assert pod["tolerations"][1] == {"key": "spot", "operator": "Equal", "value": "true", "effect": "NoSchedule"}
+    assert container(job)["resources"]["requests"]["ephemeral-storage"] == "200Gi"
+    assert config.metrics_address == ("0.0.0.0", 9100) and config.max_restarts > 0
+
+
+def test_runs_of_one_name_get_jobs_of_their_own(manifests):
+    names = {manifests("", "--output", f"s3://runs/{sweep}/b32")[1]["metadata"]["name"] for sweep in ("lr1", "lr2")}
+    assert len(names) == 2 and all(name.startswith("b32-") for name in names)
+
+
+@pytest.mark.parametrize(
+    ("condition", "calls"), [(None, "get apply"), ("Complete", "get delete apply"), ("Suspended", "get")]
+)
+def test_an_ended_job_is_replaced_and_a_live_one_is_not(daliclip, tmp_path, monkeypatch, condition, calls):
+    stored = json.dumps({"status": {"conditions": [{"type": condition, "status": "True"}]}}) if condition else ""
+    (tmp_path / "kubectl").write_text(f"#!/bin/sh\necho $1 >> {tmp_path}/calls\n[ $1 != get ] || echo '{stored}'\n")
+    (tmp_path / "kubectl").chmod(0o755), monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    job = "--scheduler kubernetes --image i -- --model ViT-B-32 --train-data s3://a/b --output s3://runs/a"
+    daliclip("submit", *job.split(), expect=2 * (calls == "get"))
+    assert (tmp_path / "calls").read_text().split() == calls.split()

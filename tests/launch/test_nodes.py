@@ -90,3 +90,19 @@ def test_prometheus_has_the_latest_record(tiny_model, pairs, tmp_path):
     assert seen["daliclip_data_wait_ratio"] == line["data_wait"] and 0 < seen["daliclip_checkpoint_age_seconds"] < 60
     with pytest.raises(OSError):
         socket.create_connection(("127.0.0.1", port))
+
+
+def test_in_an_indexed_job_the_survivor_of_an_eviction_waits_in_place(start, tmp_path, monkeypatch):
+    monkeypatch.setenv("JOB_COMPLETION_INDEX", "0")
+    job = Job(tmp_path, 100_000, ("--max-restarts", "1"))
+    nodes = [start(job, 0), start(job, 1)]
+    for evicted in (1, 0):
+        job.wait_for_step("run", len(job.metrics("run")) + 5, nodes[1 - evicted])
+        nodes[evicted].send_signal(signal.SIGTERM)
+        assert nodes[evicted].wait(60) == 75
+        nodes[evicted] = start(job, evicted)
+    job.wait_for_step("run", len(job.metrics("run")) + 5, nodes[1])
+    for node in nodes:
+        node.send_signal(signal.SIGTERM)
+    assert [node.wait(60) for node in nodes] == [75, 75]
+    assert (steps := job.metrics("run", "step")) == list(range(1, len(steps) + 1))

@@ -11,11 +11,15 @@ import numpy as np
 import pytest
 
 import trainer
+from benchmarks.jobs import Job
 from benchmarks.s3_server import SECRET
-from dali_pipe import InputError
-from tests.samples import metrics, same_weights
+from dali_pipe import InputError, storage
+from launch.requeue import reason_not_to_requeue
+from tests.samples import encode, metrics, picture, same_weights, write_shard
 from trainer.store import lease, mirror
 from trainer.store.bucket import whole_steps
+from trainer.store.checkpoint import find_checkpoint
+from trainer.store.run_folder import RunFolder
 
 
 @pytest.fixture
@@ -219,3 +223,113 @@ def test_a_new_disk_neither_scans_nor_computes_again(train, pairs, proxy, s3, bu
     assert any(request.startswith("GET") and request.endswith(".index") for request in proxy.requests)
     assert not [request for request in proxy.requests if request.startswith("PUT")]
     assert same_weights(tmp_path / "first", tmp_path / "second")
+
+
+def cut_off(s3, url, proxy):
+    def action(run):
+        while stored_steps(s3, url) != [2]:
+            time.sleep(0.05)
+        proxy.fails = lambda request: True
+        run.request_stop(75, "asked")
+
+    return At(4, action)
+
+
+@pytest.mark.parametrize("meanwhile", ["nothing", "another job"])
+def test_what_an_outage_kept_from_the_bucket_is_not_lost(
+    from_python, train, proxy, s3, url, short_lease, tmp_path, monkeypatch, meanwhile
+):
+    assert from_python(cut_off(s3, url, proxy), keep_every=2, hang_timeout=6).status == 3
+    proxy.fails = lambda request: False
+    if meanwhile == "another job":
+        with monkeypatch.context() as elsewhere:
+            elsewhere.setenv("DALICLIP_INDEX_DIR", str(tmp_path / "other disk"))
+            from_python(At(3, lambda run: run.request_stop(75, "asked")), keep_every=2)
+    said = train("--output", url, "--keep-every", 2).err
+    aside = list(tmp_path.glob("disk/runs/*/a-set-aside-*"))
+    if meanwhile == "nothing":
+        assert "step 4/" not in said and "step 5/" in said and not aside
+    else:
+        assert "step 4/" in said and str(aside[0]) in said and find_checkpoint(aside[0], for_training=True).step == 4
+    assert {2, 4, 6} <= set(stored_steps(s3, url))
+    assert [line["step"] for line in metrics(copied(s3, url, tmp_path / "copy"))] == [1, 2, 3, 4, 5, 6]
+
+
+def test_a_checkpoint_that_was_deleted_in_the_bucket_does_not_come_back(train, s3, url):
+    train("--output", url, "--keep-every", 2)
+    s3.rm(f"{url}/checkpoints/step-000000006", recursive=True)
+    assert "step 5/" in train("--output", url, "--keep-every", 2).err
+
+
+def test_renewed_credentials_are_read(from_python, proxy, s3, url, short_lease, tmp_path, monkeypatch):
+    def renew(token):
+        (tmp_path / "login").write_text(f"[default]\naws_access_key_id={token}\naws_secret_access_key={SECRET}\n")
+
+    def expire(run):
+        proxy.refuses = lambda request, headers: (400, "ExpiredToken") if "=test/" in headers["Authorization"] else None
+        renew("renewed")
+
+    renew("test")
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "login"))
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID"), monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    assert from_python(At(3, expire), hang_timeout=15).status == 0 and whole_steps(storage.walk(url)) == [6]
+
+
+def test_a_server_that_never_answers_is_an_outage(from_python, proxy, url, short_lease):
+    over = threading.Event()
+
+    def fall_silent(run):
+        proxy.before = over.wait
+
+    outcome = from_python(At(3, fall_silent), steps=10**6, checkpoint_every=1, hang_timeout=6)
+    over.set()
+    assert outcome.status == 3 and "for 2 s: it does not answer" in outcome.message
+
+
+def test_a_slow_upload_is_no_hang(bucket, proxy, s3, url, tmp_path):
+    proxy.bytes_a_second = 500_000  # the optimizer's state then takes 13 s
+    Job(tmp_path, 2).finish("run", "--output", url, "--hang-timeout", "9", "--nproc", "2")
+    assert stored_steps(s3, url) == [2]
+
+
+@pytest.mark.parametrize("refusal", [(501, "NotImplemented"), (400, "InvalidArgument")])
+def test_a_store_without_conditional_writes_holds_one_job(proxy, url, short_lease, refusal):
+    proxy.refuses = lambda request, headers: refusal if headers["If-None-Match"] else None
+    test_of_two_jobs_at_once_one_gets_the_lease(url, short_lease)
+
+
+def test_an_undisturbed_lease_writes_nothing(proxy, url, short_lease):
+    holder = lease.Lease(url)
+    proxy.requests.clear()
+    while len(proxy.requests) < 5:
+        time.sleep(0.05)
+    holder.check()
+    assert {request.split()[0] for request in proxy.requests} == {"GET"}
+    holder.release()
+
+
+def test_a_killed_uploads_parts_are_removed_and_no_others(train, s3, bucket, url):
+    name, keys = bucket.removeprefix("s3://"), ["runs/a/checkpoints/step-000000003/model.safetensors", "runs/ab/own"]
+    for key in keys:
+        s3.call_s3("create_multipart_upload", Bucket=name, Key=key)
+    train("--output", url)
+    assert [upload["Key"] for upload in s3.list_multipart_uploads(name)] == keys[1:]
+
+
+def test_requeueing_asks_the_bucket(from_python, url, new_disk):
+    for step in range(1, 4):
+        from_python(At(step, lambda run: run.request_stop(75, "asked")))
+        shutil.rmtree(RunFolder(url).checkpoint_root)
+        assert not reason_not_to_requeue(url, "7", 0)
+    assert reason_not_to_requeue(url, "7", 0)
+
+
+def test_adapters_in_a_bucket_keep_their_base_and_step_0_can_be_best(train, daliclip, pairs, url, new_disk, tmp_path):
+    train(run="base", steps=2)
+    held_out = write_shard(tmp_path / "v.tar", [encode(picture(number)) for number in range(100, 108)])
+    train("--output", url, "--lora-rank", 2, "--lr", 1e-30, "--val-data", held_out, model=tmp_path / "base")
+    scores = daliclip("eval", "--model", tmp_path / "base", "--data", held_out, "--json").json()
+    shutil.rmtree(tmp_path / "base"), new_disk()
+    daliclip("train", url, "--steps", 7)
+    assert daliclip("status", url, "--json").json()["best_step"] == 0
+    assert daliclip("eval", "--model", f"{url}/best", "--data", held_out, "--json").json() == pytest.approx(scores)

@@ -2,7 +2,9 @@
 
 import shutil
 import signal
+import sys
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -235,3 +237,18 @@ def test_the_host_is_blamed_only_if_a_fed_gpu_keeps_up(tmp_path, monkeypatch, ca
     run_in(tmp_path, hooks(on_step=as_on_a_gpu), steps=9)
     said = "limits this run: it takes 40 ms to queue a step, and the GPU is done 2.0 ms later. Try --cuda-graphs"
     assert capsys.readouterr().err.count(said if warnings else "the host limits") == warnings
+
+
+def test_a_logger_never_fails_a_run_and_a_reused_folder_gets_new_curves(tmp_path, monkeypatch):
+    ids = []
+
+    def init(id, **settings):
+        ids.append(id)
+        return MagicMock(finish=MagicMock(side_effect=RuntimeError("the service is down")))
+
+    monkeypatch.setitem(sys.modules, "wandb", SimpleNamespace(init=init))
+    assert run_in(tmp_path, stop_after(2), wandb_project="p").status == 75
+    assert run_in(tmp_path, wandb_project="p").status == 0
+    shutil.rmtree(tmp_path / "run")
+    run_in(tmp_path, wandb_project="p")
+    assert ids[0] == ids[1] != ids[2]

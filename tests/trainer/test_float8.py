@@ -35,7 +35,7 @@ def test_each_product_is_of_rounded_values_and_reports_their_peaks(tiny_model, d
         (tensor * scale).detach().to(kind).double() / scale
         for tensor, scale, kind in zip(tensors, layer.scales[:3].tolist(), kinds, strict=True)
     )
-    expected = x8 @ weight8.T + layer.bias, upstream8 @ weight8, upstream8.T @ x8, upstream.sum(0)
+    expected = x8 @ weight8.T + layer.bias, upstream8 @ weight8, upstream8.T @ x8, upstream8.sum(0)
     found = output, x.grad, layer.weight.grad, layer.bias.grad
     assert_close(dict(enumerate(found)), dict(enumerate(expected)), 1e-5 if device == "cpu" else 2e-3)
     assert layer.scales.grad[:3].tolist() == [tensor.abs().max().item() for tensor in tensors]

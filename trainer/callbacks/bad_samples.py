@@ -3,6 +3,7 @@
 import logging
 import math
 
+from dali_pipe.credentials import redacted
 from dali_pipe.feed import BadSample
 from trainer.engine.run import Callback, Run
 from trainer.runtime.outcome import WRONG_INPUT
@@ -74,4 +75,5 @@ class BadSamples(Callback):
             for step, bad in found:
                 if (identity := hash((bad.file, bad.key))) not in self._listed:
                     self._listed.add(identity)
-                    file.write(json_line({"step": step, **bad._asdict()}))
+                    shown = {name: redacted(text) for name, text in bad._asdict().items()}  # a table may hold URLs
+                    file.write(json_line({"step": step, **shown}))

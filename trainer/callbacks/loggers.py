@@ -16,11 +16,13 @@ from trainer.engine.run import Callback, Run
 from trainer.engine.speed import describe_rates
 from trainer.evaluation.report import Report
 from trainer.runtime.extras import import_extra
+from trainer.runtime.meeting import finish_within
 from trainer.runtime.outcome import NEEDS_ATTENTION
 from trainer.settings.stored import settings_of
-from trainer.store.lines import json_line
+from trainer.store.lines import json_line, read_lines
 
 log = logging.getLogger("daliclip")
+_WANDB_SECONDS = 60.0
 
 
 class Console(Callback):
@@ -114,14 +116,13 @@ class _Service(Callback):
     """A logger that the run can do without. If it fails it says so once, and training goes on."""
 
     _title: str
-    _errors: tuple[type[Exception], ...] = (OSError,)
     _has_failed = False
 
     def _attempt(self, work: Callable[[], object]) -> None:
         try:
             if not self._has_failed:
                 work()
-        except self._errors as error:
+        except Exception as error:  # each client has exceptions of its own
             self._has_failed = True
             log.warning(f"{self._title} logging has stopped: {error}")
 
@@ -165,24 +166,31 @@ class WeightsAndBiases(_Service):
 
     def __init__(self) -> None:
         self._wandb = import_extra("wandb", "wandb")
-        self._errors = (OSError, self._wandb.Error)
         self._session: Any = None
 
     def on_start(self, run: Run) -> None:
         def start() -> None:
-            # The id follows from the folder, so every attempt at a run lands on the same page.
-            folder = run.folder.resolve()
+            # Every start that resumes lands on the same page, and a new run in the same folder on another.
+            folder, begun = run.folder.resolve(), [own["id"] for own in read_lines(run.store.starts) if "id" in own]
             self._session = self._wandb.init(
                 project=run.config.wandb_project,
                 name=folder.name,
-                id=digest(run.store.url or str(folder)),
+                id=digest(run.store.url or str(folder), *begun[-1:]),
                 resume="allow",
                 dir=folder,
             )
             self._session.config.update(settings_of(run.config), allow_val_change=True)
             self._session.define_metric("*", step_metric="step")
 
-        self._attempt(start)
+        self._patience = min(_WANDB_SECONDS, run.config.hang_timeout / 4)
+        self._attempt(lambda: self._in_time(start))
+
+    def _in_time(self, work: Callable[[], object]) -> None:
+        """In an outage the client keeps trying, for longer than the watchdog waits."""
+        try:
+            finish_within(self._patience, work)
+        except TimeoutError:
+            raise TimeoutError(f"no answer within {self._patience:g} s. `wandb sync` can send it later.") from None
 
     def on_log(self, run: Run, record: dict[str, Any]) -> None:
         self._attempt(lambda: self._session.log(_scalars(record) | {"step": run.step}))
@@ -192,4 +200,4 @@ class WeightsAndBiases(_Service):
 
     def close(self) -> None:
         if self._session:
-            self._attempt(self._session.finish)
+            self._attempt(lambda: self._in_time(self._session.finish))

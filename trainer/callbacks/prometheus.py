@@ -7,6 +7,7 @@ from typing import Any
 from dali_pipe.errors import InputError
 from trainer.engine.run import Callback, Run
 from trainer.runtime.extras import import_extra
+from trainer.runtime.place import read_place
 
 _GAUGES = {
     "step": ("step", "Steps taken"),
@@ -31,8 +32,10 @@ class Prometheus(Callback):
         age = client.Gauge("checkpoint_age_seconds", "Since the last checkpoint was safely stored", **shared)
         age.set_function(lambda: time.time() - _saved_at(run))
         self._gauges["step"].set(run.step)
+        (host, port), place = run.config.metrics_address, read_place()
+        host = host or ("127.0.0.1" if place.local_size == place.size else "0.0.0.0")
         try:
-            self._server, _ = client.start_http_server(run.config.metrics_port, registry=shared["registry"])
+            self._server, _ = client.start_http_server(port, host, registry=shared["registry"])
         except OSError as error:
             raise InputError(f"--metrics-port {run.config.metrics_port}: {error.strerror}") from error
 

@@ -12,8 +12,9 @@ from dataclasses import replace
 import numpy as np
 from tqdm import tqdm
 
+from dali_pipe.deadline import in_time
 from dali_pipe.side_arrays import SideArray
-from dali_pipe.storage import atomic_write
+from dali_pipe.storage import cache_write
 from dali_pipe.transfer import Cache
 from trainer.runtime.outcome import CannotContinue
 from trainer.runtime.ranks import Ranks
@@ -40,8 +41,8 @@ def _writing(array: SideArray) -> Iterator[None]:
         yield
     except OSError as error:
         raise CannotContinue(
-            f"{array.folder}: rows could not be stored: {error.strerror}. Make room, or choose another --index-dir. "
-            "What is stored so far is kept."
+            f"{array.folder}: rows could not be stored: {error.strerror}. Make room there. "
+            "What is stored so far is kept, and the same command goes on."
         ) from error
 
 
@@ -62,7 +63,7 @@ def current_revision(array: SideArray, trial: np.ndarray, cache: Cache) -> SideA
         revision += 1
     if revision:
         log.warning(f"{array.folder.parent}: the rows stored there are stale, as the model now gives other outputs")
-    with _writing(array), atomic_write(array.folder / _TRIAL) as file:
+    with _writing(array), cache_write(array.folder / _TRIAL) as file:
         file.write(json.dumps(trial.tolist()).encode())
     cache.push([array.folder / _TRIAL])
     return array
@@ -88,11 +89,12 @@ def fill(array: SideArray, rows: int, compute: Compute, ranks: Ranks, title: str
     def compute_own() -> None:
         own = missing[len(missing) * ranks.rank // ranks.size : len(missing) * (ranks.rank + 1) // ranks.size]
         with contextlib.closing(_computed(array, own, compute)) as computed:
-            progress = tqdm(own, title, disable=None if ranks.is_first else True, leave=False)
-            for chunk, chunk_rows in zip(progress, computed, strict=True):
+            due = in_time(own, f"computing {title}")
+            progress = tqdm(due, title, len(own), disable=None if ranks.is_first else True, leave=False)
+            for (view, number), chunk_rows in zip(progress, computed, strict=True):
                 with _writing(array):
-                    array.write(*chunk, chunk_rows)
-                cache.push([array.path(*chunk)])
+                    array.write(view, number, chunk_rows)
+                cache.push([array.path(view, number)])
 
     began = time.monotonic()
     ranks.on_all(compute_own)
@@ -114,7 +116,7 @@ def _check_room(array: SideArray, needed: float, title: str) -> None:
     if needed > (free := shutil.disk_usage(array.folder).free):
         raise NoRoom(
             f"{array.folder}: {title} need {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB are free. "
-            "Make room, or choose another --index-dir."
+            "Make room, or choose another place: the cache's is --index-dir."
         )
 
 
@@ -124,7 +126,7 @@ def _hand_over(array: SideArray, chunk: tuple[int, int], owner: int, ranks: Rank
 
     def keep() -> None:
         if not array.has(*chunk):
-            with _writing(array), atomic_write(array.path(*chunk)) as file:
+            with _writing(array), cache_write(array.path(*chunk)) as file:
                 file.write(content)
 
     ranks.on_all(keep)

@@ -28,16 +28,16 @@ class Checkpointing:
         self._writer = CheckpointWriter(run.store, run.task.encoder.spec.stored())
         self._intervals = [every for every in (run.config.checkpoint_every, run.config.keep_every) if every]
         # A fork's first step is not in its own folder yet.
-        is_on_disk = run.ranks.on_first(lambda: run.step == 0 or run.step in run.store.checkpoints())
+        is_on_disk = run.ranks.on_first(lambda: run.step in run.store.checkpoints())
         self._saved_step, self._saved_at = run.step if is_on_disk else -1, time.monotonic()
 
     @property
     def is_unsaved(self) -> bool:
-        return self._run.step != self._saved_step
+        return self._run.step not in (0, self._saved_step)
 
     def is_unsaved_best(self) -> bool:
         run = self._run
-        if not self.is_unsaved or not sets_due(run):
+        if run.step == self._saved_step or not sets_due(run):
             return False
         return run.ranks.on_first(lambda: self._retention.is_among_best(run.step, self._saved_step))
 

@@ -1,5 +1,6 @@
 """Which checkpoints are kept, and where `best` points. What an earlier start's settings kept stays."""
 
+import contextlib
 import logging
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -10,9 +11,10 @@ from trainer.engine.run import Run
 from trainer.evaluation.report import Report
 from trainer.runtime.outcome import NEEDS_ATTENTION, WRONG_INPUT
 from trainer.settings.config import TrainConfig
-from trainer.store.checkpoint import remove_checkpoint
+from trainer.store.checkpoint import remove_checkpoint, unverified_settings
 from trainer.store.lines import read_lines
 from trainer.store.retention_record import Ranking, Record, Score, conditions_of, read_record
+from trainer.store.run_folder import step_of
 
 log = logging.getLogger("daliclip")
 
@@ -36,7 +38,8 @@ class Retention:
         record.rankings = [ranking._replace(until=min(ranking.until, run.step)) for ranking in record.rankings]
         for_good = {*record.for_good, *_multiples(record.keep_every, folders)}
         if record.keep_last > config.keep_last == TrainConfig.keep_last:  # the flag was probably just left out
-            for_good.update(sorted(folders)[-record.keep_last :])
+            for_good.update(sorted({*folders} - {0})[-record.keep_last :])
+        for_good.update(step for step, folder in folders.items() if step < run.steps and _ended_a_schedule(folder))
         record.for_good = sorted(for_good & set(folders))
         record.keep_every, record.keep_last = config.keep_every, config.keep_last
 
@@ -82,7 +85,7 @@ class Retention:
         def add() -> None:
             score = Score.of(run.step, held_out.key, report.metrics, report.lead, self._settings)
             folders = run.store.checkpoints()
-            newest = max(folders, default=0)  # a later step may be on its way to the disk
+            newest = max(folders, default=-1)  # a later step may be on its way to the disk
             earlier = [old for old in record.scores if old.step in folders or old.step > newest]
             # The next start may find only these, and must take the same default metric from them.
             earlier = [old._replace(lead=score.lead) if old.data == score.data else old for old in earlier]
@@ -110,7 +113,7 @@ class Retention:
         return None
 
     def is_among_best(self, step: int, being_saved: int) -> bool:
-        return step in self._record.winners({*self._run.store.checkpoints(), being_saved, step} - {0})
+        return step in self._record.winners({*self._run.store.checkpoints(), being_saved, step})
 
     def prune(self) -> set[int]:
         """Returns the steps that are kept for more than being recent."""
@@ -130,7 +133,7 @@ class Retention:
         config, record = self._run.config, self._record
         keys = {held_out.key for held_out in self._run.validation_sets if held_out.chooses_best}
         best = [record.best_steps(last, steps)[: last.keep] for last in record.rankings[-1:] if last.data in keys]
-        return set(sorted(steps)[-config.keep_last :]).union(_multiples(config.keep_every, steps), *best)
+        return set(sorted({*steps} - {0})[-config.keep_last :]).union(_multiples(config.keep_every, steps), *best)
 
     def _kept(self, steps: Collection[int]) -> set[int]:
         return self._asked_for(steps) | self._record.winners(steps) | set(self._record.for_good).intersection(steps)
@@ -158,5 +161,12 @@ class Retention:
             )
 
 
+def _ended_a_schedule(folder: Path) -> bool:
+    """Such a model was finished once, and may be in use."""
+    with contextlib.suppress(OSError, ValueError, KeyError):
+        return unverified_settings(folder)["steps"] == step_of(folder)
+    return False
+
+
 def _multiples(every: int | None, steps: Collection[int]) -> set[int]:
-    return {step for step in steps if every and step % every == 0}
+    return {step for step in steps if every and step and step % every == 0}

@@ -1,6 +1,7 @@
 """Scoring the validation sets: at step 0, at intervals, and at the end."""
 
 import itertools
+import math
 from collections.abc import Iterator
 
 from dali_pipe.batch import Batch
@@ -10,13 +11,22 @@ from trainer.engine.run import Run
 from trainer.evaluation.report import Evaluation, Report, checked_report
 from trainer.runtime.outcome import DONE, RUN_AGAIN, WRONG_INPUT
 
+_FEWEST_STEPS, _MOST_STEPS = 5, 1000
+
 
 class _Interrupted(Exception):
     pass
 
 
+def _interval(run: Run) -> int:
+    """A short run gets ten candidates for its best checkpoint, or as few as four where its sets are large."""
+    steps, held_out = run.steps - run.plan.schedule_start, sum(len(own.dataset) for own in run.validation_sets)
+    derived = max(_FEWEST_STEPS, steps / 10, min(steps / 4, held_out / run.plan.global_batch))
+    return run.config.val_every or min(_MOST_STEPS, math.ceil(derived))
+
+
 def sets_due(run: Run) -> list[ValidationSet]:
-    return run.validation_sets if run.step % run.config.val_every == 0 or run.step == run.steps else []
+    return run.validation_sets if run.step % _interval(run) == 0 or run.step == run.steps else []
 
 
 def score(run: Run, held_out: ValidationSet) -> Report | None:

@@ -1,24 +1,28 @@
-"""Writing a whole source's embeddings to an NPZ, through files, so that memory does not grow with the source."""
+"""Writing a whole source's embeddings to an NPZ. They are kept piece by piece, so a stopped pass carries on."""
 
 import contextlib
 import itertools
 import json
-import os
-import tempfile
+import shutil
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 
+from dali_pipe import storage
+from dali_pipe.batch import Batch
 from dali_pipe.errors import InputError
-from dali_pipe.storage import is_remote
-from dali_pipe.transfer import output_file
+from dali_pipe.feed import BadSample
+from dali_pipe.hashing import digest
+from dali_pipe.side_arrays import SideArray
+from dali_pipe.transfer import Cache, local_home, output_file
+from trainer.data.filling import Rows, fill
 from trainer.evaluation.embedding import embed_media, embed_tokens
 from trainer.evaluation.report import Evaluation
 from trainer.evaluation.stored import weights_digest
 from trainer.models.encoder import Encoder
-from trainer.runtime.ranks import Ranks
+from trainer.models.trial_input import feature_width
 
 VERSION = 1
 _COMMENT_BYTES = 50_000  # a zip archive's comment holds 64 KiB
@@ -26,95 +30,104 @@ _COMMENT_BYTES = 50_000  # a zip archive's comment holds 64 KiB
 
 def write_embeddings(encoder: Encoder, evaluation: Evaluation, output: str) -> int:
     """Returns the number of rows. A sample without a caption gets zeros for its text."""
-    ranks = evaluation.ranks
-    with contextlib.ExitStack() as stack:
-        scratch = Path(ranks.on_all(lambda: stack.enter_context(_scratch_for(output))))
-        shapes = ranks.gather(_write_own_part(encoder, evaluation, scratch))
-        counts, widths, key_lengths = zip(*shapes, strict=True)
-        rows, width, key_type = sum(counts), max(widths), f"<U{max(1, *key_lengths)}"
-        file = stack.enter_context(output_file(output)) if ranks.is_first else None
-        with zipfile.ZipFile(file, "w") if file else contextlib.nullcontext() as archive:
-            arrays = [
-                ("key", key_type, (rows,), _keys(scratch / "key", key_type)),
-                (encoder.spec.modality, "<f4", (rows, width), _pieces(scratch / "media")),
-                ("text", "<f4", (rows, width), _pieces(scratch / "text")),
-            ]
-            for name, dtype, shape, own in arrays:
-                _add_array(archive, name, dtype, shape, _of_all_ranks(own, ranks))
-            if archive:  # a comment, so that programs which go through the arrays meet no new one
-                dataset = evaluation.dataset
-                about = {"version": VERSION, "model": model_digest(encoder), "options": vars(dataset.options)}
-                about["index"] = dataset.shared.url or str(dataset.cache)
-                about["data"] = dataset.sources if len(json.dumps(dataset.sources)) < _COMMENT_BYTES else None
-                archive.comment = json.dumps(about).encode()
-    return rows
+    ranks, dataset, model = evaluation.ranks, evaluation.dataset, model_digest(encoder)
+    inputs = model, encoder.spec.config, evaluation.transform, evaluation.precision.name, dataset.fingerprint
+    name = ranks.on_first(lambda: digest(inputs, dataset.media_stamp()))
+    scratch = ranks.on_all(lambda: _scratch_for(output))
+    rows = SideArray(scratch / f"rows-{name}", len(dataset), 2 * feature_width(encoder), "<f4")
+
+    def compute(spans: list[range], view: int) -> Generator[Rows, None, None]:
+        whole, size = range(spans[0].start, spans[-1].stop), evaluation.batch_size
+        with contextlib.closing(iter(evaluation.loader(whole))) as batches:
+            asked = (whole[start : start + size] for start in range(0, len(whole), size))
+            each = (row for pair in zip(asked, batches, strict=True) for row in _rows_of(*pair, encoder, evaluation))
+            yield from (list(itertools.islice(each, len(span))) for span in spans)
+
+    def discard() -> None:
+        for folder in scratch.glob("rows-*"):
+            shutil.rmtree(folder, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            scratch.rmdir()
+
+    fill(rows, len(dataset), compute, ranks, "embeddings", Cache(scratch))
+    try:
+        count, key_length = ranks.on_first(lambda: _survey(rows, evaluation))
+    except InputError:
+        discard()
+        raise
+    ranks.on_first(lambda: _write(rows, count, key_length, encoder.spec.modality, model, evaluation, output))
+    discard()
+    return count
 
 
 def model_digest(encoder: Encoder) -> str:
     return weights_digest({name: tensor for name, tensor in encoder.weights().items() if not name.startswith("logit_")})
 
 
-def _scratch_for(output: str) -> tempfile.TemporaryDirectory:
+def _scratch_for(output: str) -> Path:
     """Beside the output, where there must be room for as much."""
-    if is_remote(output):
-        return tempfile.TemporaryDirectory()
-    if (path := Path(output).absolute()).is_dir():
-        raise InputError(f"--output {output}: is a folder; name a .npz file")
+    place = storage.absolute(output)
+    scratch = local_home("embeddings", place) if storage.is_remote(place) else Path(f"{place}.partial")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        return tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent)
+        scratch.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"--output {output}: cannot be written: {error.strerror}") from error
+    return scratch
 
 
-def _write_own_part(encoder: Encoder, evaluation: Evaluation, scratch: Path) -> tuple[int, int, int]:
-    dataset, precision = evaluation.dataset, evaluation.precision
-    rows = width = key_length = 0
-    with (
-        open(scratch / "key", "w") as keys,
-        open(scratch / "media", "wb") as media_file,
-        open(scratch / "text", "wb") as text_file,
-    ):
-        for batch in evaluation.batches():
-            media = embed_media(encoder, batch.media, precision).cpu().numpy()
-            text = np.zeros_like(media)
-            if captions := [info.tokens[0] for info in batch.info if info.tokens]:
-                text[batch.lengths > 0] = embed_tokens(
-                    encoder, captions, dataset.context_length, dataset.pad_id, precision
-                ).cpu()
-            media_file.write(media.tobytes())
-            text_file.write(text.tobytes())
-            keys.writelines(json.dumps(info.key) + "\n" for info in batch.info)
-            rows, width, key_length = (
-                rows + len(batch),
-                media.shape[1],
-                max(key_length, *(len(info.key) for info in batch.info)),
-            )
-    return rows, width, key_length
+def _rows_of(asked: range, batch: Batch, encoder: Encoder, evaluation: Evaluation) -> Rows:
+    """Each sample's two embeddings end to end, or why it has none."""
+    dataset, precision, rows = evaluation.dataset, evaluation.precision, {}
+    if len(batch):
+        media = embed_media(encoder, batch.media, precision).cpu().numpy()
+        text = np.zeros_like(media)
+        if captions := [info.tokens[0] for info in batch.info if info.tokens]:
+            text[batch.lengths > 0] = embed_tokens(
+                encoder, captions, dataset.context_length, dataset.pad_id, precision
+            ).cpu()
+        rows = dict(zip(batch.samples.tolist(), np.concatenate([media, text], 1), strict=True))
+    reasons = (bad.reason for bad in batch.bad)
+    return [rows[sample] if sample in rows else next(reasons) for sample in asked]
 
 
-def _keys(path: Path, dtype: str) -> Iterator[bytes]:
-    with open(path) as file:
-        while lines := list(itertools.islice(file, 4096)):
-            yield np.array([json.loads(line) for line in lines], dtype).tobytes()
+def _samples(rows: SideArray, evaluation: Evaluation) -> Iterator[tuple[str, str, bytes | str]]:
+    """Each one's file, key and row."""
+    for span in (rows.span(chunk) for _, chunk in rows.chunks()):
+        stretches = evaluation.dataset.entries(span.start, span.stop)
+        names = ((part.found.path, entry.texts().key) for part, entries in stretches for entry in entries)
+        yield from ((*name, row) for name, row in zip(names, rows.read(span), strict=True))
 
 
-def _pieces(path: Path) -> Iterator[bytes]:
-    with open(path, "rb") as file:
-        yield from iter(lambda: file.read(1 << 22), b"")
+def _survey(rows: SideArray, evaluation: Evaluation) -> tuple[int, int]:
+    """How many samples have a row, and the length of their longest key."""
+    count, longest, example = 0, 1, None
+    for file, key, row in _samples(rows, evaluation):
+        if isinstance(row, str):
+            example = example or BadSample(file, key, row)
+        else:
+            count, longest = count + 1, max(longest, len(key))
+    evaluation.judge_bad_samples(rows.samples - count, example)
+    return count, longest
 
 
-def _of_all_ranks(own: Iterator[bytes], ranks: Ranks) -> Iterator[bytes]:
-    """Through the network, since nodes need share no disk."""
-    for rank in range(ranks.size):
-        while piece := ranks.broadcast(next(own, b"") if rank == ranks.rank else b"", rank):
-            yield piece
-
-
-def _add_array(
-    archive: zipfile.ZipFile | None, name: str, dtype: str, shape: tuple[int, ...], content: Iterable[bytes]
+def _write(
+    rows: SideArray, count: int, key_length: int, modality: str, model: str, evaluation: Evaluation, output: str
 ) -> None:
-    with archive.open(f"{name}.npy", "w", force_zip64=True) if archive else open(os.devnull, "wb") as member:
+    def usable() -> Iterator[tuple[str, bytes]]:
+        return ((key, row) for _, key, row in _samples(rows, evaluation) if isinstance(row, bytes))
+
+    dataset, key_type, width = evaluation.dataset, f"<U{key_length}", rows.width // 2
+    about = {"version": VERSION, "model": model, "options": vars(dataset.options)}
+    about["index"] = dataset.shared.url or str(dataset.cache)
+    about["data"] = dataset.sources if len(json.dumps(dataset.sources)) < _COMMENT_BYTES else None
+    with output_file(output, rows.folder) as file, zipfile.ZipFile(file, "w") as archive:
+        _add_array(archive, "key", key_type, (count,), (np.array(key, key_type).tobytes() for key, _ in usable()))
+        _add_array(archive, modality, "<f4", (count, width), (row[: 4 * width] for _, row in usable()))
+        _add_array(archive, "text", "<f4", (count, width), (row[4 * width :] for _, row in usable()))
+        archive.comment = json.dumps(about).encode()  # so that programs which go through the arrays meet no new one
+
+
+def _add_array(archive: zipfile.ZipFile, name: str, dtype: str, shape: tuple[int, ...], rows: Iterable[bytes]) -> None:
+    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
         np.lib.format.write_array_header_1_0(member, {"descr": dtype, "fortran_order": False, "shape": shape})
-        for chunk in content:
-            member.write(chunk)
+        member.writelines(rows)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from dali_pipe.batch import Batch
 from dali_pipe.errors import InputError
+from dali_pipe.outputs import PREDICTION_COLUMNS
 from dali_pipe.sheet import literally
 from dali_pipe.spreadsheet import write_csv
 from dali_pipe.transfer import output_file
@@ -69,7 +70,7 @@ class Classified:
 
     def write(self, path: str) -> None:
         with output_file(path) as file:
-            write_csv(file, [["key", "prediction", "probability", "label"]])
+            write_csv(file, [PREDICTION_COLUMNS])
             rows = (
                 [own.key, self.names[own.best[0]], round(own.probability, 6), "; ".join(own.labels)]
                 for own in self.predictions

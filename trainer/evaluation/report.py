@@ -16,6 +16,7 @@ from dali_pipe.feed import BadSample
 from dali_pipe.loader import Loader
 from dali_pipe.side_arrays import SideArray
 from dali_pipe.tokens import Tokenizer
+from dali_pipe.transform import Transform
 from trainer.data.opening import make_transform
 from trainer.models.spec import ModelSpec
 from trainer.runtime.precision import Precision
@@ -64,15 +65,18 @@ class Evaluation:
     bad: list[BadSample] = field(default_factory=list)  # this rank's, from the latest pass
     stored_media: SideArray | None = None  # a frozen tower's outputs, which then come in place of the media
 
-    def batches(self) -> Iterator[Batch]:
-        """This rank's usable samples, each once, in order. All ranks must go through to the end."""
-        ranks, usable, self.bad = self.ranks, 0, []
+    @property
+    def transform(self) -> Transform:
         # A run's settings hold training's resize filter too, and evaluation must keep the model's.
-        limits = SourceSettings(max_pixels=self.settings.max_pixels)
-        loader = Loader(
+        return make_transform(self.spec, SourceSettings(max_pixels=self.settings.max_pixels))
+
+    def loader(self, span: range | None = None) -> Loader:
+        """Of these samples, or of this rank's share."""
+        ranks = self.ranks
+        return Loader(
             self.dataset,
             self.batch_size,
-            make_transform(self.spec, limits),
+            self.transform,
             train=False,
             device=ranks.device,
             rank=ranks.rank,
@@ -80,27 +84,29 @@ class Evaluation:
             threads=self.threads or ranks.cores,
             arrays={"media": self.stored_media} if self.stored_media else None,
             needs_media=not self.stored_media,
+            span=span,
         )
-        with contextlib.closing(iter(loader)) as batches:
+
+    def batches(self) -> Iterator[Batch]:
+        """This rank's usable samples, each once, in order. All ranks must go through to the end."""
+        self.bad = []
+        with contextlib.closing(iter(self.loader())) as batches:
             for batch in self.watch(batches):
                 self.beat()
                 self.bad += batch.bad
-                usable += len(batch)
                 if len(batch):
                     yield batch
-        if not ranks.sum([usable])[0]:
-            example = next(bad[0] for bad in ranks.gather(self.bad[:1]) if bad)
-            raise InputError(f"{example.file}: no usable samples. For example {example.key}: {example.reason}.")
-        self.warn_of_bad_samples()
+        self.judge_bad_samples_of_ranks()
 
-    def warn_of_bad_samples(self) -> None:
+    def judge_bad_samples_of_ranks(self) -> None:
         parts = self.ranks.gather((len(self.bad), self.bad[:1]))
-        if count := sum(count for count, _ in parts):
-            bad = next(first[0] for _, first in parts if first)
-            self.remark(
-                f"left out {count:,} bad sample(s) of {len(self.dataset):,}, "
-                f"such as {bad.file}: {bad.key}: {bad.reason}"
-            )
+        self.judge_bad_samples(sum(count for count, _ in parts), next((first[0] for _, first in parts if first), None))
+
+    def judge_bad_samples(self, count: int, example: BadSample | None) -> None:
+        if example and count == len(self.dataset):
+            raise InputError(f"{example.file}: no usable samples. For example {example.key}: {example.reason}.")
+        if example:
+            self.remark(f"left out {count:,} bad sample(s) of {len(self.dataset):,}, such as {': '.join(example)}")
 
     def remark(self, message: str, level: int = logging.WARNING) -> None:
         """Say something about the set, once however often it is evaluated."""

@@ -51,6 +51,8 @@ def write(encoder: Encoder, folder: Path) -> None:
         raise InputError(f"--format onnx does not cover {kind}. Export it with --format open_clip.")
     for package in ("onnxscript", "onnxruntime"):
         import_extra(package, "onnx")
+    from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+
     transform, codec = ImageTransform(**spec.preprocess), TokenCodec(Blueprint(spec).tokenizer())
     tokens = torch.as_tensor(codec.tokenizer(["a", "two boats", "in the water"]))
     is_large = sum(tensor.nbytes for tensor in encoder.weights().values()) > _ONE_FILE_BYTES
@@ -60,16 +62,17 @@ def write(encoder: Encoder, folder: Path) -> None:
         ("image", _Image, "pixels", torch.zeros(3, 3, *transform.shape)),
         ("text", _Text, "tokens", tokens),
     ):
-        options: dict[str, Any] = {"input_names": [given], "output_names": ["features"], "external_data": is_large}
+        options: dict[str, Any] = {"input_names": [given], "output_names": ["features"], "verbose": False}
         try:
             with warnings.catch_warnings(action="ignore"):
-                path, shapes = folder / f"{name}.onnx", ({0: "batch"},)
-                torch.onnx.export(
-                    tower(encoder).eval(), (example,), path, dynamic_shapes=shapes, verbose=False, **options
+                program: Any = torch.onnx.export(
+                    tower(encoder).eval(), (example,), dynamic_shapes=({0: "batch"},), **options
                 )
         except torch.onnx.OnnxExporterError as error:
             cause = str(error.__cause__ or error).strip().partition("\n")[0]
             raise InputError(f"--format onnx: torch cannot export this {name} tower: {cause}") from error
+        ClearMetadataAndDocStringPass()(program.model)  # each node has a stack trace, with this machine's paths
+        program.save(folder / f"{name}.onnx", external_data=is_large)
     spec.write_files(folder)
     tokenizer_json.write_tokenizer(codec, folder)
     settings = {"size": transform.shape} | {name: getattr(transform, name) for name in _PIXELS}

@@ -15,7 +15,7 @@ from trainer.jobs.frozen_towers import store_frozen_towers
 from trainer.jobs.measuring import measure_early_flops, measure_flops
 from trainer.jobs.planning import Job, plan_job
 from trainer.jobs.resume import check_regrouping
-from trainer.jobs.teacher import open_teacher, store_teacher
+from trainer.jobs.teacher import Keep, open_teacher, store_teacher
 from trainer.models.encoder import Encoder
 from trainer.models.recomputing import recompute_blocks
 from trainer.models.registry import Blueprint
@@ -29,13 +29,15 @@ from trainer.tasks.task import Task
 log = logging.getLogger("daliclip")
 
 
-def assemble(asked: TrainConfig, ranks: Ranks) -> Run:
+def assemble(asked: TrainConfig, ranks: Ranks, keep: Keep = lambda name, weights: None) -> Run:
     job = plan_job(asked, ranks)
     precision, checkpoint = job.precision.set_up_process(), job.checkpoint
     if asked.teacher:
-        teacher, described = open_teacher(job)
+        teacher, described = open_teacher(job, keep)
         job = dataclasses.replace(job, metadata=job.metadata | {"teacher": described})
     task = _task(job, ranks)
+    if (spec := task.encoder.spec).lora and spec.base:
+        keep(spec.base["pretrained"] or spec.base["model"], job.blueprint.weights)
     effects = micro_batch_effects(asked, job.task, task)
     if asked.batch_size == "auto":
         global_batch = asked.global_batch_size or (checkpoint.settings["global_batch_size"] if checkpoint else None)

@@ -14,6 +14,7 @@ from dali_pipe.dataset import Dataset
 from dali_pipe.errors import InputError
 from dali_pipe.feed import BadSample
 from dali_pipe.hashing import digest
+from dali_pipe.outputs import picture_beside
 from dali_pipe.reader import Reader, Stored
 from dali_pipe.selection import all_keys, occurrences
 from dali_pipe.sheet import save_picture, to_picture
@@ -60,7 +61,7 @@ def curate(settings: CurateSettings) -> str | None:
             worst = left[np.argsort(-verdicts.scores[left], kind="stable")][round(settings.keep_share * len(left)) :]
             verdicts.drop(worst, "low score")
         _write(settings.output, evaluation, verdicts)
-        sheet = settings.sheet or f"{settings.output.rpartition('.')[0]}.png"
+        sheet = settings.sheet or picture_beside(settings.output)
         save_picture(curation_sheet(dataset, verdicts, settings.max_pixels), sheet)
         dropped = Counter(reason.partition(":")[0] for reason in verdicts.reasons if reason)
         lines = [f"kept {verdicts.kept.sum():,} of {len(dataset):,} samples; wrote {settings.output} and {sheet}"]
@@ -120,17 +121,17 @@ def _score(media: SideArray, text: SideArray, verdicts: Verdicts) -> None:
 
 def _check_pictures(pictures: SideArray, dataset: Dataset, settings: CurateSettings, verdicts: Verdicts) -> None:
     with tempfile.TemporaryFile(dir=dataset.cache) as file:
-        rows = np.memmap(file, np.uint8, "w+", shape=(len(dataset), pictures.width))
         samples: list[int] = []
         for sample, (row,) in _usable_rows(verdicts, pictures):
             if min(duplicates.sizes(row)[0]) < (settings.min_side or 0):
                 verdicts.drop([sample], "too small")
             elif verdicts.kept[sample]:
-                rows[len(samples)] = row[0]
+                file.write(row.data)  # a full disk would kill a writer to a map
                 samples.append(sample)
         if not (settings.deduplicate and samples):
             return
-        usable = np.asarray(rows[: len(samples)])
+        file.flush()
+        usable = np.asarray(np.memmap(file, np.uint8, "r", shape=(len(samples), pictures.width)))
         groups, areas = duplicates.duplicate_groups(usable), duplicates.sizes(usable).prod(axis=1)
     order = np.lexsort((-areas, groups))
     largest = order[np.searchsorted(groups[order], groups)]

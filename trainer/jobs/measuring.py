@@ -11,7 +11,7 @@ from torch import Tensor
 from dali_pipe.batch import Batch, packing_to_device
 from dali_pipe.errors import InputError
 from dali_pipe.feed import describe_sample
-from dali_pipe.packing import RowPacker
+from dali_pipe.packing import Packing, RowPacker
 from dali_pipe.tokens import TokenCodec
 from trainer.data.synthetic import synthetic_batch
 from trainer.data.training import TrainData
@@ -31,8 +31,8 @@ def trial_batch(task: Task, data: TrainData, size: int, length: int | None = Non
     media = synthetic_media(data.spec, size, device)
     batch = synthetic_batch(media, codec, np.arange(size), np.full(size, length or codec.context_length), device)
     if task.encoder.text.row_packer(device):  # a GPU's packer would add spare rows
-        batch.packing = packing_to_device(RowPacker(int(batch.lengths[0]))(batch.lengths), device)
-        batch.packing = batch.packing._make(part[:size] for part in batch.packing)
+        packing = packing_to_device(RowPacker(int(batch.lengths[0]))(batch.lengths), device)
+        batch.packing = Packing(*(part[:size] for part in packing))
     if task.needs_labels and data.dataset:
         ((part, (entry,)),) = data.dataset.entries(0, 1)
         batch.info = [describe_sample(data.dataset, 0, part, entry)] * size

@@ -71,7 +71,7 @@ def plan_job(asked: TrainConfig, ranks: Ranks) -> Job:
         asked.loss.load()
     torch.manual_seed(asked.seed)  # a user's model is built now, to ask it for its image size and tokenizer
     blueprint = ranks.first_then_all(  # one rank downloads
-        lambda _: resumed_blueprint(asked, checkpoint) if checkpoint else _new_blueprint(asked)
+        lambda _: resumed_blueprint(asked, checkpoint, is_fork) if checkpoint else _new_blueprint(asked)
     )
     spec, tokenizer = blueprint.spec, blueprint.tokenizer()
     if asked.early_image_size and spec.modality == "image":

@@ -3,12 +3,14 @@
 import platform
 import sys
 import time
+import uuid
 from pathlib import Path
 from typing import Any
 
 import torch
 import yaml
 
+from dali_pipe.credentials import without_secrets
 from dali_pipe.dataset import split_sources
 from dali_pipe.storage import absolute
 from trainer.engine.run import Run
@@ -37,12 +39,14 @@ def record_provenance(run: Run) -> None:
     start = {
         "time": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
         "step": run.step,
-        "command": sys.argv,
+        "command": list(map(without_secrets, sys.argv)),
         "code": str(Path(__file__).parents[2]),
         "host": platform.node(),
         "ranks": run.ranks.size,
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine(),
         "versions": versions(),
     }
+    if not (run.step and run.step in run.store.checkpoints()):  # its curves begin anew
+        start["id"] = uuid.uuid4().hex
     with open(run.store.starts, "a", encoding="utf-8") as file:
         file.write(json_line(start))

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 from torch import Tensor
 
+from dali_pipe import storage
 from dali_pipe.errors import InputError
 from trainer.jobs.resume import allowed_changes, refuse_changes
 from trainer.models.own.code import OwnModel
@@ -33,9 +34,10 @@ _NOT_ARCHITECTURE = {
 }
 
 
-def resumed_blueprint(config: TrainConfig, checkpoint: Checkpoint) -> Blueprint:
+def resumed_blueprint(config: TrainConfig, checkpoint: Checkpoint, is_fork: bool) -> Blueprint:
     checkpoint = dataclasses.replace(checkpoint, is_trusted=config.trust_code)
     spec, before = ModelSpec.of(checkpoint), checkpoint.config
+    spec.run = spec.run if is_fork else storage.absolute(config.output)  # of which the folder may be only a copy
     now = {"model": absolute_model_name(config.model), "pretrained": config.pretrained}
     renamed = {
         name: f"{flag(name)} was {getattr(before, name)} and is now {value}"

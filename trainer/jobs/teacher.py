@@ -1,6 +1,8 @@
 """Opening a teacher, checking that it suits the run, and storing its embeddings."""
 
 import logging
+import os
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,21 +16,30 @@ from trainer.evaluation.stored import Outputs, weights_digest
 from trainer.jobs.planning import Job
 from trainer.jobs.resume import allowed_changes, refuse_changes
 from trainer.models.encoder import Encoder
-from trainer.models.registry import resolve_model
+from trainer.models.registry import Blueprint, absolute_model_name, resolve_model
 from trainer.models.trial_input import feature_width
 from trainer.runtime.precision import Precision
 from trainer.settings.config import ModelSettings, SourceSettings
+from trainer.store.checkpoint import Checkpoint
+from trainer.store.dependencies import kept_copy
 
 log = logging.getLogger("daliclip")
 
+Keep = Callable[[str, str | Checkpoint | None], None]  # hears the name and the weights of what the run depends on
 _PAIRS_TRIED, _LEAST_PAIRS = 256, 32
 
 
-def open_teacher(job: Job) -> tuple[Encoder, dict[str, Any]]:
+def open_teacher(job: Job, keep: Keep) -> tuple[Encoder, dict[str, Any]]:
     """The model, on the CPU, and what checkpoints keep of it."""
     config, student = job.plan.config, job.data.spec
     assert config.teacher and job.data.dataset
-    settings = ModelSettings(model=config.teacher, pretrained=config.teacher_pretrained, trust_code=config.trust_code)
+    name, pretrained = config.teacher, config.teacher_pretrained
+    known_as = absolute_model_name(pretrained) if pretrained and os.sep in pretrained else name
+    # A run that is given as the teacher may have trained on since.
+    if job.checkpoint and "teacher" not in allowed_changes(config) and (copy := kept_copy(student.run, known_as)):
+        name, pretrained = (copy, None) if known_as == name else (name, f"{copy}/{os.path.basename(known_as)}")
+    settings = ModelSettings(model=name, pretrained=pretrained, trust_code=config.trust_code)
+    blueprints: list[Blueprint] = []
 
     def build(_: None) -> Encoder:
         torch.manual_seed(0)
@@ -46,6 +57,7 @@ def open_teacher(job: Job) -> tuple[Encoder, dict[str, Any]]:
             raise InputError(
                 f"--teacher {config.teacher}: is a model of {spec.modality}, and the data is {student.modality}"
             )
+        blueprints.append(blueprint)
         return blueprint.build().eval()
 
     teacher = job.data.ranks.first_then_all(build)
@@ -61,6 +73,7 @@ def open_teacher(job: Job) -> tuple[Encoder, dict[str, Any]]:
     if job.checkpoint and "teacher" not in allowed_changes(config):
         is_same = job.checkpoint.metadata["teacher"]["checksum"] == described["checksum"]
         refuse_changes(job.checkpoint, {} if is_same else {"teacher": f"{config.teacher} has other weights now"})
+    keep(known_as, blueprints[0].weights)
     return teacher, described
 
 

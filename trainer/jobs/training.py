@@ -4,29 +4,35 @@ import contextlib
 import dataclasses
 import gc
 import logging
+import math
 import os
 from collections.abc import Iterator, Sequence
 
 import torch
 
-from dali_pipe.errors import InputError
+from dali_pipe.deadline import ending_at
+from dali_pipe.errors import InputError, OutOfTime
 from trainer.callbacks import standard_callbacks
 from trainer.engine.compiling import compiles
 from trainer.engine.loop import run_loop
 from trainer.engine.run import Callback, Run
 from trainer.jobs.assembly import assemble
 from trainer.jobs.provenance import record_provenance
+from trainer.models.registry import checkpoints_needed
 from trainer.runtime.garbage import making_lasting_objects
 from trainer.runtime.logs import logging_to, outliving_the_console
 from trainer.runtime.outcome import DONE, RUN_AGAIN, WRONG_INPUT, Outcome
-from trainer.runtime.place import is_supervised, noting_the_start, read_place
+from trainer.runtime.place import is_supervised, job_began, noting_the_start, read_place
 from trainer.runtime.ranks import Ranks, join_ranks
 from trainer.runtime.seats import describe_seats
 from trainer.runtime.toolchain import check_toolchain
 from trainer.runtime.watchdog import Watchdog
 from trainer.settings.config import TrainConfig
+from trainer.store.checkpoint import Checkpoint
+from trainer.store.dependencies import keep_copy
 from trainer.store.lock import RunLock
 from trainer.store.mirror import Mirror
+from trainer.store.ownership import check_run_may_write
 from trainer.store.run_folder import RunFolder
 
 log = logging.getLogger("daliclip")
@@ -45,10 +51,11 @@ def train(config: TrainConfig, callbacks: Sequence[Callback] = ()) -> Outcome:
             log.warning("max_restarts has no effect from Python: give it to torchrun, or use `daliclip train`")
         if compiles(config, ranks.device):
             ranks.on_all(lambda: check_toolchain(ranks.device))
-        watchdog = Watchdog(
-            RunFolder(config.output).stalls, ranks.rank, ranks.size, config.hang_timeout, ranks.store, ranks.device
-        )
-        with watchdog, _thawing_afterwards(getattr(config.model, "given", None)):
+        if not (folder := RunFolder(config.output)).url:
+            ranks.on_first(lambda: check_run_may_write(str(folder.path)))
+        watchdog = Watchdog(folder.stalls, ranks.rank, ranks.size, config.hang_timeout, ranks.store, ranks.device)
+        deadline = job_began() + 60 * (config.time_limit or math.inf)
+        with watchdog, ending_at(deadline), _thawing_afterwards(getattr(config.model, "given", None)):
             return _train_in_folder(config, callbacks, ranks, watchdog)
 
 
@@ -73,6 +80,13 @@ def _train_in_folder(config: TrainConfig, callbacks: Sequence[Callback], ranks: 
     def fetch() -> None:
         mirrors.extend([Mirror(folder, config.keep_last, config.hang_timeout / 3)] if folder.url else [])
 
+    def keep(name: str, weights: str | Checkpoint | None) -> None:
+        def copy() -> None:
+            for needed in checkpoints_needed(name, weights):
+                keep_copy(folder, *needed)
+
+        ranks.on_first(copy)
+
     ranks.on_first(lambda: held.append(RunLock(folder, fetch)))
     ending: tuple[str, str] | None = "failed", ""
     first_step = None
@@ -84,7 +98,7 @@ def _train_in_folder(config: TrainConfig, callbacks: Sequence[Callback], ranks: 
     try:
         with logging_to(folder.log if folder.path.is_dir() else None, ranks.rank):
             with making_lasting_objects():
-                run = assemble(config, ranks)
+                run = assemble(config, ranks, keep)
                 run.callbacks = standard_callbacks(run, callbacks)
             run.watchdog, first_step = watchdog, run.step
             # On GPUs the console has had this since before the ranks connected.
@@ -93,7 +107,7 @@ def _train_in_folder(config: TrainConfig, callbacks: Sequence[Callback], ranks: 
                 run.status = held[0].status
                 _prepare_folder(run)
             for mirror in mirrors:
-                run.mirror = mirror
+                run.mirror, mirror.while_waiting = mirror, watchdog.note_work
                 mirror.start()
             outcome = run_loop(run)
             run.status["deliberate"] = outcome.deliberate
@@ -105,6 +119,10 @@ def _train_in_folder(config: TrainConfig, callbacks: Sequence[Callback], ranks: 
             if outcome.status == WRONG_INPUT and is_still_finished():
                 ending = None
             return outcome
+    except OutOfTime as reason:
+        ending = None if is_still_finished() else ("stopped", str(reason))
+        log.info(str(reason))
+        return Outcome(RUN_AGAIN, str(reason))
     except BaseException as error:
         is_refused = first_step is None and isinstance(error, InputError)
         ending = None if is_refused or is_still_finished() else ("failed", str(error))

@@ -27,15 +27,14 @@ def _rounded(x: Tensor, scales: Tensor, role: int) -> Tensor:
     return (x.float() * scales[role]).clamp(-limit, limit).to(FORMATS[role])
 
 
-def _peak(x: Tensor, first_over: int) -> Tensor:
-    """In two stages, of which the compiler does the first in the kernel that makes `x`."""
-    return x.abs().amax(first_over).amax().float()
+def _peak(x: Tensor) -> Tensor:
+    return x.abs().amax(-1).amax().float()  # by rows first, which the kernel that makes them can do as it goes
 
 
 def _as_rows(x: Tensor) -> Tensor:
     """Their count is the inner side of the weight's gradient, so it must be aligned too."""
     rows = x.flatten(0, -2)
-    return F.pad(rows, (0, 0, 0, -len(rows) % ALIGNMENT)) if rows.shape[0] % ALIGNMENT else rows
+    return F.pad(rows, (0, 0, 0, -rows.shape[0] % ALIGNMENT)) if rows.shape[0] % ALIGNMENT else rows
 
 
 def _product(a: Tensor, b: Tensor, unscale_a: Tensor, unscale_b: Tensor, dtype: torch.dtype, **options: Any) -> Tensor:
@@ -53,24 +52,26 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor) -> Tensor:
         x8, weight8 = _as_rows(_rounded(x, scales, 0)), _rounded(weight, scales, 1)
-        ctx.save_for_backward(x8, weight8, scales, _peak(x, XP), _peak(weight, -1))
+        ctx.save_for_backward(x8, weight8, scales, _peak(x), _peak(weight))
         ctx.weight_dtype = weight.dtype
-        bias = None if bias is None else bias.to(x.dtype)
-        return _shaped_like(_product(x8, weight8, scales[4], scales[8], x.dtype, bias=bias, use_fast_accum=True), x)
+        is_fused = bias is not None and x.dtype != torch.float32  # the kernel adds no bias in float32
+        fused = bias.to(x.dtype) if is_fused and bias is not None else None
+        output = _shaped_like(_product(x8, weight8, scales[4], scales[8], x.dtype, bias=fused, use_fast_accum=True), x)
+        return output if is_fused or bias is None else output + bias
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         x8, weight8, scales, *peaks = ctx.saved_tensors
-        upstream8 = _as_rows(_rounded(upstream, scales, 2))
+        rounded = _rounded(upstream, scales, 2).contiguous()
+        # This makes the compiler read it back for the bias. Computing it again would read four times the bytes.
+        rounded = rounded.as_strided(rounded.shape, rounded.stride())
+        upstream8 = _as_rows(rounded)
         return (
             _shaped_like(_product(upstream8, weight8.T, scales[12], scales[8], upstream.dtype), upstream),
             _product(upstream8.T, x8.T, scales[12], scales[4], ctx.weight_dtype),
-            summed_over_tokens(upstream) if ctx.needs_input_grad[2] else None,
-            F.pad(torch.stack([*peaks, _peak(upstream, UP)]), (0, len(scales) - 3)),
+            summed_over_tokens(rounded.float()) * scales[12] if ctx.needs_input_grad[2] else None,
+            F.pad(torch.stack([*peaks, _peak(upstream)]), (0, len(scales) - 3)),
         )
-
-
-XP = UP = -2
 
 
 def scale_table(scales: Tensor) -> Tensor:
@@ -88,7 +89,5 @@ class Float8Linear(TokenLinear):
             return F.linear(x, weight, bias)
         device = x.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
-        is_fused = dtype != torch.float32  # the kernel adds no bias in float32
         with torch.autocast(device, enabled=False):
-            output = _Linear.apply(x.to(dtype), weight, bias if is_fused else None, self.scales)
-        return output if is_fused or bias is None else output + bias
+            return _Linear.apply(x.to(dtype), weight, bias, self.scales)

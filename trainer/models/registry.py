@@ -1,8 +1,10 @@
 """From what --model says to a model, its tokenizer and its weights."""
 
+import contextlib
 import dataclasses
 import json
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,8 +22,9 @@ from trainer.models.weights import describe_positions
 from trainer.settings.config import ModelSettings
 from trainer.settings.own_code import PREFIX, OwnCode
 from trainer.store.bucket import checkpoints_at
-from trainer.store.checkpoint import Checkpoint, find_checkpoint
-from trainer.store.run_folder import RunFolder, names_best
+from trainer.store.checkpoint import Checkpoint, Damaged, find_checkpoint, open_checkpoint
+from trainer.store.dependencies import kept_copy
+from trainer.store.run_folder import STATE, RunFolder, names_best
 
 # By the start of --model. All other names are open_clip's.
 _FAMILIES = {PREFIX: "own", "timm:": "composed", "transformers:": "transformers", "RWKV-CLIP": "rwkv", "rwkv:": "rwkv"}
@@ -105,7 +108,7 @@ def resolve_model(settings: ModelSettings) -> Blueprint:
     name = _with_scheme(_downloaded(name))
     if os.path.isdir(name) or storage.is_remote(name) or names_best(Path(name)):
         checkpoint = open_run(name, pretrained, settings.trust_code)
-        blueprint, name = Blueprint(ModelSpec.of(checkpoint), checkpoint), checkpoint.url or str(checkpoint.folder)
+        blueprint, name = Blueprint(ModelSpec.of(checkpoint), checkpoint), checkpoint.place
         urls.pop("model", None)
         blueprint.spec.lora, blueprint.spec.new = None, []
     else:
@@ -160,12 +163,26 @@ def base_of(spec: ModelSpec) -> Blueprint:
     """The pretrained model under a LoRA checkpoint's adapters."""
     assert spec.base
     try:
-        return Blueprint(spec, _base_weights(spec.base["model"], spec.base["pretrained"], spec.own is not None))
+        model, pretrained = spec.base["model"], spec.base["pretrained"]
+        if pretrained and (copy := kept_copy(spec.run, pretrained)):
+            pretrained = f"{copy}/{Path(pretrained).name}" if pretrained.endswith(".safetensors") else copy
+        return Blueprint(spec, _base_weights(kept_copy(spec.run, model) or model, pretrained, spec.own is not None))
     except InputError as error:
         raise InputError(
             f"this LoRA run holds only adapters, and needs its base model. {str(error).rstrip('.')}. "
             "If the base has moved, give its new place as --pretrained."
         ) from error
+
+
+def checkpoints_needed(name: str, weights: str | Checkpoint | None) -> Iterator[tuple[str, Checkpoint]]:
+    """Those that these weights lie in or, as adapters, build on. Each comes with the name that it is known by."""
+    if isinstance(weights, str) and Path(weights).with_name(STATE).is_file():
+        with contextlib.suppress(Damaged):
+            yield name, open_checkpoint(Path(weights).parent.resolve(), for_training=False)
+    elif isinstance(weights, Checkpoint):
+        yield name, weights
+        if (spec := ModelSpec.of(weights)).lora and spec.base:
+            yield from checkpoints_needed(spec.base["pretrained"] or spec.base["model"], base_of(spec).weights)
 
 
 def _base_weights(model: str, pretrained: str | None, trust_code: bool) -> str | Checkpoint:

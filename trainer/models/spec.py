@@ -39,10 +39,12 @@ class ModelSpec:
     # The size and checksum of each position table as it was loaded, before any resizing.
     stored_positions: list[tuple[int, int]] = field(default_factory=list, repr=False, compare=False)
     own: OwnModel | None = field(default=None, repr=False, compare=False)  # None until the user trusts its code
+    run: str | None = field(default=None, repr=False, compare=False)  # which may keep a copy of a LoRA model's base
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "ModelSpec":
         spec = cls(**copy.deepcopy(checkpoint.state["model"]), files=checkpoint.tokenizer_files())
+        spec.run = checkpoint.place.rsplit("/", 2)[0]
         if spec.family == "own" and checkpoint.is_trusted:
             spec.own = OwnModel(OwnCode(spec.config["code"]))
         return spec

@@ -11,6 +11,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+from dali_pipe.credentials import redacted
+
 STANDARD_OUTPUT = "standard output"
 
 
@@ -76,11 +78,17 @@ class _Console(logging.Handler):
             tqdm.write(level + record.getMessage(), sys.stderr)  # steps around a progress bar
 
 
+def _redact(record: logging.LogRecord) -> bool:
+    record.msg, record.args = redacted(record.getMessage()), ()
+    return True
+
+
 @contextlib.contextmanager
 def logging_to(path: Path | None, rank: int = 0) -> Iterator[None]:
     logger = logging.getLogger("daliclip")
     before = logger.handlers
     logger.handlers, logger.propagate = [_Console()], False
+    logger.addFilter(_redact)
     logger.setLevel(logging.INFO if rank == 0 else logging.ERROR)
     if path:
         file = logging.FileHandler(path, encoding="utf-8", delay=True, errors="backslashreplace")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -51,6 +52,21 @@ def finish_within(seconds: float, work: Callable[[], T]) -> T:
     return future.result()
 
 
+def serve_store(address: str, port: int, timeout: timedelta) -> Any:
+    """It has no authentication, and torch's own socket would listen on every interface."""
+    options: dict[str, Any] = {"wait_for_workers": False, "multi_tenant": True}
+    if address in ("localhost", "::1") or address.startswith("127."):
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        address = socket.gethostbyname(address) if address == "localhost" else address
+        try:
+            options["master_listen_fd"] = socket.create_server((address, port), family=family, backlog=1024).detach()
+        except OSError as error:
+            raise RuntimeError(error.strerror) from error
+    else:
+        address = "localhost"  # the others' name for this host need not resolve here
+    return dist.TCPStore(address, port, None, True, timeout, **options)
+
+
 def _listed(ranks: Sequence[object]) -> str:
     more = f" and {len(ranks) - 16} more" if len(ranks) > 16 else ""
     return ("ranks " if len(ranks) > 1 else "rank ") + ", ".join(map(str, ranks[:16])) + more
@@ -83,9 +99,9 @@ class Meeting:
     def _open_store(self, serve: bool) -> Any:
         """torch's own rendezvous would wait for all ranks, and could not say who is missing."""
         place = self._place
-        return dist.TCPStore(
-            place.address, place.port, None, serve, _FOREVER, wait_for_workers=False, multi_tenant=True
-        )
+        if serve:
+            return serve_store(place.address, place.port, _FOREVER)
+        return dist.TCPStore(place.address, place.port, None, False, _FOREVER, wait_for_workers=False)
 
     def _exchange(self, own: Seat) -> list[Seat]:
         rank, size = self._place.rank, self._place.size
@@ -114,6 +130,9 @@ class Meeting:
     def connect(self, seats: Sequence[Seat]) -> Any:
         """Set up the default group, on the devices, and return a gloo group for the hosts."""
         rank, seconds = self._place.rank, min(self._timeout, _MOST_SECONDS)
+        if self._place.local_size == self._place.size:  # or they would listen at the host's own address
+            for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+                os.environ.setdefault(variable, "lo")
         try:
             return finish_within(seconds, lambda: self._connect(torch.device(seats[rank].device)))
         except TimeoutError:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from dali_pipe.errors import InputError, StorageError
+from dali_pipe.errors import InputError, OutOfTime, StorageError, is_disk_full
 from trainer.runtime.meeting import Meeting
 from trainer.runtime.outcome import CannotContinue
 from trainer.runtime.place import read_place
@@ -19,6 +19,11 @@ from trainer.runtime.seats import Seat, check_seats, describe_seats, share_of_co
 
 log = logging.getLogger("daliclip")
 T = TypeVar("T")
+
+
+def _is_complaint(error: Exception) -> bool:
+    """As opposed to a crash."""
+    return isinstance(error, InputError | StorageError | CannotContinue | OutOfTime) or is_disk_full(error)
 
 
 @dataclass(frozen=True)
@@ -60,7 +65,9 @@ class Ranks:
         if self.is_first:
             try:
                 box[0] = work()
-            except (InputError, StorageError, CannotContinue) as error:
+            except Exception as error:
+                if not _is_complaint(error):
+                    raise
                 box[1] = error
         dist.broadcast_object_list(box, 0, group=self.hosts)
         if box[1] is not None:
@@ -73,7 +80,9 @@ class Ranks:
         problem = None
         try:
             result = work()
-        except (InputError, StorageError, CannotContinue) as error:
+        except Exception as error:
+            if not _is_complaint(error):
+                raise
             problem = error
         if problem := next(filter(None, self.gather(problem)), None):
             raise problem
@@ -93,14 +102,14 @@ class Ranks:
             own.append(work(None))
             return hint(own[0])
 
-        given, problem = self.on_first(lead), None
-        try:
-            own = own or [work(given)]
-        except InputError as error:
-            problem = f"on rank {self.rank}: {error}"
-        if problem := next(filter(None, self.gather(problem)), None):
-            raise InputError(problem)
-        return own[0]
+        def follow() -> T:
+            try:
+                return own[0] if own else work(given)
+            except InputError as error:
+                raise InputError(f"on rank {self.rank}: {error}") from error
+
+        given = self.on_first(lead)
+        return self.on_all(follow)
 
     def is_first_to_say(self, message: str) -> bool:
         """True on one of the ranks that have this message. The others may never come, so it waits only a moment."""

@@ -46,10 +46,15 @@ class Watchdog:
         self._store, self._device = store, device or torch.device("cpu")
         self._place: tuple[int | None, str] = (None, doing)
         self._silent_since = self._now = 0.0
+        self._has_worked = False
         self._positions: set[tuple[object, int]] = set()  # of the watched thread, since the last look for work
 
     def progress(self, step: int, doing: str) -> None:
         self._place, self._silent_since = (step, doing), self._now
+
+    def note_work(self) -> None:
+        """For a wait that has a time limit of its own. The other ranks, which wait for this one, hear of it too."""
+        self._has_worked = True
 
     def __enter__(self) -> None:
         self._watched, self._done = threading.get_ident(), threading.Event()
@@ -113,6 +118,7 @@ class Watchdog:
                 # CUDA spins while it waits, so a rank that stays in one waiting call is not computing.
                 work.moved_bytes or (work.computed and (len(positions) > 1 or not self._is_waiting()))
             )
+            works, self._has_worked = works or self._has_worked, False
             if works:
                 self._silent_since = self._now
             if self._store is not None:

@@ -154,14 +154,26 @@ class WatchingSettings:
     val_split: float | None = changeable(
         None, "hold out this share of the training data", PROPER_SHARE, needs=REAL_DATA
     )
-    val_every: int = changeable(1000, "steps between validations", POSITIVE, needs=VALIDATION)
+    val_every: int | None = changeable(
+        None,
+        "steps between validations (default: 1000, or fewer in a short run)",
+        POSITIVE,
+        # A stored resolved.yaml may spell out 1000 for a run that never validates.
+        needs=Needs(VALIDATION.description, lambda c: VALIDATION.holds(c) or c.val_every == 1000),
+    )
     val_epochs: float | None = changeable(None, "the same in passes over the data", POSITIVE, needs=VALIDATION)
     template: tuple[str, ...] = changeable(
-        (), "zero-shot prompts, with {} for the class", needs=VALIDATION, idle=(when.NO_PROMPTS, when.NO_LABELS)
+        (),
+        "zero-shot prompts, with {} for the class",
+        needs=VALIDATION,
+        idle=(when.NO_PROMPTS, when.NO_LABELS),
+        is_prose=True,
     )
     tensorboard: bool = changeable(True, "write RUN/tensorboard")
     wandb_project: str | None = changeable(None, "also log to this Weights & Biases project")
-    metrics_port: int | None = changeable(None, "serve Prometheus metrics on this port of rank 0", _PORTS)
+    metrics_port: int | str | None = changeable(
+        None, "serve Prometheus metrics from rank 0, as PORT or HOST:PORT (default host: loopback on one node)", _PORTS
+    )
     peak_tflops: float | None = changeable(
         None, "one device's peak, for MFU (default: known for common GPUs)", POSITIVE
     )
@@ -243,6 +255,8 @@ class TrainConfig(
                 raise InputError(
                     f"--loss {self.loss} is not for --task {self.task}, which takes {', '.join(losses) or 'none'}"
                 )
+        if not (port := str(self.metrics_port or 1).rpartition(":")[2]).isdecimal() or not _PORTS.holds(int(port)):
+            raise InputError(f"--metrics-port {self.metrics_port}: expected PORT or HOST:PORT")
         if self.steps and self.epochs:
             raise InputError("give --steps or --epochs, not both")
         for name in ("val", "checkpoint", "keep"):
@@ -261,6 +275,12 @@ class TrainConfig(
             )
         if not 0 < self.crop_scale[0] <= self.crop_scale[1] or self.crop_ratio[0] > self.crop_ratio[1]:
             raise InputError("--crop-scale and --crop-ratio each take a least value above 0 and then a greatest")
+
+    @property
+    def metrics_address(self) -> tuple[str, int]:
+        """The host is empty if none was given."""
+        host, _, port = str(self.metrics_port or 0).rpartition(":")
+        return host.strip("[]"), int(port)
 
     @property
     def is_synthetic(self) -> bool:

@@ -31,7 +31,7 @@ class SourceSettings:
     encoding: str | None = changeable(None, "the encoding of tables and caption files", needs=REAL_DATA)
     media_root: str | None = changeable(None, "the folder that a table's paths start from", needs=REAL_DATA)
     caption_template: str | None = changeable(
-        None, "makes missing captions from labels, as in 'a photo of a {}.'", needs=REAL_DATA
+        None, "makes missing captions from labels, as in 'a photo of a {}.'", needs=REAL_DATA, is_prose=True
     )
     id_column: str | None = changeable(None, "the column or JSON field that outputs carry as key", needs=REAL_DATA)
     group_column: str | None = changeable(
@@ -51,7 +51,9 @@ class SourceSettings:
 class SelectionSettings:
     """Choosing samples"""
 
-    where: str | None = changeable(None, "a SQL condition on the samples' columns or JSON fields", needs=REAL_DATA)
+    where: str | None = changeable(
+        None, "a SQL condition on the samples' columns or JSON fields", needs=REAL_DATA, is_prose=True
+    )
     keys: str | None = changeable(None, "a file of the keys to keep: Parquet, CSV, or a key a line", needs=REAL_DATA)
     max_samples: int | None = changeable(None, "at most so many, from all over the data", POSITIVE, needs=REAL_DATA)
 

@@ -24,7 +24,9 @@ class PassSettings(ModelSettings, SourceSettings, SelectionSettings, DeviceSetti
 class CurateSettings(PassSettings):
     """Find badly matched, duplicate and small samples, and write a file for --keys."""
 
-    output: str = setting(REQUIRED, "a .parquet or .csv file with every sample's verdict, or a .txt of the kept keys")
+    output: str = setting(
+        REQUIRED, "a .parquet or .csv file with every sample's verdict, or a .txt of the kept keys", writes="verdicts"
+    )
     model: OwnCode | str = setting(
         "", "scores how well each caption fits its image; anything that train's --model takes"
     )
@@ -36,7 +38,7 @@ class CurateSettings(PassSettings):
     )
     deduplicate: bool = setting(False, "of images that are the same but for size or encoding, keep the largest")
     min_side: int | None = setting(None, "drop images whose shorter side has fewer pixels", POSITIVE)
-    sheet: str | None = setting(None, "the picture of examples (default: the output, as .png)")
+    sheet: str | None = setting(None, "the picture of examples (default: the output, as .png)", writes="picture")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,11 +46,11 @@ class SearchSettings(ModelSettings):
     """Find the rows of what `embed` wrote that best match a text or an image."""
 
     file: str = setting(REQUIRED, "the .npz file")
-    text: str | None = setting(None, "the query")
+    text: str | None = setting(None, "the query", is_prose=True)
     image: str | None = setting(None, "an image, or a clip for an audio model, as the query")
     top: int = setting(10, "how many to show", POSITIVE)
     json: bool = setting(False, "print a JSON list of key and score")
-    sheet: str | None = setting(None, "write a picture of the hits to this PNG file")
+    sheet: str | None = setting(None, "write a picture of the hits to this PNG file", writes="picture")
     ema: bool = setting(True, "use a run's averaged weights, as `embed` did")
     device: Literal["cpu", "cuda"] = setting("cpu", "where the query is embedded")
 

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from dali_pipe import credentials
 from dali_pipe.errors import InputError
 from trainer.settings.conversion import convert
 
@@ -42,7 +43,6 @@ _PLACES = {
 }
 # With one slash, as `Path` leaves of a URL, or chained.
 _ODD_URL = re.compile(r"(?!local-dir:|transformers:|rwkv:)(file:/|[a-zA-Z][\w+-]+:(/(?!/)|:))")
-CREDENTIALS = re.compile(r"://[^/\s]*:[^\s@]*@|[?&](X-Amz-(Signature|Credential)|sig|token)=", re.IGNORECASE)
 
 
 def setting(
@@ -54,10 +54,16 @@ def setting(
     idle: Idle | tuple[Idle, ...] = (),
     may_change_on_resume: bool = False,
     count: int | None = None,
+    writes: str | None = None,
+    is_prose: bool = False,
 ) -> Any:
-    """A dataclass field. A resumed run may change only what does not shape the result."""
+    """A dataclass field. A resumed run may change only what does not shape the result.
+
+    It `writes` a file of a kind that `dali_pipe.outputs` knows. Unless it `is_prose`, its text may name an input.
+    """
     idle = (idle,) if isinstance(idle, Idle) else idle
     rules = {"help": help, "within": within, "needs": needs, "idle": idle, "count": count}
+    rules |= {"writes": writes, "is_prose": is_prose}
     return dataclasses.field(default=default, metadata=rules | {"may_change_on_resume": may_change_on_resume})
 
 
@@ -79,10 +85,30 @@ def given_fields(settings: Any) -> list[dataclasses.Field]:
     return [field for field in dataclasses.fields(settings) if getattr(settings, field.name) != field.default]
 
 
+def named_places(settings: Any) -> dict[str, list[str]]:
+    """By setting, the texts that may name a file."""
+    values = {
+        field.name: getattr(settings, field.name) for field in given_fields(settings) if not field.metadata["is_prose"]
+    }
+    listed = {name: value if isinstance(value, tuple) else (value,) for name, value in values.items()}
+    return {name: list(texts) for name, texts in listed.items() if texts and all(type(own) is str for own in texts)}
+
+
+def _cut_secrets_off(settings: Any) -> None:
+    """Here, so that nothing which stores or prints settings needs to think of them."""
+    places = named_places(settings)
+    for name, texts in places.items():
+        credentials.remember(texts, flag(name))
+        clean = tuple(map(credentials.without_secrets, texts))
+        object.__setattr__(settings, name, clean if isinstance(getattr(settings, name), tuple) else clean[0])
+    credentials.remember([text for texts in places.values() for text in texts], "the settings")
+
+
 def check_settings(settings: Any) -> None:
     """Give the values their declared types. Refuse those out of range, and those that would silently do nothing."""
     for field in dataclasses.fields(settings):
         object.__setattr__(settings, field.name, typed_value(field, getattr(settings, field.name)))
+    _cut_secrets_off(settings)
     for field in given_fields(settings):
         value, rules = getattr(settings, field.name), field.metadata
         if rules["count"] and len(value) != rules["count"]:
@@ -91,11 +117,6 @@ def check_settings(settings: Any) -> None:
             if rules["within"] and isinstance(item, int | float) and not rules["within"].holds(item):
                 raise InputError(f"{flag(field.name)} must be {rules['within'].description}, not {item}")
         for text in [item for item in (value if isinstance(value, tuple) else [value]) if isinstance(item, str)]:
-            if CREDENTIALS.search(text) and (field.name in {*_PLACES, "model", "teacher"} or text.startswith("s3")):
-                raise InputError(
-                    f"{flag(field.name)}: its URL holds credentials, which would end up in logs and checkpoints. "
-                    "Give them in the environment."
-                )
             if field.name in _PLACES and _ODD_URL.match(text):
                 raise InputError(f"{flag(field.name)} {text}: must be a local path, or a URL like s3://bucket/name")
         if rules["needs"] and not rules["needs"].holds(settings):

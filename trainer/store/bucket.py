@@ -8,6 +8,7 @@ from pathlib import Path
 from dali_pipe import storage, transfer
 from trainer.store.run_folder import STATE, RunFolder, step_of
 
+LONGEST_ROUND_SECONDS = 60.0  # between two uploads of a live run's records
 _WHOLE = re.compile(rf"checkpoints/step-(\d+)/{re.escape(STATE)}")
 
 
@@ -35,7 +36,12 @@ def checkpoints_at(url: str) -> list[str]:
     run, name = posixpath.split(url)
     if name == "best" and (found := storage.stat(url)) and not found.is_folder:
         return [f"{run}/{storage.read_whole(url, 4096).decode(errors='replace').strip()}"]
-    folders = [f"{url}/checkpoints/{name}" for name in storage.children(f"{url}/checkpoints") if step_of(Path(name))]
+    return [folder for folder in _whole_checkpoints(url) if step_of(Path(folder))]
+
+
+def _whole_checkpoints(url: str) -> list[str]:
+    names = storage.children(f"{url}/checkpoints")
+    folders = [f"{url}/checkpoints/{name}" for name in names if step_of(Path(name)) is not None]
     states = storage.stat_all([f"{folder}/{STATE}" for folder in folders])
     return [folder for folder, state in zip(folders, states, strict=True) if state][::-1]
 
@@ -54,6 +60,6 @@ def looked_at(place: str, scratch: Path) -> RunFolder:
     for file in (run.status, run.metrics, run.validation, run.resolved, run.retention, run.best):
         if (found := storage.stat(f"{url}/{file.name}")) and not found.is_folder:
             transfer.download(f"{url}/{file.name}", file)
-    for checkpoint in checkpoints_at(url):
+    for checkpoint in _whole_checkpoints(url):
         (run.checkpoint_root / posixpath.basename(checkpoint)).mkdir(parents=True)
     return run

@@ -48,6 +48,10 @@ class Checkpoint:
         return RunFolder(self.folder.parent.parent)
 
     @property
+    def place(self) -> str:
+        return self.url or str(self.folder)
+
+    @property
     def settings(self) -> dict[str, Any]:
         return self.state["config"]
 
@@ -133,9 +137,9 @@ def unverified_settings(folder: Path) -> dict[str, Any]:
 
 
 def latest_checkpoint(run: RunFolder, for_training: bool) -> Checkpoint | None:
-    """The newest one that is intact. Training sets damaged ones aside, as it will write their steps again."""
+    """The newest intact one after step 0. Training sets damaged ones aside, as it will write their steps again."""
     damaged = []
-    for _, folder in sorted(run.checkpoints().items(), reverse=True):
+    for _, folder in sorted((item for item in run.checkpoints().items() if item[0]), reverse=True):
         try:
             checkpoint = open_checkpoint(folder, for_training)
         except Damaged as reason:

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import fcntl
 import os
+import shutil
 import socket
 import threading
 import time
@@ -11,6 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
+from dali_pipe.credentials import redacted
 from dali_pipe.errors import InputError
 from dali_pipe.storage import atomic_write
 from trainer.runtime.activity import HOUSEKEEPING
@@ -30,7 +32,8 @@ def _try_lock(descriptor: int, kind: int) -> bool | None:
     return True
 
 
-def is_alive(run: RunFolder) -> bool:
+def is_alive(run: RunFolder, delay: float = 0) -> bool:
+    """`delay` is how much older than the job's own this copy of its status may be."""
     status = run.read_status()
     if status.get("state") != "running":
         return False
@@ -38,7 +41,7 @@ def is_alive(run: RunFolder) -> bool:
         free = _try_lock(file.fileno(), fcntl.LOCK_SH)
         if free is False or (free and status["host"] == socket.gethostname()):
             return not free
-    return time.time() - status["time"] < 2 * LEASE_SECONDS
+    return time.time() - status["time"] < 2 * LEASE_SECONDS + delay
 
 
 class RunLock:
@@ -50,11 +53,6 @@ class RunLock:
     def __init__(self, run: RunFolder, first: Callable[[], None] = lambda: None) -> None:
         """`first` runs under the lock, before anything in the folder is looked at."""
         self._run = run
-        is_ours = run.lock.exists() or run.checkpoints()
-        if not is_ours and (
-            taken := [file.name for file in (run.metrics, run.validation, run.status) if file.exists()]
-        ):
-            raise InputError(f"--output {run.path}: is not a run folder, and a run would overwrite its {taken[0]}")
         self._take()
         while not os.fstat(self._file.fileno()).st_nlink:  # its holder has withdrawn, and removed the file
             self._file.close()
@@ -66,9 +64,8 @@ class RunLock:
             raise
         before = run.read_status()
         self.finished_at: int | None = before.get("step") if before.get("state") == "finished" else None
-        self._made = [
-            path for path in (run.status, run.resolved, run.log, run.starts) if not path.exists()
-        ] + self._made
+        ours = (run.status, run.resolved, run.log, run.starts, run.dependencies)
+        self._made = [path for path in ours if not path.exists()] + self._made
         self._contents = {path: path.read_bytes() for path in (run.status, run.resolved) if path.exists()}
         self._lengths = {path: path.stat().st_size for path in (run.log, run.starts) if path.exists()}
         self.status: dict[str, Any] = {"state": "running", "host": socket.gethostname(), "pid": os.getpid()}
@@ -123,7 +120,7 @@ class RunLock:
     def release(self, state: str, message: str) -> None:
         self._released.set()
         self._heart.join()
-        self.status |= {"state": state, "message": message}
+        self.status |= {"state": state, "message": redacted(message)}
         self._write()
         self._file.close()
 
@@ -139,7 +136,9 @@ class RunLock:
             for path, length in self._lengths.items():
                 os.truncate(path, length)
             for path in self._made:
-                if path.is_dir():
+                if path == self._run.dependencies:
+                    shutil.rmtree(path, ignore_errors=True)
+                elif path.is_dir():
                     path.rmdir()  # fails if anything else has been put there
                 else:
                     path.unlink(missing_ok=True)

@@ -1,5 +1,6 @@
 """Where each of a run's files is. Imports no torch."""
 
+import contextlib
 import os
 import re
 import shutil
@@ -20,6 +21,7 @@ class RunFolder:
         self.url = storage.absolute(path) if isinstance(path, str) and storage.is_remote(path) else None
         path = self.path = local_home("runs", self.url) / Path(self.url).name if self.url else Path(path)
         self.checkpoint_root = path / "checkpoints"
+        self.dependencies = path / "dependencies"
         self.best = path / "best"
         self.retention = path / "kept_checkpoints.json"
         self.metrics = path / "metrics.jsonl"
@@ -45,6 +47,9 @@ class RunFolder:
         """From the names in a folder."""
         return not {cls("").status.name, cls("").checkpoint_root.name}.isdisjoint(names)
 
+    def url_of(self, path: Path) -> str:
+        return f"{self.url}/{path.relative_to(self.path)}"
+
     def checkpoint(self, step: int) -> Path:
         return self.checkpoint_root / f"step-{step:09d}"
 
@@ -62,12 +67,18 @@ class RunFolder:
 
     def rewind(self, step: int) -> None:
         """Take back whatever was written after the checkpoint that a run starts from."""
+        if not step:  # its checkpoint is there to be the best, and no run resumes from it
+            shutil.rmtree(self.checkpoint(0), ignore_errors=True)
         # Without a checkpoint of its own, the run may start from other weights than those scored at this step.
         forget_after(self.validation, step if step in self.checkpoints() else step - 1)
         for path in (self.metrics, self.bad_samples):
             forget_after(path, step or -1)
-        for leftover in (*self.checkpoint_root.glob("partial-*"), self.stalls):
+        for leftover in self.checkpoint_root.glob("partial-step-*"):
             shutil.rmtree(leftover, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            for report in self.stalls.glob("rank-*.json"):
+                report.unlink()
+            self.stalls.rmdir()
 
     def link_best(self, checkpoint: Path | None) -> None:
         if checkpoint:

@@ -11,7 +11,7 @@ from dali_pipe.errors import InputError
 from trainer.models.composed.towers import PROJECTIONS, Composed, image_trunk, text_config, text_trunk
 from trainer.models.encoder import Encoder
 from trainer.models.spec import ModelSpec, saved_files
-from trainer.models.transformers.family import PaddingTokenizer, library
+from trainer.models.transformers.family import PaddingTokenizer, library, load_failure
 from trainer.models.weights import read_weights
 
 FORMATS = ("onnx", "open_clip", "peft")
@@ -25,10 +25,6 @@ def _halves(name: str) -> tuple[str, str]:
     if not (image and joined and text):
         raise InputError(f"--model {name}: expected timm:NAME+transformers:ID, an image model and a text encoder")
     return f"local-dir:{image}" if os.path.isdir(image) else f"hf-hub:{image}" if "/" in image else image, text
-
-
-def _refusal(half: str, error: Exception) -> InputError:
-    return InputError(f"{half}: cannot be loaded: {str(error).partition(chr(10))[0]}")
 
 
 def _describe_image_model(name: str) -> tuple[dict[str, Any], str, dict[str, Any]]:
@@ -62,12 +58,12 @@ def resolve(name: str, pretrained: str | None) -> tuple[ModelSpec, str | None]:
     try:
         settings, architecture, arguments = _describe_image_model(image)
     except Exception as error:  # the hub's client has many exceptions
-        raise _refusal(image, error) from error
+        raise load_failure(image, error) from error
     try:
         config, inner = library().AutoConfig.from_pretrained(text), library().AutoTokenizer.from_pretrained(text)
         pooling = _pooling(text)
     except (OSError, ValueError) as error:
-        raise _refusal(text, error) from error
+        raise load_failure(text, error) from error
     if inner.pad_token_id is None or not hasattr(config, "vocab_size") or hasattr(config, "vision_config"):
         raise InputError(f"{text}: is not a text encoder with a padding token, such as BERT, RoBERTa or T5")
     size = settings["input_size"][-1]
@@ -138,11 +134,11 @@ def read_file(encoder: Encoder, path: str) -> dict[str, Tensor]:
     try:
         visual = image_trunk(image, config["image_arguments"], pretrained=True)
     except Exception as error:
-        raise _refusal(image, error) from error
+        raise load_failure(image, error) from error
     try:
         transformer, missing = text_trunk(text_config(config["text_config"]), text)
     except (OSError, RuntimeError) as error:
-        raise _refusal(text, error) from error
+        raise load_failure(text, error) from error
     return {f"visual.trunk.{name}": tensor for name, tensor in visual.state_dict().items()} | {
         f"text.transformer.{name}": tensor for name, tensor in transformer.state_dict().items() if name not in missing
     }

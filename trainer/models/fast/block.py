@@ -52,7 +52,7 @@ class Block(nn.Module):
             if rotations is not None:
                 q, k = _rotated(q, rotations), _rotated(k, rotations)
             q = q[:, pooled, None] if isinstance(pooled, int) else q
-            mixed = F.scaled_dot_product_attention(*(part.transpose(1, 2) for part in (q, k, v)), attn_mask=mask)
+            mixed = F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask)
             mixed = mixed.transpose(1, 2).flatten(2)
             if isinstance(pooled, int):
                 x, mixed = x[:, pooled], mixed[:, 0]

@@ -64,7 +64,7 @@ class Pooling(NamedTuple):
     def places(self, tokens: Tensor) -> Tensor:
         if self.rule in ("first", "last"):
             return torch.full_like(tokens[:, 0], 0 if self.rule == "first" else tokens.shape[1] - 1)
-        return (tokens if self.rule == "argmax" else (tokens == self.end_id).int()).argmax(1)
+        return (tokens if self.rule == "argmax" else tokens.eq(self.end_id or 0).int()).argmax(1)
 
     def avoids_padding(self, tokenizer: Tokenizer) -> bool:
         (caption,) = TokenCodec(tokenizer).encode(["a"])
@@ -94,6 +94,7 @@ class TextTransformer(PackingTower):
     def trunk(self, captions: Captions) -> Tensor:
         (tokens, packing), (embed, table) = captions, self.tables()
         pooled: Pooled
+        mask: Tensor | None
         if packing is not None:
             x = embed(tokens[packing.captions, packing.positions]) + F.embedding(packing.positions, table)
             mask = attention_mask(same_caption(packing).tril(), x)

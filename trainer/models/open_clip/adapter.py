@@ -31,10 +31,10 @@ def with_linear_attention(net: Any) -> Any:
     from open_clip.transformer import Attention
 
     for name, block in list(net.named_modules()):
-        attention = getattr(block, "attn", None) if name.rpartition(".")[0].endswith("resblocks") else None
+        attention: Any = getattr(block, "attn", None) if name.rpartition(".")[0].endswith("resblocks") else None
         is_plain = type(attention) is Attention and set(attention.state_dict()) == _PLAIN_ATTENTION
         if attention and is_plain and not hasattr(block, "ln_1_kv") and isinstance(attention.ln_q, nn.Identity):
-            qkv = nn.Linear(*attention.in_proj_weight.shape[::-1], device="meta")
+            qkv = nn.Linear(attention.in_proj_weight.shape[1], len(attention.in_proj_weight), device="meta")
             qkv.weight, qkv.bias = attention.in_proj_weight, attention.in_proj_bias
             block.attn = SelfAttention(qkv, attention.out_proj, attention.num_heads)
     return net

@@ -18,6 +18,7 @@ from dali_pipe.audio_transform import AudioTransform
 from dali_pipe.errors import InputError
 from dali_pipe.tokens import Tokenizer
 from trainer.models.encoder import Encoder
+from trainer.models.foreign_code import check_config
 from trainer.models.open_clip import files
 from trainer.models.open_clip.adapter import OpenClipEncoder, library_model
 from trainer.models.open_clip.plain import PlainClip, is_plain
@@ -85,6 +86,7 @@ def resolve(name: str, pretrained: str | None) -> tuple[ModelSpec, str | None]:
         raise InputError(f"--model {name}: has no pair of towers to contrast")
     else:
         spec.preprocess["size"] = config["vision_cfg"].get("image_size", 224)
+    check_config(config, name)
     if _text_config(spec).get("hf_tokenizer_name"):
         spec.files = saved_files(_load_tokenizer(name, name))
     return spec, pretrained if is_file else weights
@@ -233,6 +235,7 @@ def write_config(spec: ModelSpec, folder: Path) -> None:
 
 def tokenizer(spec: ModelSpec) -> Tokenizer:
     text = _text_config(spec)
+    check_config(spec.config, "--model")
     if not _TOKENIZER_KEYS & set(text):
         return files.clip_tokenizer(text.get("context_length", 77))
     with spec.as_folder() as folder:
@@ -241,6 +244,7 @@ def tokenizer(spec: ModelSpec) -> Tokenizer:
 
 
 def build(spec: ModelSpec, from_scratch: bool) -> Encoder:
+    check_config(spec.config, "--model")
     if is_plain(spec.config):
         net = PlainClip(spec.config)
     else:

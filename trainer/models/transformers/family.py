@@ -12,10 +12,11 @@ from torch import Tensor
 from dali_pipe.errors import InputError
 from dali_pipe.hashing import digest
 from trainer.models.encoder import Encoder
+from trainer.models.foreign_code import without_foreign_code
 from trainer.models.spec import ModelSpec, saved_files
 from trainer.models.transformers.towers import image_tower, text_tower
 from trainer.models.weights import read_weights
-from trainer.runtime.extras import import_extra, needing_extra
+from trainer.runtime.extras import needing_extra
 
 FORMATS = ("transformers", "open_clip", "onnx", "peft")
 PROCESSOR_FILE = "preprocessor_config.json"
@@ -23,10 +24,17 @@ _FILTERS = {2: "bilinear", 3: "bicubic"}
 
 
 def library() -> Any:
-    transformers = import_extra("transformers", "transformers")
+    transformers = without_foreign_code()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     return transformers
+
+
+def load_failure(what: str, error: Exception) -> InputError:
+    cause = str(error).partition("\n")[0]
+    if "trust_remote_code" in str(error) or "custom code" in str(error):
+        cause = "it needs code of its own, which is never run. To use it, wrap it as a py: model."
+    return InputError(f"{what}: cannot be loaded: {cause}")
 
 
 def resolve(name: str, pretrained: str | None) -> tuple[ModelSpec, str | None]:
@@ -38,7 +46,7 @@ def resolve(name: str, pretrained: str | None) -> tuple[ModelSpec, str | None]:
         with needing_extra("transformers"):  # for SigLIP's tokenizer
             processor = transformers.AutoProcessor.from_pretrained(source)
     except (OSError, ValueError) as error:
-        raise InputError(f"--model {name}: cannot be loaded: {str(error).splitlines()[0]}") from error
+        raise load_failure(f"--model {name}", error) from error
     if pretrained and not os.path.isfile(pretrained):
         raise InputError(f"--pretrained {pretrained}: no such file")
     files = saved_files(processor.tokenizer, processor.image_processor)

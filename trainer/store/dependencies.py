@@ -1,0 +1,48 @@
+"""A run's own copies of the checkpoints that it needs, as a LoRA base or a teacher, since their runs prune them."""
+
+import os
+import shutil
+from pathlib import Path
+
+from dali_pipe import storage, transfer
+from dali_pipe.hashing import digest
+from trainer.runtime.outcome import CannotContinue
+from trainer.store.checkpoint import Checkpoint
+from trainer.store.run_folder import STATE, RunFolder
+
+
+def _copy_of(name: str) -> Path:
+    return RunFolder("").dependencies / digest(name)
+
+
+def kept_copy(run: str | None, name: str) -> str | None:
+    """The path or URL of the checkpoint that `name` stood for when the run began."""
+    copy = f"{run}/{_copy_of(name)}"
+    return copy if run and storage.stat(f"{copy}/{STATE}") else None
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        os.link(source, target)  # takes no room until the other run prunes
+    except OSError:
+        shutil.copyfile(source, target)
+
+
+def keep_copy(run: RunFolder, name: str, checkpoint: Checkpoint) -> None:
+    """Without the optimizer's state. As in any checkpoint, state.json comes last."""
+    source, copy = checkpoint.folder, run.path / _copy_of(name)
+    state = run.url_of(copy / STATE) if run.url else str(copy / STATE)
+    if storage.stat(state):
+        if storage.patiently(state, lambda: storage.read_whole(state)) == (source / STATE).read_bytes():
+            return
+        transfer.remove(state)
+    try:
+        shutil.rmtree(copy, ignore_errors=True)
+        for file in (*(own for own in checkpoint.state["checksums"] if not own.startswith("optimizer")), STATE):
+            if run.url:
+                transfer.upload(source / file, run.url_of(copy / file))
+            else:
+                _link_or_copy(source / file, copy / file)
+    except OSError as error:
+        raise CannotContinue(f"{copy}: the run's copy of {name} could not be made: {error}") from error
