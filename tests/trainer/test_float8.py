@@ -5,6 +5,7 @@ import torch.nn.functional as F
 
 from tests.samples import metrics
 from tests.trainer.reference import assert_close, gradients, make_stepper, micro_batches
+from trainer.models.float8 import peaks_in
 from trainer.runtime.ranks import Ranks
 
 CPU = Ranks()
@@ -38,7 +39,7 @@ def test_each_product_is_of_rounded_values_and_reports_their_peaks(tiny_model, d
     expected = x8 @ weight8.T + layer.bias, upstream8 @ weight8, upstream8.T @ x8, upstream8.sum(0)
     found = output, x.grad, layer.weight.grad, layer.bias.grad
     assert_close(dict(enumerate(found)), dict(enumerate(expected)), 1e-5 if device == "cpu" else 2e-3)
-    assert layer.scales.grad[:3].tolist() == [tensor.abs().max().item() for tensor in tensors]
+    assert peaks_in(layer.scales.grad).tolist() == [tensor.abs().max().item() for tensor in tensors]
     assert layer.eval()(x).equal(F.linear(x, layer.weight, layer.bias))
 
 

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from dali_pipe.errors import InputError
-from trainer.models.float8 import ALIGNMENT, FORMATS, Float8Linear, scale_table
+from trainer.models.float8 import ALIGNMENT, FORMATS, Float8Linear, peaks_in, scale_table
 from trainer.models.token_linear import TokenLinear
 from trainer.tasks.task import Task
 
@@ -43,7 +43,7 @@ class Float8Scales:
     @torch.no_grad()
     def collect(self) -> None:
         """After each backward pass, since autograd would add up the peaks of several."""
-        seen = torch.stack([self._nothing if row.grad is None else row.grad for row in self._rows])[:, :3]
+        seen = peaks_in(torch.stack([self._nothing if row.grad is None else row.grad for row in self._rows]))
         self._seen = self._seen.maximum(seen.nan_to_num(0, posinf=0))
         for row in self._rows:
             row.grad = None

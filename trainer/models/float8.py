@@ -27,8 +27,24 @@ def _rounded(x: Tensor, scales: Tensor, role: int) -> Tensor:
     return (x.float() * scales[role]).clamp(-limit, limit).to(FORMATS[role])
 
 
-def _peak(x: Tensor) -> Tensor:
-    return x.abs().amax(-1).amax().float()  # by rows first, which the kernel that makes them can do as it goes
+def _row_peaks(x: Tensor) -> Tensor:
+    """The kernel that makes the rows finds these as it goes."""
+    return x.abs().amax(-1).flatten().float()
+
+
+def _peaks(*of_rows: Tensor) -> Tensor:
+    """Four partial ones for each tensor, and four zeros, in a form that compiles to a single kernel."""
+    length = 4 * ((of_rows[0].shape[0] + of_rows[1].shape[0]) // 4 + 1)
+    roles = torch.arange(4, device=of_rows[0].device)[:, None]
+    first, second, third = (
+        torch.where(roles == at, F.pad(own, (0, length - own.shape[0])), 0) for at, own in enumerate(of_rows)
+    )
+    return (first + second + third).view(16, -1).amax(1)
+
+
+def peaks_in(gradients: Tensor) -> Tensor:
+    """[..., 3], from the gradients of layers' `scales`."""
+    return gradients.unflatten(-1, (4, 4)).amax(-1)[..., :3]
 
 
 def _as_rows(x: Tensor) -> Tensor:
@@ -52,7 +68,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor) -> Tensor:
         x8, weight8 = _as_rows(_rounded(x, scales, 0)), _rounded(weight, scales, 1)
-        ctx.save_for_backward(x8, weight8, scales, _peak(x), _peak(weight))
+        ctx.save_for_backward(x8, weight8, scales, _row_peaks(x), _row_peaks(weight))
         ctx.weight_dtype = weight.dtype
         is_fused = bias is not None and x.dtype != torch.float32  # the kernel adds no bias in float32
         fused = bias.to(x.dtype) if is_fused and bias is not None else None
@@ -70,7 +86,7 @@ class _Linear(torch.autograd.Function):
             _shaped_like(_product(upstream8, weight8.T, scales[12], scales[8], upstream.dtype), upstream),
             _product(upstream8.T, x8.T, scales[12], scales[4], ctx.weight_dtype),
             summed_over_tokens(rounded.float()) * scales[12] if ctx.needs_input_grad[2] else None,
-            F.pad(torch.stack([*peaks, _peak(upstream)]), (0, len(scales) - 3)),
+            _peaks(*peaks, _row_peaks(upstream)),
         )
 
 

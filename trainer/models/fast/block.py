@@ -91,7 +91,8 @@ def _joined(layers: Sequence[Any]) -> tuple[Tensor, Tensor]:
 def _queries_keys_values(x: Tensor, layers: Sequence[Any]) -> Sequence[Tensor]:
     if len(layers) == 1:
         return layers[0](x).chunk(3, -1)
-    if type(layers[0]) is Float8Linear:  # one product, so that the input is rounded once
+    # One product reads the input once, rounds it once, and gives it one gradient.
+    if type(layers[0]) is Float8Linear or (torch.compiler.is_compiling() and _are_bare(layers)):
         return layers[0].multiply(x, *_joined(layers)).chunk(3, -1)
     return [layer(x) for layer in layers]
 
