@@ -148,7 +148,7 @@ def _serve() -> None:
     tune_process()
     pipe = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # a library that prints must not corrupt the stream
-    with contextlib.suppress(BrokenPipeError, EOFError):  # the parent has gone
+    with contextlib.suppress(ConnectionError, EOFError):  # the parent has gone
         plan, first = pickle.load(sys.stdin.buffer)
         threading.Thread(target=_exit_with_parent, daemon=True).start()
         batches = ReadAhead(Feed(plan).batches(first), _BATCHES_AHEAD)
