@@ -4,6 +4,7 @@ import http.client
 import http.server
 import math
 import os
+import socket
 import tempfile
 import threading
 import time
@@ -24,6 +25,7 @@ class Proxy(http.server.ThreadingHTTPServer):
 
     def __init__(self, upstream: str, address: str = "127.0.0.1") -> None:
         super().__init__((address, 0), _Forwarder)
+        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 17)  # or megabytes would seem to have arrived
         self.upstream, self.url = upstream.removeprefix("http://"), f"http://{address}:{self.server_port}"
         self.before: Callable[[], object] = lambda: None  # runs for each request, and may wait
         self.fails: Callable[[str], bool] = lambda request: False  # answers HTTP 500 in the server's place

@@ -94,7 +94,7 @@ def test_bad_credentials_are_wrong_input_at_once(bucket, proxy, monkeypatch, sec
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", secret) if secret else monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
     with pytest.raises(InputError, match="0.tar: cannot be reached"):
         read(f"{bucket}/0.tar")
-    assert len(proxy.requests) <= 1
+    assert len(proxy.requests) <= 2  # once more with credentials that were read again
 
 
 def test_patterns_match_as_fsspecs_do(bucket):

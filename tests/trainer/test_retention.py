@@ -14,10 +14,10 @@ from trainer.tasks.contrastive import Contrastive
 
 #      step: 0  1  2  3  4  5  6
 LOSS = {
-    "a": [0, 1, 2, 5, 6, 3, 7],
-    "b": [9, 9, 9, 9, 8, 6, 7],
+    "a": [9, 1, 2, 5, 6, 3, 7],
+    "b": [10, 9, 9, 9, 8, 6, 7],
 }
-TOP1 = [9, 1, 9, 2, 4, 5, 3]
+TOP1 = [0, 1, 9, 2, 4, 5, 3]
 
 
 @pytest.fixture(scope="module")

@@ -103,6 +103,7 @@ class Lease:
                     return False
                 if not (isinstance(error, NotImplementedError) or http_status(error) in (400, 501)):
                     raise
+                self._is_exclusive = False
                 if self._read_once(self._number).get("attempt", self._attempt) != self._attempt:
                     return False
                 self._write()
@@ -113,7 +114,7 @@ class Lease:
 
         if not (storage.patiently(self._url, attempt) or is_ours()):  # an attempt's answer may have been lost
             return False
-        self._is_exclusive = not storage.patiently(self._url, attempt) and is_ours()
+        self._is_exclusive = self._is_exclusive and not storage.patiently(self._url, attempt)
         if not self._is_exclusive:  # then of jobs that start together the last writer wins
             time.sleep(SECONDS / 10)
         return self._is_exclusive or is_ours()
