@@ -18,8 +18,8 @@ from trainer.store.run_folder import RunFolder
 _URL = "s3://drill/run"
 
 
-def bad_day(folder: Path, steps: int = 2500) -> dict[str, Any]:
-    job, login = Job(folder, steps, ("--checkpoint-every", "50", "--hang-timeout", "12")), folder / "login"
+def bad_day(folder: Path, steps: int = 700) -> dict[str, Any]:
+    job, login = Job(folder, steps, ("--checkpoint-every", "20", "--hang-timeout", "12")), folder / "login"
     job.finish("calm")
 
     def log_in(user: str) -> None:

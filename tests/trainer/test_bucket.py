@@ -293,10 +293,16 @@ def test_a_slow_upload_is_no_hang(bucket, proxy, s3, url, tmp_path):
 
 
 @pytest.mark.parametrize("refusal", [(501, "NotImplemented"), (400, "InvalidArgument")])
-def test_a_store_without_conditional_writes_holds_one_job(proxy, url, short_lease, refusal, monkeypatch):
-    monkeypatch.setattr(lease, "SECONDS", 15)  # it waits a tenth of this for other writers
+def test_a_store_without_conditional_writes_holds_one_job(proxy, url, short_lease, refusal):
     proxy.refuses = lambda request, headers: refusal if headers["If-None-Match"] else None
-    test_of_two_jobs_at_once_one_gets_the_lease(url, short_lease)
+    first = lease.Lease(url)
+    with pytest.raises(InputError, match="another job"):
+        lease.Lease(url)
+    first.check()
+    fsspec.filesystem("s3").pipe_file(f"{url}/lease/000000001.json", b'{"attempt": "a write that came late"}')
+    time.sleep(lease.SECONDS)
+    with pytest.raises(lease.LeaseLost):
+        first.check()
 
 
 def test_an_undisturbed_lease_writes_nothing(proxy, url, short_lease):

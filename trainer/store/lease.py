@@ -112,11 +112,13 @@ class Lease:
         def is_ours() -> bool:
             return self._read(self._number).get("attempt") == self._attempt
 
+        began = time.monotonic()
         if not (storage.patiently(self._url, attempt) or is_ours()):  # an attempt's answer may have been lost
             return False
         self._is_exclusive = self._is_exclusive and not storage.patiently(self._url, attempt)
         if not self._is_exclusive:  # then of jobs that start together the last writer wins
-            time.sleep(SECONDS / 10)
+            is_late = time.monotonic() - began > SECONDS / 10  # another may have begun, and needs time to notice
+            time.sleep(SECONDS if is_late else SECONDS / 10)
         return self._is_exclusive or is_ours()
 
     def _wait_for(self, number: int, dead_holder: str) -> dict[str, Any]:
