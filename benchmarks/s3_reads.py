@@ -55,6 +55,7 @@ class _Forwarder(http.server.BaseHTTPRequestHandler):
         request = f"{self.command} {self.path}"
         self.server.requests.append(request)
         self.server.before()
+        headers: dict[str, str]
         if self.server.fails(request):
             status, headers, content = 500, {}, b""
         elif refusal := self.server.refuses(request, self.headers):

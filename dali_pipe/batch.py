@@ -24,12 +24,14 @@ class Batch:
     packing: Packing | None = None  # the captions end to end in rows, if the loader has a packer
     rescued: list[BadSample] = field(default_factory=list)  # DALI failed on them; Pillow or soundfile did not
     arrays: dict[str, torch.Tensor] = field(default_factory=dict)  # each side array's row for each sample
+    identities: torch.Tensor | None = None  # [2, batch]: equal for equal images, and for equal captions
 
     def __len__(self) -> int:
         return len(self.lengths)
 
     def tensors(self) -> list[torch.Tensor]:
         media = self.media.values() if isinstance(self.media, dict) else [self.media]
+        # `identities` share their memory with `pair_ids`.
         return [*media, self.tokens, self.pair_ids, *(self.packing or ()), *self.arrays.values()]
 
 

@@ -23,12 +23,13 @@ from dali_pipe.hashing import digest
 from dali_pipe.index_file import ID_BITS, Entries, Entry, Findings, Summary
 from dali_pipe.indexing import Indexer, index_path
 from dali_pipe.metadata import metadata_path
-from dali_pipe.option_checks import check_encoding, chosen_options, report_options
+from dali_pipe.option_checks import check_options, chosen_options, report_options
 from dali_pipe.sources import READING_VERSION
 from dali_pipe.sources.caption_json import usual_folders
-from dali_pipe.sources.discover import Found, discover
+from dali_pipe.sources.discover import Found, Listing, cut_split, discover
 from dali_pipe.sources.paths import ROWS_SEEN, find_base
 from dali_pipe.sources.record import SourceOptions, suffix
+from dali_pipe.sources.splits import wanted_splits
 from dali_pipe.tokens import TokenCodec, Tokenizer
 from dali_pipe.transfer import Cache
 from dali_pipe.understanding import Understanding, understand
@@ -46,6 +47,12 @@ class Part(NamedTuple):
     summary: Summary
 
 
+def file_of(part: Part, entry: Entry) -> str | None:
+    """The path of a sample's media, if that is a file of its own."""
+    path = entry.texts().path if entry.place == index_file.OWN_FILE else None
+    return path and storage.join(part.summary.base, path)
+
+
 def split_sources(sources: Sources) -> list[str]:
     """Several sources come as a list, or joined by '::' as open_clip takes them."""
     given = [sources] if isinstance(sources, str | os.PathLike) else sources
@@ -61,11 +68,19 @@ def split_sources(sources: Sources) -> list[str]:
 
 def make_indexer(tokenizer: Tokenizer, options: SourceOptions | None, index_dir: str | os.PathLike | None) -> Indexer:
     options = options or SourceOptions()
-    check_encoding(options)
+    check_options(options)
     if options.media_root:
         options = dataclasses.replace(options, media_root=split_sources(options.media_root)[0])
     cache = Cache.at(index_dir)
     return Indexer(cache.folder, options, TokenCodec(tokenizer), cache.url)
+
+
+def _catalogue_path(indexer: Indexer, sources: list[str]) -> Path:
+    return indexer.folder / f"{digest(indexer.cache_key, sources, Summary._fields, READING_VERSION)}.catalogue"
+
+
+def is_indexed(sources: Sources, tokenizer: Tokenizer, options: SourceOptions, index_dir: str | None) -> bool:
+    return _catalogue_path(make_indexer(tokenizer, options, index_dir), split_sources(sources)).exists()
 
 
 def report_problems(problems: list[str]) -> None:
@@ -75,6 +90,10 @@ def report_problems(problems: list[str]) -> None:
     if problems:
         more = [f"and {len(problems) - _PROBLEMS_SHOWN} more"] if len(problems) > _PROBLEMS_SHOWN else []
         raise InputError("\n  ".join([f"{len(problems)} files cannot be used:", *problems[:_PROBLEMS_SHOWN], *more]))
+
+
+def _findings_of(part: Part) -> Findings:
+    return part.summary.findings or Findings([], {}, [], "")
 
 
 def _with_findings(indexer: Indexer, parts: list[Part]) -> list[Part]:
@@ -119,9 +138,7 @@ class Dataset:
         self.tokenizer_fingerprint = indexer.codec.fingerprint
         self._folder, self._cache_key = indexer.folder, indexer.cache_key
         # The catalogue lists all parts' summaries in one file, which spares opening every index.
-        self._catalogue = (
-            self._folder / f"{digest(self._cache_key, self.sources, Summary._fields, READING_VERSION)}.catalogue"
-        )
+        self._catalogue = _catalogue_path(indexer, self.sources)
         self.options, self.shared = indexer.options, Cache(indexer.folder, indexer.url)
         self.selection: Path | None = None  # holds the numbers that this view's samples have in the whole
         self.understood: list[Understanding] = []  # of each source, if this process has looked at the files
@@ -232,14 +249,31 @@ class Dataset:
 
     def media_stamp(self) -> str:
         """Changes when any of the media may have, unlike `fingerprint`. Looks at every loose file."""
-        stamps = []
-        for number, part in enumerate(self.parts):
-            stamps.append(digest(part.found))
-            for start in range(self._firsts[number], self._firsts[number + 1] if part.summary.base else 0, ROWS_SEEN):
-                names = self._own_files(part, start - self._firsts[number])
-                paths = [storage.join(part.summary.base, name) for name in dict.fromkeys(names)]
-                stamps.append(digest(paths, storage.stat_all(paths)))
-        return digest(stamps)
+        stamps = [digest(_findings_of(part).content or self.index_of(part).name) for part in self.parts]
+        return digest(stamps, [digest(paths, storage.stat_all(paths)) for paths in self._loose_files()])
+
+    def count_missing_files(self) -> int:
+        return sum(storage.stat_all(paths).count(None) for paths in self._loose_files())
+
+    def _loose_files(self) -> Iterator[list[str]]:
+        for part in self.parts:
+            for start in range(0, part.summary.samples if part.summary.base else 0, ROWS_SEEN):
+                yield [storage.join(part.summary.base, name) for name in dict.fromkeys(self._own_files(part, start))]
+
+    def lacking(self, option: str) -> bool:
+        """Whether no sample has the field that this option names."""
+        findings = list(map(_findings_of, self.parts))
+        return any(option in own.lacking for own in findings) and not any(option in own.used for own in findings)
+
+    def mixed_splits(self) -> str | None:
+        """The complaint, if held-out and other samples came together unasked."""
+        return next(filter(None, (own.mixed_splits for own in self.understood)), None)
+
+    def spread(self, count: int) -> Iterator[tuple[Part, Entry]]:
+        """About so many samples, from all over the set."""
+        for start in range(0, len(self), 16)[:: len(self) // count + 1]:
+            for part, entries in self.entries(start, min(start + 16, len(self))):
+                yield from ((part, entry) for entry in entries)
 
     def _own_files(self, part: Part, start: int) -> list[str]:
         """The paths in a stretch of a part's rows."""
@@ -290,24 +324,13 @@ class Dataset:
 
     def _refresh(self, indexer: Indexer, workers: int | None) -> None:
         listings = list(map(discover, self.sources))
-        listed = [(number, part) for number, listing in enumerate(listings) for part in listing.parts]
-        problems = [problem for listing in listings for problem in listing.problems]
-        present = {path.name for path in self._folder.glob("*/*.index")} if len(listed) > 1000 else None
-
-        def is_intact(part: Part) -> bool:
-            path = self.index_of(part)
-            if present is not None:
-                return path.name in present
-            stored = index_file.read_summary(path)
-            return stored is not None and stored[0].digest == part.summary.digest
-
-        known: dict[Found, Summary | str] = {part.found: part.summary for part in self.parts if is_intact(part)}
-        known |= indexer.build_missing([found for _, found in listed if found not in known], workers)
-        report_problems(problems + [result for _, found in listed if isinstance(result := known[found], str)])
-        parts = [
-            Part(number, found, summary) for number, found in listed if isinstance(summary := known[found], Summary)
-        ]
-        parts = _with_findings(indexer, parts)
+        parts = self._indexed(listings, indexer, workers)
+        for number, listing in enumerate(listings):
+            stated = {name for own in parts if own.source == number for name in _findings_of(own).stated_splits}
+            wanted = wanted_splits(cut_split(self.sources[number])[1]) or set()
+            if listing.every_part and stated - wanted and not indexer.options.is_format_1:  # a field outranks a path
+                listings[number] = listing._replace(parts=listing.every_part)
+                parts = self._indexed(listings, indexer, workers)
         for number, (source, listing) in enumerate(zip(self.sources, listings, strict=True)):
             self.understood.append(
                 understand(source, listing, [part.summary for part in parts if part.source == number])
@@ -317,3 +340,25 @@ class Dataset:
             with contextlib.suppress(OSError), storage.cache_write(self._catalogue) as file:
                 for row in ({"version": index_file.VERSION}, *parts):
                     file.write(json.dumps(row).encode() + b"\n")
+
+    def _indexed(self, listings: list[Listing], indexer: Indexer, workers: int | None) -> list[Part]:
+        listed = [(number, part) for number, listing in enumerate(listings) for part in listing.parts]
+        indexer.part_count = max(1, len(listed))
+        problems = [problem for listing in listings for problem in listing.problems]
+        present = {path.name for path in self._folder.glob("*/*.index")} if len(listed) > 1000 else None
+
+        def is_intact(part: Part) -> bool:
+            path = self.index_of(part)
+            if present is not None:
+                is_there = path.name in present
+            else:
+                is_there = bool((stored := index_file.read_summary(path)) and stored[0].digest == part.summary.digest)
+            return is_there and indexer.has_current_tokens(path, part.summary)
+
+        known: dict[Found, Summary | str] = {part.found: part.summary for part in self.parts if is_intact(part)}
+        known |= indexer.build_missing([found for _, found in listed if found not in known], workers)
+        report_problems(problems + [result for _, found in listed if isinstance(result := known[found], str)])
+        parts = [
+            Part(number, found, summary) for number, found in listed if isinstance(summary := known[found], Summary)
+        ]
+        return _with_findings(indexer, parts)

@@ -135,7 +135,8 @@ class Decoder:
             ready = to_device(np.stack(list(batch.ready.values())), device)
             rows = np.argsort([*batch.encoded_rows, *batch.ready])
             media = torch.cat([media, ready])[to_device(rows, device)] if parts else ready
-        pair_ids = to_device(batch.pair_ids, device)
+        ids = to_device(batch.identities, device)
         packing = packing_to_device(batch.packing, device) if batch.packing else None
         arrays = {name: to_device(rows, device) for name, rows in batch.arrays.items()}
-        return Batch(media, tokens, batch.lengths, pair_ids, batch.samples, batch.info, batch.bad, packing, [], arrays)
+        rest = batch.samples, batch.info, batch.bad, packing
+        return Batch(media, tokens, batch.lengths, ids[0], *rest, arrays=arrays, identities=ids[1:])

@@ -51,7 +51,7 @@ class EncodedBatch:
     ready: dict[int, np.ndarray]  # the other rows, which were stored as floats
     tokens: np.ndarray
     lengths: np.ndarray
-    pair_ids: np.ndarray
+    identities: np.ndarray  # [3, rows]: of each one's positives, its image and its caption
     slots: list[int]  # each row's place in the batch as planned; evaluation leaves gaps where it drops a sample
     info: list[SampleInfo]
     bad: list[BadSample]
@@ -205,6 +205,7 @@ class Feed:
         encoded_rows = np.delete(np.arange(len(samples) * plan.needs_media), list(ready))
         extents = np.array([heights, widths], np.int64).T[encoded_rows]
         numbers = np.array(samples, np.int64)
+        named = np.array(list(map(dataset.identities, samples, parts, entries)), np.int64).reshape(-1, 2)
         if plan.view is not None:
             keys = view_keys(numbers, plan.view)
         elif keys is not None and plan.views:
@@ -220,7 +221,7 @@ class Feed:
             ready=ready,
             tokens=tokens,
             lengths=lengths,
-            pair_ids=np.array([ids[1] for ids in map(dataset.identities, samples, parts, entries)], np.int64),
+            identities=np.stack([named[:, 1], named[:, 0], caption_ids(tokens)]),
             slots=list(by_slot),
             info=[describe_sample(dataset, *row[:3]) for row in by_slot.values()] if plan.describe else [],
             bad=bad,
@@ -229,6 +230,11 @@ class Feed:
                 for at, (name, array) in enumerate(plan.arrays.items())
             },
         )
+
+
+def caption_ids(tokens: np.ndarray) -> np.ndarray:
+    """Equal for equal rows."""
+    return tokens @ mix(_CAPTION, np.arange(tokens.shape[1])).view(np.int64)
 
 
 def _choose_captions(entries: Sequence[Entry], keys: np.ndarray | None) -> list[int]:

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from dali_pipe.hashing import below, uniform
-from dali_pipe.screening import MAX_PIXELS, Bytes, screen_image
+from dali_pipe.screening import MAX_PIXELS, Bytes, PixelRange, screen_image
 from dali_pipe.transform import PART_PIXELS
 
 CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
@@ -37,6 +37,7 @@ class ImageTransform:
     grayscale: float = 0.0
     rotate: float = 0.0
     max_pixels: int = MAX_PIXELS
+    pixel_range: PixelRange = ()
     has_image_headers: ClassVar[bool] = True
 
     @property
@@ -44,7 +45,7 @@ class ImageTransform:
         return (self.size, self.size) if isinstance(self.size, int) else (self.size[0], self.size[1])
 
     def screen(self, data: Bytes, distrust: bool = False) -> tuple[Bytes, int, int]:
-        return screen_image(data, self.max_pixels, distrust)
+        return screen_image(data, self.max_pixels, distrust, self.pixel_range)
 
     def parameters(self, extents: np.ndarray, keys: np.ndarray | None) -> dict[str, np.ndarray]:
         if keys is None:

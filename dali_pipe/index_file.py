@@ -38,17 +38,22 @@ class Findings(NamedTuple):
     used: list[str]
     lacking: dict[str, int]
     fields: list[str]
-    assumed_encoding: str
+    assumed_encoding: str  # only in stored indexes
     understood: str = ""
     unused: dict[str, int] = {}
     splits: dict[str, int] = {}
     reading_version: int = 0
+    stated_splits: list[str] = []
+    brings_tokens: bool = False
+    content: str = ""  # a digest of a local file's checksums
 
     @classmethod
-    def of(cls, scan: Scan) -> "Findings":
+    def of(cls, scan: Scan, checksums: bytes = b"") -> "Findings":
         used = sorted(name for name in scan.used if getattr(scan.options, name))
         seen = scan.understood, dict(scan.unused.most_common(30)), dict(scan.splits), READING_VERSION
-        return cls(used, dict(scan.lacking), sorted(scan.fields), scan.assumed_encoding, *seen)
+        content = hashlib.blake2b(checksums, digest_size=12).hexdigest() if checksums else ""
+        lacking, stated = dict(scan.lacking), sorted(scan.stated_splits)
+        return cls(used, lacking, sorted(scan.fields), "", *seen, stated, scan.brings_tokens, content)
 
 
 class Summary(NamedTuple):
@@ -155,7 +160,7 @@ class IndexWriter:
 
     def finish(self, scan: Scan, changed: int, checksums: bytes) -> Summary:
         self.hash.update(self.records)
-        origin = changed, self.position + len(self.records) if checksums else 0, Findings.of(scan)
+        origin = changed, self.position + len(self.records) if checksums else 0, Findings.of(scan, checksums)
         appendix = json.dumps(origin).encode()
         counts = len(self.records) // _RECORD.size, self.captioned, self.captions, self.cut_captions
         summary = Summary(*counts, self.position, self.hash.hexdigest(), scan.base, scan.pixel_shape, *origin)

@@ -32,6 +32,7 @@ from dali_pipe.tokens import TokenCodec
 from dali_pipe.transfer import Cache
 
 _CHUNK = 1024
+_RETOKENIZED, _STRETCH = 100_000, 16  # samples
 _WORTH_A_POOL = 4 << 20  # bytes to index
 
 
@@ -45,7 +46,7 @@ def index_path(folder: Path, cache_key: str, part: Found, revision: int = 0) -> 
 
     `revision` counts the rewrites that kept the file's size and time.
     """
-    name = digest(cache_key, part.path, part.stamp, part.split, *filter(None, [part.notes, revision]))
+    name = digest(cache_key, part.path, part.stamp, part.split, *filter(None, [part.notes, revision, part.named_split]))
     return folder / name[:2] / f"{name}.index"
 
 
@@ -55,6 +56,7 @@ class Indexer:
     options: SourceOptions
     codec: TokenCodec
     url: str | None = None  # of the cache, if `folder` is only this machine's copy
+    part_count: int = 1  # of the set, over which the check of its tokens is spread
     _verdicts: dict[str, bool] = field(default_factory=dict)  # by folder: whether its shards read as they used to
 
     @property
@@ -74,10 +76,24 @@ class Indexer:
                 is_current = checksums.stored(path, summary.checksums_at, 0, part.size) == present()
             else:
                 is_current = summary.changed == part.changed
-            if is_current and (confirmed := self._confirmed(part, path, summary)):
+            confirmed = self._confirmed(part, path, summary) if is_current else None
+            if confirmed and self.has_current_tokens(path, confirmed):
                 return revision, confirmed._replace(revision=revision)
             revision += 1
         return revision, None
+
+    def has_current_tokens(self, path: Path, summary: Summary) -> bool:
+        """A tokenizer of the user's may have changed where the fingerprint does not look, so it is asked again."""
+        if self.codec.is_identified or (summary.findings and summary.findings.brings_tokens):
+            return True
+        starts = range(0, summary.samples, _STRETCH)
+        starts = starts[:: len(starts) * _STRETCH // max(_STRETCH, _RETOKENIZED // self.part_count) + 1]
+        stretches = (Entries(str(path), summary.records_at, at, min(at + _STRETCH, summary.samples)) for at in starts)
+        entries = [entry for stretch in stretches for entry in stretch]
+        captions = [caption for entry in entries for caption in entry.texts().captions]
+        stored = [entry.tokens(at).tolist() for entry in entries for at in range(entry.caption_count)]
+        # One that draws at random gives other ids every time.
+        return (now := self.codec.encode(captions)) == stored or now != self.codec.encode(captions)
 
     def _confirmed(self, part: Found, path: Path, summary: Summary) -> Summary | None:
         """None for an index of what an earlier release misread. The first shard of a folder speaks for the rest."""
@@ -85,10 +101,11 @@ class Indexer:
             return summary
         folder = posixpath.dirname(part.path)
         try:
-            if (sampled := is_shard(part.path)) and folder in self._verdicts:
+            was_guessed = bool(summary.findings and summary.findings.assumed_encoding)
+            if (sampled := is_shard(part.path) and not was_guessed) and folder in self._verdicts:
                 return summary if self._verdicts[folder] else None
             with tempfile.TemporaryFile() as unpacked:
-                scan, count = Scan(part.path, self.options, unpacked, part.split), summary.samples
+                scan, count = Scan(part.path, self.options, unpacked, part.split, part.named_split), summary.samples
                 starts = range(0, count, _CHUNK)
                 stored = (
                     e for at in starts for e in Entries(str(path), summary.records_at, at, min(at + _CHUNK, count))
@@ -97,21 +114,22 @@ class Indexer:
                 is_same = all(sample and entry and _is_entry_of(sample, entry.texts()) for sample, entry in pairs)
         except InputError:
             return None
-        self._verdicts |= {folder: is_same} if sampled else {}
+        # Where fields name the splits, or tokens come along, each shard's findings must say so.
+        self._verdicts |= {folder: is_same} if sampled and not scan.stated_splits and not scan.brings_tokens else {}
         return summary._replace(findings=Findings.of(scan)) if is_same else None
 
     def add_metadata(self, part: Found, index: Path) -> None:
-        """For an index by an earlier release."""
+        """For an index that has none in today's form."""
         with tempfile.TemporaryFile() as unpacked, storage.cache_write(metadata_path(index)) as file:
             writer = MetadataWriter(file)
-            for sample in scan_samples(Scan(part.path, self.options, unpacked, part.split)):
+            for sample in scan_samples(Scan(part.path, self.options, unpacked, part.split, part.named_split)):
                 writer.add([sample])
             writer.flush()
 
     def survey(self, part: Found) -> Findings:
         """The findings that an index by the first release lacks. A table shows them in its first rows."""
         with tempfile.TemporaryFile() as unpacked:
-            scan = Scan(part.path, self.options, unpacked, part.split)
+            scan = Scan(part.path, self.options, unpacked, part.split, part.named_split)
             collections.deque(itertools.islice(scan_samples(scan), None if has_sidecars(part.path) else _CHUNK), 0)
         return Findings.of(scan)
 
@@ -162,7 +180,7 @@ class Indexer:
                 storage.cache_write(path.with_suffix(".unpacked")) as unpacked,
                 storage.cache_write(metadata_path(path)) as columns,
             ):
-                scan = Scan(part.path, self.options, unpacked, part.split)
+                scan = Scan(part.path, self.options, unpacked, part.split, part.named_split)
                 writer = IndexWriter(file)
                 for chunk, cut in self._tokenized_chunks(scan, MetadataWriter(columns), pool):
                     for sample in chunk:
@@ -205,9 +223,8 @@ class Indexer:
         for sample in chunk:
             if not sample.tokens:
                 del sample.captions[MAX_CAPTIONS:]
-        plain = [
-            sample for sample in chunk if not sample.tokens or sample.tokenized_by not in (None, codec.fingerprint)
-        ]
+        trusted = (None, codec.fingerprint) if codec.is_identified else (None,)
+        plain = [sample for sample in chunk if not sample.tokens or sample.tokenized_by not in trusted]
         for sample in chunk:
             if sample.tokens and not sample.tokenized_by:
                 sample.tokens = [codec.adopt(ids, f"{path}, sample {sample.key}") for ids in sample.tokens]

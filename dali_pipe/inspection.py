@@ -16,7 +16,6 @@ from dali_pipe.feed import BadSample
 from dali_pipe.image_transform import ImageTransform
 from dali_pipe.processes import usable_cores
 from dali_pipe.reader import Reader, Stored
-from dali_pipe.screening import NEARLY_BLACK
 from dali_pipe.sheet import Tile, draw_sheet, to_picture
 from dali_pipe.verify import Verified, verify
 
@@ -34,9 +33,8 @@ def _spread(counts: Counter) -> str:
 @dataclass
 class Inspection:
     dataset: Dataset
-    max_pixels: int
+    transform: ImageTransform
     usable: int = 0
-    nearly_black: list[str] = field(default_factory=list)
     measures: dict[str, Counter] = field(default_factory=lambda: defaultdict(Counter))
     problems: Counter = field(default_factory=Counter)
     examples: dict[str, list[BadSample]] = field(default_factory=lambda: defaultdict(list))
@@ -47,9 +45,7 @@ class Inspection:
         needs_captions = self.dataset.total("captioned") > 0
 
         def measure(stored: Stored) -> dict[str, float] | BadSample:
-            result = verify(stored, self.max_pixels, needs_captions)
-            if isinstance(result, Verified) and NEARLY_BLACK in getattr(result.content, "info", ()):
-                self.nearly_black.append(stored[1].texts().key)
+            result = verify(stored, self.transform, needs_captions)
             return result.extent if isinstance(result, Verified) else result
 
         with (
@@ -89,9 +85,8 @@ class Inspection:
         if unread := len(dataset) - self.usable - self.problems.total():
             lines[0] += f", {unread:,} not looked at"
         lines += [understood.line for understood in dataset.understood]
+        lines += filter(None, [dataset.mixed_splits()])
         lines += [f"selected from {dataset.total('samples'):,} samples"] if dataset.selection else []
-        if self.nearly_black:
-            lines.append(f"warning: {len(self.nearly_black):,} {NEARLY_BLACK}. One is {min(self.nearly_black)}.")
         lines += [f"{name}: {_spread(counts)}" for name, counts in self.measures.items() if counts]
         if captions:
             lines.append(

@@ -9,22 +9,20 @@ from dali_pipe import storage
 from dali_pipe.errors import InputError
 from dali_pipe.sources.columns import field_named
 from dali_pipe.sources.record import Scan, SourceOptions, suffix
-from dali_pipe.sources.text import lines, open_text
+from dali_pipe.sources.text import NOT_UNICODE, lines, open_text
 from dali_pipe.spreadsheet import unguarded
 
 _KEEP, _OCCURRENCE = "keep", "occurrence"
+_OUR_HEADER = b"key,keep,score,"  # what follows it is in UTF-8
 _TRUTH = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 
 
 class Keys(NamedTuple):
-    """Arrow arrays. Where samples share a key, `occurrences` may say which of them is meant, counting from 0."""
-
-    keys: Any
-    occurrences: Any = None
+    path: str
+    rows: Any  # an Arrow table of key and keep, and of the columns that tell samples of one key apart, if it has them
 
 
-def read_keys(path: str, id_column: str | None) -> Keys:
-    """Rows whose `keep` is false are left out."""
+def read_keys(path: str, id_column: str | None, encoding: str | None = None) -> Keys:
     import pyarrow as pa
     import pyarrow.parquet
 
@@ -32,15 +30,21 @@ def read_keys(path: str, id_column: str | None) -> Keys:
         raise InputError(f"--keys {path}: no such file")
     try:
         with storage.open_file(path) as file:
-            is_parquet = file.read(4) == b"PAR1"
-            table = pyarrow.parquet.read_table(file) if is_parquet else pa.table(_text_columns(path, id_column))
+            is_parquet = (head := file.read(len(_OUR_HEADER))).startswith(b"PAR1")
+            encoding = None if head == _OUR_HEADER else encoding
+            table = (
+                pyarrow.parquet.read_table(file) if is_parquet else pa.table(_text_columns(path, id_column, encoding))
+            )
         if (name := _key_column(table.column_names, id_column)) is None:
             raise InputError(f"--keys {path}: has no column 'key'. It has {', '.join(map(repr, table.column_names))}.")
-        if _KEEP in table.column_names:
-            table = table.filter(table[_KEEP].cast(pa.bool_()))
-        occurrences = table[_OCCURRENCE].cast(pa.int64()) if _OCCURRENCE in table.column_names else None
-        return Keys(table[name].cast(pa.large_string()).combine_chunks(), occurrences)
-    except (pa.ArrowException, csv.Error, UnicodeError, EOFError) as error:
+        keep = table[_KEEP].cast(pa.bool_()) if _KEEP in table.column_names else pa.repeat(True, len(table))
+        kinds = {_OCCURRENCE: pa.int64(), "file": pa.string(), "bytes": pa.int64()}
+        is_ours = _OCCURRENCE in table.column_names
+        others = {own: table[own].cast(kind) for own, kind in kinds.items() if is_ours and own in table.column_names}
+        return Keys(path, pa.table({"key": table[name].cast(pa.large_string()), _KEEP: keep.fill_null(False)} | others))
+    except UnicodeError as error:
+        raise InputError(f"--keys {path}: {NOT_UNICODE}") from error
+    except (pa.ArrowException, csv.Error, EOFError) as error:
         raise InputError(f"--keys {path}: cannot be read: {error}") from error
 
 
@@ -49,10 +53,10 @@ def _key_column(names: list[str], id_column: str | None) -> str | None:
     return next(filter(None, found), names[0] if len(names) == 1 else None)
 
 
-def _text_columns(path: str, id_column: str | None) -> dict[str, Any]:
+def _text_columns(path: str, id_column: str | None, encoding: str | None) -> dict[str, Any]:
     import pyarrow as pa
 
-    with tempfile.TemporaryFile() as unused, open_text(Scan(path, SourceOptions(), unused)) as file:
+    with tempfile.TemporaryFile() as unused, open_text(Scan(path, SourceOptions(encoding=encoding), unused)) as file:
         filled = [line for line in lines(path, file) if line.strip("\ufeff\x1a \t\r\n")]
     for at, separator in itertools.product(range(min(len(filled), 5)), ",\t;|"):
         names = [cell.strip().lower() for cell in next(csv.reader([filled[at]], delimiter=separator))]

@@ -5,28 +5,31 @@
 Cells are stored as they were typed. A stream's schema notes which of its columns hold only numbers.
 """
 
+import contextlib
 import json
 import os
-import posixpath
 import struct
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from dali_pipe.index_file import name_to_id
-from dali_pipe.sources.record import Sample
+import numpy as np
 
-# Ours, under names that no table has: the key, and hashes of the image, its bare file name and its group.
-KEY, IMAGE, NAME, GROUP = "\tkey", "\timage", "\tname", "\tgroup"
-KINDS = ("null", "bool", "int64", "float64", "string")
+from dali_pipe.index_file import name_to_id
+from dali_pipe.sources.record import Sample, Span
+
+# Ours, under names that no table has: the key, the split, and hashes of the image's name, its bytes and its group.
+KEY, SPLIT, IMAGE, CONTENT, GROUP = OURS = "\tkey", "\tsplit", "\timage", "\tcontent", "\tgroup"
+_NUMBERS = ("int64", "decimal", "float64")
+_LISTS = ("list of numbers", "list of texts")
+MIXED = "mixed"  # text, of which much is numbers
 _MISSING = ["", "NA", "N/A", "NaN", "nan", "null", "NULL", "None"]
 _LENGTH = struct.Struct("<Q")
 _STRETCH, _MOST_COLUMNS = 16_384, 256
 
 
 def metadata_path(index: Path) -> Path:
-    return index.with_suffix(".metadata-1")
+    return index.with_suffix(".metadata-2")
 
 
 def _as_text(value: Any) -> str | None:
@@ -41,49 +44,70 @@ def _as_text(value: Any) -> str | None:
     return text if text.isascii() else text.encode(errors="replace").decode()
 
 
+def arrow_type(kind: str) -> Any:
+    import pyarrow as pa
+
+    special = dict(zip(_LISTS, (pa.list_(pa.float64()), pa.list_(pa.string())), strict=True))
+    special |= {"decimal": pa.decimal128(38, 0), "null": pa.string(), MIXED: pa.string()}
+    return special[kind] if kind in special else pa.type_for_alias(kind)
+
+
+def _as_list(cell: str | None) -> list[str | None] | None:
+    items = json.loads(cell) if cell else None
+    if items is not None and not isinstance(items, list):
+        raise ValueError
+    return items and list(map(_as_text, items))
+
+
 def typed(column: Any, kind: str) -> Any:
-    """A column of text as that kind. Raises `ArrowInvalid`."""
+    """A column of text as that kind. Raises `ValueError`."""
     import pyarrow as pa
     import pyarrow.compute as pc
 
-    if kind in ("string", "null"):
+    if kind in ("string", "null", MIXED):
         return column
     column = pc.utf8_trim_whitespace(column)
-    return pc.if_else(pc.is_in(column, pa.array(_MISSING)), pa.scalar(None, pa.string()), column).cast(kind)
+    column = pc.if_else(pc.is_in(column, pa.array(_MISSING)), pa.scalar(None, pa.string()), column)
+    if kind in _LISTS:
+        column = pa.array(list(map(_as_list, column.to_pylist())), pa.list_(pa.string()))
+    return column.cast(arrow_type(kind))
 
 
 def _kind_of(column: Any) -> str:
-    import pyarrow as pa
     import pyarrow.compute as pc
 
-    if pc.any(pc.match_substring_regex(column, r"^0\d")).as_py():  # 007 is a name
-        return "string"
-    for kind in ("int64", "float64", "bool"):
-        try:
+    def count(pattern: str) -> int:
+        return pc.sum(pc.match_substring_regex(column, pattern)).as_py() or 0
+
+    for kind in () if count(r"^0\d") else (*_NUMBERS, "bool", *_LISTS):  # 007 is a name
+        with contextlib.suppress(ValueError, RecursionError):
             typed(column[:16], kind)  # a cast goes on to the end after it has failed
-            return kind if typed(column, kind).null_count < len(column) else "null"
-        except pa.ArrowInvalid:
-            continue
-    return "string"
+            if not (kind == "decimal" and count(r"[.eE]") > count("None")):
+                return kind if typed(column, kind).null_count < len(column) else "null"
+    return MIXED if 2 * count(r"^\s*[-+]?\d[\d,. ]*$") >= len(column) - column.null_count else "string"
 
 
 def common_kind(first: str, second: str) -> str:
-    kinds = {first, second} - {"null"}
-    return "string" if "bool" in kinds and len(kinds) > 1 else max(first, second, key=KINDS.index)
+    if len(kinds := {first, second} - {"null"}) < 2:
+        return min(kinds, default="null")
+    for family in (_NUMBERS, _LISTS):
+        if kinds <= {*family}:
+            return max(kinds, key=family.index)
+    return MIXED if kinds & {*_NUMBERS, MIXED} else "string"
 
 
 class MetadataWriter:
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self._rows: list[dict[str, Any]] = []
-        self._own: list[tuple[str | None, int, int, int]] = []
+        self._own: list[tuple[str | None, str, int, int, int]] = []
 
     def add(self, samples: Sequence[Sample]) -> None:
         """Takes their fields away."""
         for sample in samples:
-            name = posixpath.splitext(posixpath.basename(sample.image_name))[0].encode(errors="replace")
-            hashes = name_to_id(sample.image_name), zlib.crc32(name), name_to_id(sample.pair_name)
-            self._own.append((_as_text(sample.key), *hashes))
+            content = sample.media.content if isinstance(sample.media, Span) else 0
+            hashes = sample.origin or (name_to_id(sample.image_name), content)
+            self._own.append((_as_text(sample.key), sample.split or "", *hashes, name_to_id(sample.pair_name)))
             usual = {"caption": next(iter(sample.captions), None), "label": next(iter(sample.labels), None)}
             self._rows.append({name: value for name, value in usual.items() if value} | sample.fields)
             sample.fields = {}
@@ -101,7 +125,7 @@ class MetadataWriter:
             cells = [cell if type(cell) is str and cell.isascii() else _as_text(cell) for cell in cells]
             columns[_as_text(name)] = pa.array(cells, pa.string())
         kinds = {"kinds": json.dumps({name: _kind_of(column) for name, column in columns.items() if name})}
-        own = dict(zip((KEY, IMAGE, NAME, GROUP), map(pa.array, zip(*self._own, strict=True)), strict=True))
+        own = dict(zip(OURS, map(pa.array, zip(*self._own, strict=True)), strict=True))
         batch, stream = pa.record_batch(own | columns, metadata=kinds), pa.BufferOutputStream()
         options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
         with pa.ipc.new_stream(stream, batch.schema, options=options) as writer:
@@ -143,3 +167,19 @@ def read_columns(paths: Sequence[Path], names: Sequence[str]) -> Iterator[dict[s
     for schema, read in (stream for path in paths for stream in _streams(path)):
         batch = read([at for at, name in enumerate(schema.names) if name in names or name == IMAGE])
         yield {name: batch[name] if name in schema.names else pa.nulls(len(batch), pa.string()) for name in names}
+
+
+def read_rows(path: Path, start: int, stop: int) -> list[dict[str, Any]]:
+    """Every column of some of a part's samples."""
+    rows, first = [], 0
+    for schema, read in _streams(path):
+        count = len(read([schema.get_field_index(IMAGE)]))
+        if first < stop and start < first + count:
+            rows += read(list(range(len(schema))))[max(0, start - first) : stop - first].to_pylist()
+        first += count
+    return rows
+
+
+def whole_columns(paths: Sequence[Path], names: Sequence[str]) -> list[np.ndarray]:
+    stretches = [[columns[name].to_numpy() for name in names] for columns in read_columns(paths, names)]
+    return [np.concatenate(column) for column in zip(*stretches, strict=True)]

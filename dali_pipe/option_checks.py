@@ -14,7 +14,9 @@ def chosen_options(options: SourceOptions) -> dict[str, str]:
     return {name: value for name, value in dataclasses.asdict(options).items() if value and isinstance(value, str)}
 
 
-def check_encoding(options: SourceOptions) -> None:
+def check_options(options: SourceOptions) -> None:
+    if options.caption_template and "{}" not in options.caption_template and not options.is_format_1:
+        raise InputError(f"--caption-template {options.caption_template!r} has no {{}} for the label")
     try:
         "a".encode(options.encoding or "utf-8")
     except (LookupError, ValueError):
@@ -36,17 +38,7 @@ def report_options(options: SourceOptions, sources: dict[str, dict[str, Findings
                 problem = f"lack the field that {setting} names. They have {', '.join(map(repr, fields)) or 'none'}."
                 if not is_used and not borrowed:
                     raise InputError(f"{source}: its samples {problem}")
-                log.warning(f"{source}: {lacking:,} of its samples {problem}")
+                if is_used:
+                    log.warning(f"{source}: {lacking:,} of its samples {problem}")
             elif not borrowed and not any(option in findings.used for findings in parts.values()):
                 log.warning(f"{setting} has no effect on {source}")
-    if options.caption_template and "{}" not in options.caption_template and not borrowed:
-        log.warning(
-            f"--caption-template {options.caption_template!r} has no {{}} for the label, so every class gets the "
-            "same caption"
-        )
-    if assumed := [path for path, findings in everything.items() if findings.assumed_encoding]:
-        others = f" and {len(assumed) - 1:,} more" if len(assumed) > 1 else ""
-        log.warning(
-            f"{assumed[0]}{others}: holds text that is not Unicode, which was read as Windows-1252 (cp1252). "
-            "If that is wrong, name the encoding with --encoding."
-        )

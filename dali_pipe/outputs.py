@@ -17,7 +17,7 @@ from dali_pipe.sources.discover import cut_split, paths_of
 from dali_pipe.sources.record import suffix
 
 SIGNATURE = "daliclip"  # a picture's EXIF names its software
-VERDICT_COLUMNS = ("key", "keep", "score", "reason", "duplicate_of", "occurrence")
+VERDICT_COLUMNS = ("key", "keep", "score", "reason", "duplicate_of", "occurrence")  # more may follow
 PREDICTION_COLUMNS = ("key", "prediction", "probability", "label")
 _KEY_LIST = "txt"
 

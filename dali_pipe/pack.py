@@ -1,15 +1,18 @@
 """Writing any source as validated, pre-tokenized WebDataset shards."""
 
+import functools
 import io
 import itertools
 import json
 import multiprocessing
 import os
+import posixpath
 import tarfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -21,16 +24,20 @@ from dali_pipe.errors import InputError, Unusable
 from dali_pipe.feed import BadSample, describe_sample
 from dali_pipe.hashing import digest
 from dali_pipe.image_transform import ImageTransform
+from dali_pipe.metadata import CONTENT, IMAGE, OURS, SPLIT, metadata_path, read_rows
 from dali_pipe.processes import die_with_parent, usable_cores
 from dali_pipe.reader import Reader, Stored
 from dali_pipe.screening import plain_size
+from dali_pipe.sources.record import content_id
 from dali_pipe.sources.sidecars import PACK_FIELD, PACK_VERSION
+from dali_pipe.sources.splits import NONE, split_of_part
 from dali_pipe.sources.text import MAX_TEXT, parse_json
 from dali_pipe.storage import read_whole
+from dali_pipe.tokens import Tokenizer
 from dali_pipe.transfer import output_file, remove
 from dali_pipe.verify import Verified, verify
 
-_CHUNK = 64
+_CHUNK, _ROWS_AT_ONCE = 64, 16_384
 _AUDIO_SUFFIXES = {b"fLaC": "flac", b"OggS": "ogg", b"RIFF": "wav", b"RF64": "wav"}
 _SUFFIXES = {b"\xff": "jpg", b"\x89": "png", b"R": "webp"}
 
@@ -45,10 +52,12 @@ class Packer:
     shard_size: int
     shorter_side: int | None
     quality: int
+    tokenizer: Tokenizer
 
     def run(self, workers: int | None = None) -> tuple[int, int]:
         """Write the shards that are missing. Returns how many samples were packed, and how many left out."""
         shards = range(-(-len(self.dataset) // self.shard_size))
+        self.dataset.metadata_files(self.tokenizer)
         self._claim_folder(shards, workers)
         reports = storage.stat_all(list(map(self._report_path, shards)))
         missing = [number for number in shards if not reports[number]]
@@ -68,6 +77,30 @@ class Packer:
             finally:
                 pool.shutdown(cancel_futures=True)
 
+    @functools.cached_property
+    def _keeps_fields(self) -> bool:
+        """A folder that was begun without them is finished so, unless that would lose the splits."""
+        earlier = _read_plan(f"{self.folder}/pack.json")
+        return earlier is None or "fields" in earlier or bool(self.dataset.mixed_splits())
+
+    @functools.cached_property
+    def _splits_by_name(self) -> dict[str, str | None]:
+        paths = [part.found.path for part in self.dataset.parts]
+        root = posixpath.commonprefix(paths).rpartition("/")[0]
+        return {path: split_of_part(path[len(root) :]) for path in paths}
+
+    def _rows(self, samples: range) -> Iterator[dict[str, Any]]:
+        """Each one's metadata."""
+        dataset = self.dataset
+        numbers = dataset.numbers[samples.start : samples.stop] if dataset.selection else np.array(samples)
+        first = 0
+        for part in dataset.parts:
+            own = numbers[slice(*numbers.searchsorted([first, first + part.summary.samples]))] - first
+            first += part.summary.samples
+            for stretch in np.split(own, np.flatnonzero(np.diff(own // _ROWS_AT_ONCE)) + 1) if len(own) else ():
+                rows = read_rows(metadata_path(dataset.index_of(part)), int(stretch[0]), int(stretch[-1]) + 1)
+                yield from (rows[at] for at in (stretch - stretch[0]).tolist())
+
     def _shard_path(self, number: int) -> str:
         return f"{self.folder}/{number:06d}.tar"
 
@@ -81,6 +114,8 @@ class Packer:
             "source": self.dataset.fingerprint,
             "max_pixels": self.transform.max_pixels,
             **settings,
+            **({"pixel_range": list(self.transform.pixel_range)} if self.transform.pixel_range else {}),
+            **({"fields": True} if self._keeps_fields else {}),
         }
         path, present = f"{self.folder}/pack.json", set(storage.children(str(self.folder)))
         earlier = _read_plan(path)
@@ -129,21 +164,26 @@ class Packer:
     def _shard_members(self, number: int, bad: list[BadSample]) -> Iterator[tuple[str, bytes]]:
         samples = range(len(self.dataset))[number * self.shard_size : (number + 1) * self.shard_size]
         reader, needs_captions = Reader(self.dataset), self.dataset.total("captioned") > 0
+        rows = self._rows(samples)
         for start in samples[::_CHUNK]:
             for sample, stored in enumerate(reader.read_range(start, min(start + _CHUNK, samples.stop)), start):
-                result = verify(stored, self.transform.max_pixels, needs_captions)
+                result, row = verify(stored, self.transform, needs_captions), next(rows)
                 if isinstance(result, BadSample):
                     bad.append(result)
                     continue
-                for suffix, data in self._members(sample, stored, result).items():
+                for suffix, data in self._members(sample, stored, result, row).items():
                     yield f"{sample:012d}.{suffix}", data
 
-    def _members(self, sample: int, stored: Stored, verified: Verified) -> dict[str, bytes]:
+    def _members(self, sample: int, stored: Stored, verified: Verified, row: dict[str, Any]) -> dict[str, bytes]:
         part, entry, data = stored
         assert not isinstance(data, str)
         info = describe_sample(self.dataset, sample, part, entry)
         own = {"version": PACK_VERSION, "key": info.key, "media_id": str(info.media_id) if entry.media_id else None}
         own |= {"tokenizer": self.dataset.tokenizer_fingerprint, "tokens": info.tokens}
+        if self._keeps_fields:
+            split = row[SPLIT] if row[SPLIT] not in ("", NONE) else self._splits_by_name.get(part.found.path)
+            own |= {"split": split, "origin": [row[IMAGE], row[CONTENT] or content_id(data)]}
+            own["fields"] = {name: cell for name, cell in row.items() if name not in OURS and cell is not None}
         fields = {"captions": info.captions, "labels": info.labels, PACK_FIELD: own}
         fields |= {"pair_id": str(info.pair_id)} if entry.pair_id else {}
         members = self._media(bytes(data), verified, part.found.path) | {"json": json.dumps(fields).encode()}

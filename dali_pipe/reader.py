@@ -24,6 +24,7 @@ Stored = tuple[Part, Entry, Bytes | str]
 _Fetched = tuple[Part, Entries, int, memoryview | None, int]
 # One read: its first byte, its end, and the offset, size and row of each sample in it.
 _Stretch = tuple[int, int, list[tuple[int, int, int]]]
+MISSING = "missing file"  # the one reason that may pass
 DEFAULT_BUFFER = 2 << 30
 _MAX_GAP = 256 << 10  # a longer stretch of unwanted bytes is worth a second read
 _USUAL_GAP = 8 << 10  # for each sample
@@ -196,6 +197,6 @@ def _read_own_file(stored: Stored) -> bytes | str:
             # When the folder or the table has gone too, the storage is at fault and not the sample.
             if not storage.stat(part.summary.base) or not storage.stat(part.found.path):
                 raise
-            return "missing file"
+            return MISSING
 
     return storage.with_retries(path, attempt)

@@ -1,21 +1,20 @@
 """Deciding from an image's header whether DALI can take it as it is. Everything else goes through Pillow."""
 
 import io
-import itertools
-import logging
 import struct
 import warnings
+from typing import Any, Literal
 
 import numpy as np
 from PIL import Image, ImageOps
 
+from dali_pipe import format_1
 from dali_pipe.errors import Unusable
 
 Bytes = bytes | memoryview
 MAX_PIXELS = 64_000_000
-NEARLY_BLACK = "16-bit image(s) use 12 bits or fewer, and so come out nearly black. Rescale them to 8 or 16 bits"
-_dark_images = itertools.count(1)
-log = logging.getLogger("daliclip")
+PixelRange = tuple[float, ...] | Literal["format 1"]  # the values for black and white in deep images, or nothing
+_DARKEST = 1 / 16  # of the usual range: what 12 bits reach of 16
 # JFIF, two quantisation tables, a baseline frame, the four standard Huffman tables, and the scan.
 _USUAL_JPEG = struct.Struct(">6s14x4s65x4s65x5sHHB9x4s29x4s179x4s29x4s179x2s")
 _USUAL_BEFORE = (b"\xff\xd8\xff\xe0\x00\x10", b"\xff\xdb\x00\x43", b"\xff\xdb\x00\x43", b"\xff\xc0\x00\x11\x08")
@@ -24,13 +23,13 @@ _TABLES_AND_NOTES = frozenset([0xC4, 0xDB, 0xDD, *range(0xE0, 0xF0), 0xFE])
 _FRAME = struct.Struct(">BHHB")
 
 
-def screen_image(data: Bytes, max_pixels: int, distrust: bool = False) -> tuple[Bytes, int, int]:
+def screen_image(
+    data: Bytes, max_pixels: int, distrust: bool = False, pixel_range: PixelRange = ()
+) -> tuple[Bytes, int, int]:
     """Bytes that DALI decodes to the right pixels, with their upright height and width."""
     size = None if distrust else _usual_jpeg_size(data) or plain_size(data)
     if size is None:
-        image = decode_with_pillow(data, max_pixels)
-        if NEARLY_BLACK in image.info and str(count := next(_dark_images)).rstrip("0") == "1":  # 1, 10, 100...
-            log.warning(f"so far {count:,} {NEARLY_BLACK}")
+        image = decode_with_pillow(data, max_pixels, pixel_range)
         encoded = io.BytesIO()
         image.save(encoded, "BMP")  # lossless, and almost free to write
         return encoded.getvalue(), image.height, image.width
@@ -118,7 +117,7 @@ def _png_size(data: Bytes) -> tuple[int, int] | None:
     return None
 
 
-def decode_with_pillow(data: Bytes, max_pixels: int) -> Image.Image:
+def decode_with_pillow(data: Bytes, max_pixels: int, pixel_range: PixelRange = ()) -> Image.Image:
     """Upright 8-bit RGB of the first frame, with transparency composited on white."""
     if not len(data):
         raise Unusable("empty file")
@@ -131,7 +130,9 @@ def decode_with_pillow(data: Bytes, max_pixels: int) -> Image.Image:
             raise Unusable("not an image")
         if image.width * image.height > max_pixels:
             raise _too_large(image.width, image.height, max_pixels)
-        return _to_rgb(ImageOps.exif_transpose(image))
+        if image.mode in ("RGB", "RGBA") and ";16" in _raw_mode(image) and pixel_range != "format 1":
+            return _of_deep_colours(data, image, pixel_range)
+        return _to_rgb(ImageOps.exif_transpose(image), pixel_range)
     except Unusable:
         raise
     except Image.DecompressionBombError as error:
@@ -144,16 +145,53 @@ def decode_with_pillow(data: Bytes, max_pixels: int) -> Image.Image:
         raise Unusable(f"damaged or cut short: {error}") from error
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
+def _raw_mode(image: Any) -> str:
+    arguments = image.tile[0].args if image.format in ("PNG", "TIFF") and image.tile else ""
+    return arguments if isinstance(arguments, str) else arguments[0]
+
+
+def _of_deep_colours(data: Bytes, image: Image.Image, pixel_range: PixelRange) -> Image.Image:
+    """Pillow keeps the high byte of each value. Told the other byte order, it keeps the low one."""
+    swapped: Any = Image.open(io.BytesIO(data))
+    mode = _raw_mode(image)
+    mode = mode[:-1] + ("L" if mode.endswith("B") else "B")
+    swapped.tile = [
+        tile._replace(args=mode if isinstance(tile.args, str) else (mode, *tile.args[1:])) for tile in swapped.tile
+    ]
+    upright = ImageOps.exif_transpose(image)
+    pixels = np.array(upright)
+    is_grey = mode.startswith("LA")  # which Pillow reads in one byte order only
+    low = pixels if is_grey else np.asarray(ImageOps.exif_transpose(swapped))
+    pixels[..., :3] = _to_8_bits(pixels[..., :3].astype(np.uint16) << 8 | low[..., :3], pixel_range)
+    result = Image.fromarray(pixels)
+    result.info = upright.info
+    return _to_rgb(result, ())
+
+
+def _to_8_bits(values: np.ndarray, pixel_range: PixelRange) -> np.ndarray:
+    """One range holds for a whole set, or images of different brightness would look alike."""
+    if pixel_range == "format 1":
+        black, white = format_1.pixel_range(values)
+    elif pixel_range:
+        black, white = pixel_range
+    else:
+        black, white = 0, 1 if values.dtype.kind == "f" else 65535
+        known = values[np.isfinite(values)]
+        least, most = (known.min(), known.max()) if known.size else (0, 0)
+        if least < -0.01 * white or most > 1.01 * white or 0 < most < _DARKEST * white:
+            raise Unusable(
+                f"its range is not known: it holds values from {least:g} to {most:g}. Give the values for black and "
+                "white in this set, as in --pixel-range 0 4095"
+            )
+    return np.rint(np.clip(np.nan_to_num((values - float(black)) / (white - black)), 0, 1) * 255).astype(np.uint8)
+
+
+def _to_rgb(image: Image.Image, pixel_range: PixelRange) -> Image.Image:
     if image.mode.startswith(("I", "F")):
-        values = np.asarray(image)
-        full_scale = 65535 if image.mode.startswith("I") else 1 if values.max() <= 1 else 255
-        grey = np.rint(np.clip(np.nan_to_num(values / full_scale), 0, 1) * 255).astype(np.uint8)
+        grey = _to_8_bits(values := np.asarray(image), pixel_range)
         if "transparency" in image.info:
             grey[values == image.info["transparency"]] = 255
-        result = Image.fromarray(grey).convert("RGB")
-        result.info |= {NEARLY_BLACK: True} if full_scale > 255 and 0 < values.max() < 4096 else {}
-        return result
+        return Image.fromarray(grey).convert("RGB")
     if image.has_transparency_data:
         return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
     return image.convert("RGB")

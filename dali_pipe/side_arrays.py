@@ -100,6 +100,13 @@ class SideArray:
                 raise StorageError(f"{path}: {error.strerror}. Missing rows are computed at the next start.") from error
         return found
 
+    def unusable(self, view: int, number: int) -> dict[int, str]:
+        """The reason for each sample of a chunk that has no rows."""
+        span = self.span(number)
+        records = np.fromfile(self.path(view, number), np.uint8, len(span) * _RECORD.size, offset=_HEADER.size)
+        samples = (span.start + np.flatnonzero(records[_RECORD.size - 1 :: _RECORD.size])).tolist()
+        return dict(zip(samples, map(str, self.read(samples, [view] * len(samples))), strict=True))
+
     def stack(self, contents: Sequence[bytes], captions: Sequence[int] = ()) -> np.ndarray:
         """One row for each sample: its own, or that of its drawn caption."""
         size = self.width * np.dtype(self.dtype).itemsize

@@ -5,7 +5,6 @@ import errno
 import functools
 import glob
 import io
-import logging
 import os
 import posixpath
 import re
@@ -21,7 +20,6 @@ from dali_pipe import hub, s3
 from dali_pipe.errors import InputError, StorageError, Unusable, is_disk_full
 from dali_pipe.remote import filesystem_of, http_status, locate, locate_afresh, with_current_credentials
 
-log = logging.getLogger("daliclip")
 T = TypeVar("T")
 RETRY_PAUSES = (0.1, 0.5, 2.0, 5.0, 10.0)
 MAX_READ = (2 << 30) - 4096  # the most that Linux returns from one call
@@ -140,7 +138,10 @@ def _walk_local(folder: str) -> list[str]:
     def report(error: OSError) -> None:
         if not isinstance(error, _LASTING):
             raise error
-        log.warning(f"{error.filename}: cannot be listed, so its files are left out: {error.strerror}")
+        if not isinstance(error, FileNotFoundError) and posixpath.basename(error.filename) != "lost+found":
+            raise InputError(
+                f"{error.filename}: cannot be listed: {error.strerror}. Make it readable, or move it out of {folder}."
+            )
 
     names, seen = [], set()
     for parent, children, files in os.walk(folder, onerror=report, followlinks=True):

@@ -14,6 +14,7 @@ from dali_pipe.hashing import digest
 Tokenizer = Callable[[list[str]], Any]
 
 _PROBES = ["", "a", "A photo of 2 Cafés, naïve &amp; <b>bold</b>!? 猫 🙂", "The quick brown zebra's  x_y. " * 200]
+_CLIP_VOCABULARY = 49408
 # In characters for each token of the context. Ordinary text has four or five to a token.
 _LONGEST_WORD, _LONGEST_CAPTION = 16, 64
 
@@ -30,6 +31,15 @@ class TokenCodec:
         self.start_id = int(rows[1, 0]) if rows[1, 0] == rows[2, 0] else None
         self.end_id = int(rows[3, -1])
         self.fingerprint = digest(rows.tolist(), self.vocab_size, getattr(tokenizer, "vocabulary_digest", ""))
+        # Whether the fingerprint tells all: it has the vocabulary, or this is CLIP's own, whose merges fix the rest.
+        is_clips = self.vocab_size == _CLIP_VOCABULARY and hasattr(tokenizer, "bpe_ranks")
+        self.is_identified = is_clips or hasattr(tokenizer, "vocabulary_digest")
+        unknown = getattr(getattr(tokenizer, "tokenizer", tokenizer), "unk_token_id", None)
+        self.unknown_id: int | None = None if unknown in (self.pad_id, self.end_id) else unknown
+
+    def is_unreadable(self, ids: Sequence[int]) -> bool:
+        """Whether the tokenizer knows too little of this caption to tell it from others."""
+        return 3 * sum(own == self.unknown_id for own in ids) > max(1, len(ids) - 1 - (self.start_id is not None))
 
     def encode(self, captions: list[str]) -> list[list[int]]:
         if not captions:

@@ -123,6 +123,11 @@ class Cache:
             with ThreadPoolExecutor(16) as pool:
                 list(pool.map(fetch, groups))
 
+    def remove(self, file: Path) -> None:
+        file.unlink(missing_ok=True)
+        if self.url and storage.stat(self._url_of(file)):
+            remove(self._url_of(file))
+
     def push(self, *groups: Sequence[Path]) -> None:
         def send(files: Sequence[Path]) -> None:
             if files[-1].exists() and not storage.stat(self._url_of(files[-1])):

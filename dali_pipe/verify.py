@@ -9,6 +9,7 @@ from dali_pipe.audio_screening import decode_with_soundfile, looks_like_audio
 from dali_pipe.dataset import Dataset
 from dali_pipe.errors import Unusable
 from dali_pipe.feed import BadSample, ready_pixels
+from dali_pipe.image_transform import ImageTransform
 from dali_pipe.index_file import Texts
 from dali_pipe.reader import Reader, Stored
 from dali_pipe.screening import decode_with_pillow
@@ -20,7 +21,8 @@ class Verified(NamedTuple):
     extent: dict[str, float]
 
 
-def verify(stored: Stored, max_pixels: int, needs_captions: bool) -> Verified | BadSample:
+def verify(stored: Stored, transform: ImageTransform, needs_captions: bool) -> Verified | BadSample:
+    """Of `transform`, only its limit and its range of pixels count."""
     part, entry, data = stored
     try:
         if isinstance(data, str):
@@ -30,16 +32,16 @@ def verify(stored: Stored, max_pixels: int, needs_captions: bool) -> Verified | 
         if shape := part.summary.pixel_shape:
             return Verified(ready_pixels(data, shape), {"width": shape[2], "height": shape[1]})
         if looks_like_audio(data):
-            sound, rate = decode_with_soundfile(data, max_pixels)
+            sound, rate = decode_with_soundfile(data, transform.max_pixels)
             return Verified(None, {"seconds": round(len(sound) / rate, 2), "sample_rate": rate})
-        image = decode_with_pillow(data, max_pixels)
+        image = decode_with_pillow(data, transform.max_pixels, transform.pixel_range)
         return Verified(image, {"width": image.width, "height": image.height})
     except Unusable as reason:
         return BadSample(part.found.path, entry.texts().key, str(reason))
 
 
-def picture_of(dataset: Dataset, number: int, max_pixels: int) -> tuple[Image.Image | None, Texts]:
+def picture_of(dataset: Dataset, number: int, transform: ImageTransform) -> tuple[Image.Image | None, Texts]:
     """For people to look at. Sound and bad samples have none."""
     (stored,) = Reader(dataset).read_range(number, number + 1)
-    content = getattr(verify(stored, max_pixels, needs_captions=False), "content", None)
+    content = getattr(verify(stored, transform, needs_captions=False), "content", None)
     return to_picture(content) if isinstance(content, np.ndarray) else content, stored[1].texts()

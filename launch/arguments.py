@@ -13,6 +13,7 @@ from dali_pipe.errors import InputError
 from launch.extending import settings_of_run
 from launch.open_clip_flags import advice
 from launch.recipe_files import find_yaml
+from trainer.settings.config import LENGTHS
 from trainer.settings.conversion import alternatives, convert, describe_type, item_type
 from trainer.settings.setting import check_settings, flag
 
@@ -155,8 +156,8 @@ def parse(command: str, settings: type, arguments: Sequence[str], positional: st
     for name in {"val", "checkpoint", "keep"}:  # either flag overrides the file's interval
         if {f"{name}_every", f"{name}_epochs"} & set(flags):
             values = {key: value for key, value in values.items() if key not in (f"{name}_every", f"{name}_epochs")}
-    if {"steps", "epochs"} & set(flags):  # either flag overrides the file's length
-        values = {name: value for name, value in values.items() if name not in ("steps", "epochs")}
+    if {*LENGTHS} & set(flags):  # any of these flags overrides the file's length
+        values = {name: value for name, value in values.items() if name not in LENGTHS}
     values |= flags
     required = [field.name for field in dataclasses.fields(settings) if field.default is dataclasses.MISSING]
     if missing := [flag(name) for name in required if name not in values]:

@@ -1,7 +1,6 @@
 """The commands that only read and write data."""
 
 import json
-import logging
 import re
 import sys
 
@@ -14,11 +13,9 @@ from dali_pipe.selection import select
 from dali_pipe.sheet import save_picture
 from dali_pipe.sources.discover import discover
 from launch.settings import DataCommand, IndexSettings, InspectSettings, PackSettings
-from trainer.data.opening import make_transform, selection_of, source_options
+from trainer.data.opening import image_transform, make_transform, selection_of, source_options
 from trainer.models.registry import Blueprint, resolve_model
 from trainer.settings.config import ModelSettings
-
-log = logging.getLogger("daliclip")
 
 
 def _blueprint(settings: DataCommand) -> Blueprint:
@@ -30,14 +27,12 @@ def _blueprint(settings: DataCommand) -> Blueprint:
 def _open(settings: DataCommand, blueprint: Blueprint, workers: int | None = None) -> Dataset:
     options = source_options(settings, blueprint.spec)
     dataset = Dataset(settings.source, tokenizer := blueprint.tokenizer(), options, settings.index_dir, workers=workers)
-    for mixed in filter(None, (own.mixed_splits for own in dataset.understood)):
-        log.warning(mixed)
     return select(dataset, selection_of(settings), tokenizer)
 
 
 def run_inspect(settings: InspectSettings) -> None:
     blueprint = _blueprint(settings)
-    inspection = Inspection(_open(settings, blueprint), settings.max_pixels)
+    inspection = Inspection(_open(settings, blueprint), image_transform(blueprint.spec, settings))
     for record in inspection.samples(settings.limit):
         if settings.jsonl:
             print(json.dumps(record))
@@ -72,12 +67,10 @@ def run_index(settings: IndexSettings) -> None:
 
 def run_pack(settings: PackSettings) -> None:
     blueprint = _blueprint(settings)
-    preprocess = blueprint.spec.preprocess if blueprint.spec.modality == "image" else {}
-    transform, folder = ImageTransform(**preprocess, max_pixels=settings.max_pixels), settings.output.rstrip("/")
-    dataset = _open(settings, blueprint, settings.workers)
-    packed, bad = Packer(dataset, folder, transform, settings.shard_size, settings.shorter_side, settings.quality).run(
-        settings.workers
-    )
+    transform, folder = image_transform(blueprint.spec, settings), settings.output.rstrip("/")
+    sizes = settings.shard_size, settings.shorter_side, settings.quality
+    packer = Packer(_open(settings, blueprint, settings.workers), folder, transform, *sizes, blueprint.tokenizer())
+    packed, bad = packer.run(settings.workers)
     if not packed:
         raise InputError(f"{settings.source[0]}: no usable samples; {folder}/left-out has the reasons")
     print(

@@ -20,7 +20,7 @@ from launch.settings import FromOpenClipSettings
 from trainer.settings.config import TrainConfig
 from trainer.settings.setting import flag
 
-_PROGRAM = re.compile(r"(.*/)?(\w+[./])?main(\.py)?")
+_PROGRAM = re.compile(r"(.*/)?(\w+[./])*main(\.py)?")
 _PRECISIONS = {"amp": "fp16", "fp32": "tf32", "amp_bf16": None, "amp_bfloat16": None}
 _OPTIMIZERS = {"adamw": "adamw", "adam": "adam", "muon": "muon", "momentum": "sgd", "sgd": "sgd"}
 _AUGMENTATIONS = {"scale": "crop_scale", "ratio": "crop_ratio", "gray_scale_prob": "grayscale"}
@@ -144,8 +144,17 @@ def _steps_in_an_epoch(t: Translation) -> int | None:
 
 def _durations(t: Translation) -> None:
     a, ours, epoch = t.theirs, t.ours, _steps_in_an_epoch(t)
-    ours |= {"steps": epoch * a.epochs} if epoch else {"epochs": a.epochs}
-    if not epoch:
+    if epoch:
+        ours["steps"] = epoch * a.epochs
+    elif a.train_num_samples and not _is_table(a):
+        ours["samples"] = a.train_num_samples * a.epochs
+        t.note(
+            "save_frequency",
+            "Here an epoch is a pass over all the data. To save and validate as often as open_clip, give --keep-every "
+            f"and --val-every as {a.train_num_samples} over the global batch.",
+        )
+    else:
+        ours["epochs"] = a.epochs
         t.note(
             "epochs", "These are passes over the data, with no batch dropped, so the steps may differ from open_clip's."
         )
@@ -192,6 +201,10 @@ def _learning(t: Translation) -> None:
         if getattr(a, name) and groups:
             ours[f"unfreeze_{tower}_blocks"] = groups - 1
             t.note(name, "open_clip's first unlocked group is the head. Here the last norm always trains with it.")
+            if tower == "text":
+                t.note(
+                    name, f"open_clip 3 has no such group in a Hugging Face text tower: for that, unfreeze {groups}."
+                )
         elif getattr(a, name):
             ours["freeze"].append(tower)
     if decays := [decay for decay in (a.image_layer_decay, a.audio_layer_decay, a.text_layer_decay) if decay]:
@@ -214,6 +227,8 @@ def _surroundings(t: Translation) -> None:
     ours["precision"] = _PRECISIONS.get(a.precision, a.precision.removeprefix("pure_"))
     if a.device == "cpu" and a.precision == "fp32":
         ours["precision"] = "fp32"
+    if "precision" not in t.given and a.device != "cpu":
+        t.note("precision", "This trains in bf16. open_clip 3 takes fp16 by default: for that, add --precision fp16.")
     if a.precision not in _PRECISIONS:
         t.note("precision", "Weights stay float32; only the products are rounded.")
     if size := a.force_image_size:
@@ -253,11 +268,18 @@ def translate(words: list[str]) -> tuple[list[list[str]], list[str]]:
     if t.ours["train_data"] == [""]:
         if not t.ours["val_data"]:
             raise InputError("that command has neither --train-data nor data to evaluate on")
+        if a.resume == "latest":
+            raise InputError("--resume latest: name the file of weights to evaluate")
+        t.ours["pretrained"] = a.resume or t.ours.get("pretrained")
         shared = as_flags(
             {name: t.ours.get(name) for name in [*_FOR_EVAL, "media_column", "caption_column", "separator"]}
         )
         sources = [re.sub(r"^imagenet(-v2)?=", "", source) for source in t.ours["val_data"]]
-        notes = [note for note in t.notes if not note.startswith(("--epochs", "--name"))]
+        notes = [
+            note
+            for note in t.notes
+            if not note.startswith(("--epochs", "--name", "--resume", "--save-frequency", "--precision: This"))
+        ]
         return [[*variables, "daliclip", "eval", "--data", source, *shared] for source in sources], notes
     try:
         TrainConfig(**{name: value for name, value in t.ours.items() if value is not None})

@@ -2,11 +2,12 @@
 
 import dataclasses
 import json
-import shlex
 from typing import Any
 
 from dali_pipe.errors import InputError
 from dali_pipe.sheet import save_picture
+from dali_pipe.tokens import TokenCodec
+from dali_pipe.unknown_tokens import check_captions_are_known
 from launch.exits import say_once
 from launch.settings import BottleneckSettings, EmbedSettings, EvalSettings, ExportSettings
 from trainer.runtime.garbage import making_lasting_objects
@@ -32,22 +33,20 @@ def run_eval(settings: EvalSettings) -> None:
     from trainer.tasks.classes import read_names
 
     if settings.templates:
-        in_file = read_names(settings.templates, "--templates")
+        in_file = read_names(settings.templates, "--templates", settings.encoding)
         settings = dataclasses.replace(settings, template=(*settings.template, *in_file), templates=None)
-    blueprint, evaluation = prepare(settings, settings.template)
+    blueprint, evaluation = prepare(settings)
     task = trained_task(blueprint, settings, evaluation.ranks)
     if settings.classifies:
         _report_classes(settings, task.requires_grad_(False), evaluation)
         return
     if settings.template and not evaluation.dataset.labels():
         raise InputError(f"--template has no effect: {settings.data[0]} has no labels (see --label-column)")
-    if task.kind == "probe" and not settings.generator:
-        if settings.template:
-            evaluation.remark("--template has no effect: a probe classifies with its own head")
-    elif task.config.template and not settings.template and evaluation.dataset.labels():
-        evaluation.remark(
-            f"the run validated with --template {shlex.join(task.config.template)}. "
-            "Without it, these zero-shot scores use other prompts."
+    if task.kind == "probe" and not settings.generator and settings.template:
+        evaluation.remark("--template has no effect: a probe classifies with its own head")
+    if task.needs_captions:
+        evaluation.ranks.on_first(
+            lambda: check_captions_are_known(evaluation.dataset, TokenCodec(evaluation.tokenizer))
         )
     task.requires_grad_(False)
     report = (
@@ -73,7 +72,7 @@ def _report_classes(settings: EvalSettings, task: Any, evaluation: Any) -> None:
     classified = classify_all(task, settings.classes, evaluation)
     if not evaluation.ranks.is_first:
         return
-    metrics = classified.metrics() | evaluation.counts(len(classified.predictions))
+    metrics = classified.metrics() | evaluation.counts(len(classified.predictions), classified.unscored)
     if settings.predictions:
         classified.write(settings.predictions)
     elif "top1" not in metrics:

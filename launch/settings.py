@@ -6,8 +6,8 @@ from typing import Literal
 from dali_pipe.errors import InputError
 from trainer.settings.config import AugmentationSettings, SourceSettings, TrainConfig
 from trainer.settings.data import SelectionSettings
-from trainer.settings.passes import PassSettings
-from trainer.settings.setting import NOT_NEGATIVE, POSITIVE, PROPER_SHARE, REQUIRED, Needs, Range, setting
+from trainer.settings.passes import PassSettings, ScoringSettings
+from trainer.settings.setting import NOT_NEGATIVE, POSITIVE, REQUIRED, SHARE, Needs, Range, flag, setting
 
 _SLURM = Needs("--scheduler slurm", lambda c: c.scheduler == "slurm")
 _KUBERNETES = Needs("--scheduler kubernetes", lambda c: c.scheduler == "kubernetes")
@@ -47,6 +47,12 @@ class IndexSettings(DataCommand):
     workers: int | None = setting(None, "processes (default: one per core)", POSITIVE)
     part: str | None = setting(None, "I/N: index only the Ith of N shares of the files, counting from 0")
 
+    def __post_init__(self) -> None:
+        if given := [
+            name for name in ("max_pixels", "pixel_range") if getattr(self, name) != getattr(SourceSettings, name)
+        ]:
+            raise InputError(f"{flag(given[0])} has no effect: `index` decodes nothing. Give it to `train` or `pack`.")
+
 
 @dataclass(frozen=True, kw_only=True)
 class PackSettings(DataCommand, SelectionSettings):
@@ -65,13 +71,12 @@ class PackSettings(DataCommand, SelectionSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalSettings(PassSettings):
+class EvalSettings(ScoringSettings):
     """Score a model: retrieval where the data has captions, and classification where it has labels."""
 
     template: tuple[str, ...] = setting(
         (), "zero-shot prompts, with {} for the class; several make an ensemble", is_prose=True
     )
-    val_split: float | None = setting(None, "score only what training holds out with this share", PROPER_SHARE)
     json: bool = setting(False, "print one JSON object")
     generator: str | None = setting(None, "also score under the noise of this perturbation run or AnyAttack checkpoint")
     picture: str | None = setting(None, "write a picture of examples to this PNG file", writes="picture")
@@ -100,6 +105,7 @@ class EmbedSettings(PassSettings):
     """Write the embeddings of a whole source, in its order."""
 
     output: str = setting(REQUIRED, "the .npz file", writes="embeddings")
+    max_bad_share: float = setting(0.5, "refuse a set with a greater share of unusable samples", SHARE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -152,7 +158,7 @@ class BottleneckSettings(TrainConfig):
     seconds: float = setting(5.0, "how long to time each stage", POSITIVE)
 
     def __post_init__(self) -> None:
-        if not (self.steps or self.epochs):  # the run's length does not matter here
+        if not (self.steps or self.epochs or self.samples):  # the run's length does not matter here
             object.__setattr__(self, "steps", 1000)
         super().__post_init__()
 

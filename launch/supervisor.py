@@ -49,9 +49,9 @@ def supervise_if_needed(arguments: list[str], settings: Any) -> int | None:
         read_place()  # refuses wrong variables before torch is imported
         return None
     if task.total == 1 and os.environ.get("WORLD_SIZE", "1") not in ("", "1"):
-        log.warning(
-            f"WORLD_SIZE={os.environ['WORLD_SIZE']} is ignored: with --nproc or --max-restarts this node trains alone. "
-            "Several nodes need --nodes, torchrun or srun."
+        raise InputError(
+            f"the environment has WORLD_SIZE={os.environ['WORLD_SIZE']}, but with --nproc or --max-restarts this node "
+            "would train alone. Unset it, or join the nodes with --nodes, torchrun or srun."
         )
     return _Supervisor(arguments, task, children).run(restarts)
 

@@ -19,12 +19,12 @@ from dali_pipe.sources.jsonl import scan_jsonl
 from dali_pipe.sources.npz import scan_npz
 from dali_pipe.sources.parquet import ARROW_FILE, ARROW_STREAM, scan_parquet
 from dali_pipe.sources.record import Sample, Scan, open_plain, suffix
-from dali_pipe.sources.text import wide_encoding
+from dali_pipe.sources.text import NOT_UNICODE, encoding_of
 from dali_pipe.sources.webdataset import scan_webdataset, scan_zip
 
 Scanner = Callable[[Scan], Iterator[Sample]]
 # Goes up when some source is read otherwise than before. Older indexes are then compared with their source, once.
-READING_VERSION = 1
+READING_VERSION = 2
 _UNREAD = {
     b"\x28\xb5\x2f\xfd": "compressed with Zstandard. Unpack it with `zstd -d`",
     b"\x04\x22\x4d\x18": "compressed with LZ4. Unpack it with `lz4 -d`",
@@ -70,12 +70,11 @@ def _recognise(path: str) -> Scanner:
         raise InputError(
             f"{path}: is {what}, which is not read. Write it to Parquet or WebDataset shards with its library."
         )
-    encoding = wide_encoding(head)
-    if head.count(0) > 4 and not encoding:
+    text = head.decode(encoding_of(head), errors="ignore").lstrip()
+    if text.count("\0") > 4 or (head.count(0) > 4 and not re.search(r"[ -~]{4}", text)):
         raise InputError(
             f"{path}: cut short, or not a format that daliclip reads (tar, zip, RecordIO, Parquet, Arrow, NPZ, text)"
         )
-    text = head.decode(encoding or "utf-8-sig", errors="ignore").lstrip()
     if text.lower().startswith(("<!doctype", "<html", "<?xml")):
         raise InputError(f"{path}: is a web page, probably from a failed download")
     text = COMMENTS.sub("", text).lstrip()
@@ -101,14 +100,36 @@ def _field(scan: Scan, sample: Sample, option: str) -> str | None:
     return next(iter(texts(sample.fields[name])), None) if name else None
 
 
+def _check_texts(scan: Scan) -> None:
+    """One garbled caption in a shard from the web is a bad sample. Where they prevail, the set has another encoding."""
+    counts, options = scan.texts, scan.options
+    rivals = counts["unicode"] + (counts["ascii"] // 4 if is_shard(scan.path) else 0) if counts["other"] else 0
+    if counts["other"] > rivals and not (options.encoding or options.is_format_1):
+        raise InputError(f"{scan.path}: the text of {counts['other']:,} of its samples {NOT_UNICODE}.")
+
+
+def _first_undecodable(scan: Scan) -> str:
+    if scan.options.encoding:
+        return f"is not in the encoding that --encoding names, {scan.options.encoding}"
+    with open_plain(scan.path) as file:
+        pieces = enumerate(iter(lambda: file.readline(1 << 24), b""), 1)
+        line = next((number for number, own in pieces if own.decode(errors="ignore").encode() != own), 1)
+    return f"line {line} {NOT_UNICODE}."
+
+
 def scan_samples(scan: Scan) -> Iterator[Sample]:
     """Those of the chosen splits."""
     template, wanted = scan.options.caption_template, splits.wanted_splits(scan.split)
     by_name = splits.split_of_part(posixpath.basename(scan.path)) or splits.NONE
     try:
         for sample in _recognise(scan.path)(scan):
-            if split := splits.split_of_fields(sample.fields) or sample.split or (not sample.problem and by_name):
-                scan.splits.update([split] if len(scan.splits) < 100 or split in scan.splits else [])
+            stated = splits.split_of_fields(sample.fields) or (sample.split if sample.origin else None)
+            split = stated or scan.named_split or sample.split or (None if sample.problem else by_name)
+            if split and (len(scan.splits) < 100 or split in scan.splits):
+                scan.splits[split] += 1
+                scan.stated_splits.update([stated] if stated else [])
+            sample.split = split
+            scan.brings_tokens |= bool(sample.tokens) and not sample.tokenized_by
             if wanted and split not in wanted:
                 continue
             sample.image_name = sample.media_name or sample.key
@@ -118,10 +139,11 @@ def scan_samples(scan: Scan) -> Iterator[Sample]:
                 sample.captions = [caption_from_label(template, label) for label in sample.labels]
                 scan.used.update(["caption_template"] if sample.labels else [])
             yield sample
+        _check_texts(scan)
     except (EOFError, zlib.error, gzip.BadGzipFile, lzma.LZMAError) as error:
         raise InputError(f"{scan.path}: damaged or cut short: {error}") from error
     except UnicodeError as error:
-        raise InputError(f"{scan.path}: {error}. Name its encoding with --encoding.") from error
+        raise InputError(f"{scan.path}: {_first_undecodable(scan)}") from error
     except Unusable as error:
         raise InputError(f"{scan.path}: holds {error}") from error
     except PermissionError as error:

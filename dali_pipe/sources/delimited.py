@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from dali_pipe.errors import InputError
 from dali_pipe.sources.columns import Columns, caption_columns, choose_columns, media_columns, unquote_list
-from dali_pipe.sources.paths import locate_files, names_media
+from dali_pipe.sources.paths import is_id_in, locate_files, names_media
 from dali_pipe.sources.record import MEDIA_SUFFIXES, Sample, Scan, suffix
 from dali_pipe.sources.rows import BASE64, sample_from_row
 from dali_pipe.sources.text import MAX_TEXT, lines, open_text
@@ -49,8 +49,9 @@ def _cut_at_space(line: str) -> list[str]:
     return [found[1], found[2]] if found and names_media(found[1]) else []
 
 
-def _is_media(cell: str) -> bool:
-    return names_media(cell) or bool(BASE64.fullmatch(cell))
+def _is_media(scan: Scan, cell: str) -> bool:
+    root = scan.options.media_root
+    return names_media(cell) or bool(BASE64.fullmatch(cell)) or bool(root and is_id_in(root, cell))
 
 
 def _invent_header(scan: Scan, rows: list[list[str]]) -> list[str]:
@@ -61,7 +62,8 @@ def _invent_header(scan: Scan, rows: list[list[str]]) -> list[str]:
     columns = list(itertools.zip_longest(*(row[: len(rows[0])] for row in rows), fillvalue=""))
     names = [f"column{number}" for number in range(1, len(columns) + 1)]
     chosen = (scan.options.media_column, scan.options.label_column, *(scan.options.caption_column or "").split(","))
-    files = [at for at, cell in enumerate(rows[0]) if _is_media(cell)]
+    files = [at for at, cell in enumerate(rows[0]) if _is_media(scan, cell)]
+    files = [at for at in files if names_media(rows[0][at])] or files[:1]  # a label may look like an id too
     rest = [at for at in range(len(columns)) if at not in files and names[at] not in chosen]
     if len(files) == 1 and names[files[0]] not in chosen:
         names[files[0]] = "image"
@@ -98,11 +100,11 @@ def _find_header(scan: Scan, lines: list[str]) -> tuple[int, str, list[str]]:
             continue
         splits = [(separator, _cells(line, separator)) for separator in given or _SEPARATORS]
         for separator, cells in splits:
-            is_file = list(map(_is_media, cells))
+            is_file = [_is_media(scan, cell) for cell in cells]
             if any(is_file) and len(cells) > 1:
                 if best and best[0][0]:
                     return best[1:]
-                if not best and not all(is_file):
+                if not best and not all(map(names_media, cells)):
                     start = _start_of_last_row(lines[: number + 1], separator)
                     texts = ["".join(lines[start : number + 1]), *lines[number + 1 :]]
                     rows = [_cells(text, separator) for text in texts if text.strip()]

@@ -24,6 +24,7 @@ class Found(NamedTuple):
     split: str | None
     changed: int = 0  # see `storage.Stat`
     notes: str = ""  # stands for the files nearby that say how to read it
+    named_split: str = ""  # see `Scan`
 
 
 class Listing(NamedTuple):
@@ -31,6 +32,7 @@ class Listing(NamedTuple):
     problems: list[str]  # a line for each part that is missing or empty
     splits: set[str]  # that the parts' names show, if none was chosen
     unused: list[str]  # files in the source's folders
+    every_part: list[Found] = []  # if `parts` were chosen by their names: all, to be chosen from sample by sample
 
 
 def paths_of(source: str) -> tuple[list[str], list[str], list[str]]:
@@ -59,12 +61,13 @@ def discover(source: str) -> Listing:
             raise InputError(f"{path}: is one media file. Give its folder, or a table that lists the files.")
         else:
             parts.append(Found(path, found.size, found.stamp, split, found.changed))
-    parts, splits = _of_split(source, parts, split)
+    parts, splits, every_part = _of_split(source, parts, split)
     for part in parts:
         if not part.size:
             found = storage.stat(part.path)
             problems.append(f"{part.path}: is {storage.NOT_REGULAR if found and found.is_special else 'empty'}")
-    return Listing(_with_notes([part for part in parts if part.size]), problems, splits, unused)
+    parts, every_part = (_with_notes([part for part in own if part.size]) for own in (parts, every_part))
+    return Listing(parts, problems, splits, unused, every_part)
 
 
 def cut_split(source: str) -> tuple[str, str | None]:
@@ -74,22 +77,27 @@ def cut_split(source: str) -> tuple[str, str | None]:
     return storage.absolute(source), None
 
 
-def _of_split(source: str, parts: list[Found], split: str | None) -> tuple[list[Found], set[str]]:
+def _of_split(source: str, parts: list[Found], split: str | None) -> tuple[list[Found], set[str], list[Found]]:
     """Where the parts' names tell, whole parts are chosen. Otherwise each is indexed for its samples of that split."""
     root = posixpath.dirname(posixpath.commonprefix([f"{source}/", *(part.path for part in parts)]))
     named = {part: split_of_part(part.path[len(root) :]) or NONE for part in parts}
     found, wanted = set(named.values()), wanted_splits(split)
     if wanted and (len(found) > 1 or (wanted == found and parts[0].path != source)):
+        every_part = [part._replace(named_split=named[part]) for part in parts]
         if wanted - found:
             raise InputError(how_to_choose(source, found))
-        return [part._replace(split=None) for part in parts if named[part] in wanted], set()
-    return parts, set() if split else found
+        return [part._replace(split=None) for part in parts if named[part] in wanted], set(), every_part
+    return parts, set() if split else found, []
 
 
 def _with_notes(parts: list[Found]) -> list[Found]:
     @functools.cache
     def notes(folder: str) -> str:
-        return digest(found) if any(found := ShardNotes.of(folder)) else ""
+        try:
+            found = ShardNotes.of(folder, None)
+        except InputError:  # the scan knows --encoding
+            found = ShardNotes.of(folder, "latin-1")
+        return digest(found) if any(found) else ""
 
     return [
         part._replace(notes=notes(posixpath.dirname(part.path))) if suffix(part.path) == "tar" else part

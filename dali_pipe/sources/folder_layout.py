@@ -14,7 +14,7 @@ from dali_pipe.sources.rows import BASE64
 from dali_pipe.sources.shard_notes import NOTES
 from dali_pipe.sources.sidecars import CAPTION_FILE
 from dali_pipe.sources.splits import split_of_part, wanted_splits
-from dali_pipe.sources.text import wide_encoding
+from dali_pipe.sources.text import encoding_of
 
 _ARCHIVES = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst", ".rec")
 _ARRAYS = (".parquet", ".npz", ".arrow")
@@ -59,7 +59,7 @@ def _has_captions(folder: str, name: str) -> bool:
     if CAPTION_FILE.search(posixpath.basename(name)) and "annot" not in posixpath.basename(name).lower():
         return True
     head = _head(folder, name, 1 << 16)
-    text = head.decode(wide_encoding(head[:512]) or "utf-8", "ignore")
+    text = head.decode(encoding_of(head), "ignore")
     names_files = re.search(r"\.(jpe?g|png|webp|wav|flac|mp3)|image_?id|file_?name", text, re.IGNORECASE)
     is_coco = '"annotations"' in text or ('"images"' in text and "annotations/" in name and "instances" not in name)
     is_coco = is_coco and not re.search('"(bbox|segmentation|keypoints|category_id)"', text) and "keypoints" not in name

@@ -6,7 +6,10 @@ import os
 import posixpath
 import re
 import unicodedata
+from array import array
 from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
 
 from dali_pipe import storage
 from dali_pipe.errors import InputError
@@ -15,12 +18,20 @@ from dali_pipe.sources.splits import split_of_media, split_of_part
 
 ROWS_SEEN = 4096
 _ROWS_TRIED, _SUBFOLDERS_TRIED = 64, 32
+_USUAL_SUFFIXES = "jpg png jpeg webp tif JPG JPEG wav flac mp3".split()
 _DRIVE = re.compile(r"[A-Za-z]:/|//")
 _NUMBERED = re.compile(r"#\d+$")  # as in Flickr8k's 1.jpg#0
 
 
 def names_media(cell: str) -> bool:
     return suffix(_NUMBERED.sub("", cell)) in MEDIA_SUFFIXES
+
+
+def is_id_in(folder: str, cell: str) -> bool:
+    """Whether it names a file there, without the extension."""
+    return bool(re.fullmatch(r"[\w./-]{1,200}", cell)) and any(
+        storage.stat(storage.join(folder, f"{cell}.{kind}")) for kind in _USUAL_SUFFIXES
+    )
 
 
 class _Folder:
@@ -74,10 +85,27 @@ def locate_files(scan: Scan, samples: Iterable[Sample], more_folders: Sequence[s
         scan.used.add("media_root")
         scan.understood += f", with paths from {folder.path}" * (folder.path != posixpath.dirname(scan.path))
         scan.understood += f", less their first {folder.dropped} folder(s)" * bool(folder.dropped)
+    names, beginnings, numbers = array("q"), array("q"), dict[str, int]()
     for sample in itertools.chain(first, samples):
-        if isinstance(sample.media, str):
-            sample.media = sample.media_name = folder.resolve(sample.media)
+        if isinstance(path := sample.media, str):
+            sample.media = sample.media_name = folder.resolve(path)
+            if folder.dropped and not scan.options.is_format_1:
+                beginning = "/".join(path.lstrip("/").split("/", folder.dropped)[:-1])
+                names.append(hash(sample.media))
+                beginnings.append(numbers.setdefault(beginning, len(numbers)))
         yield sample
+    if len(numbers) > 1:
+        _refuse_merged(scan, np.unique(np.stack([names, beginnings], 1), axis=0), list(numbers))
+
+
+def _refuse_merged(scan: Scan, pairs: np.ndarray, beginnings: list[str]) -> None:
+    """`pairs` are sorted, each of a file's hash and the number of the folders that its path has lost."""
+    if len(clashes := np.flatnonzero(pairs[1:, 0] == pairs[:-1, 0])):
+        first, second = (beginnings[pairs[clashes[0] + at, 1]] for at in range(2))
+        raise InputError(
+            f"{scan.path}: its paths are not found, and without their first folders, files in {first} and {second} "
+            f"become one file in {scan.base}. Give the folder that holds both with --media-root."
+        )
 
 
 def find_base(table: str, paths: list[str], root: str | None, more_folders: Sequence[str]) -> tuple[str, int]:

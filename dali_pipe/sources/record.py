@@ -7,6 +7,7 @@ import itertools
 import lzma
 import posixpath
 import re
+import zlib
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -43,6 +44,7 @@ class SourceOptions:
     prefer_audio: bool = False
     id_column: str | None = None
     group_column: str | None = None
+    is_format_1: bool = False  # see `dali_pipe.format_1`
 
 
 class Span(NamedTuple):
@@ -51,6 +53,12 @@ class Span(NamedTuple):
     offset: int
     size: int
     unpacked: bool = False
+    content: int = 0  # `content_id` of the bytes, if the scan has seen them
+
+
+def content_id(data: bytes | memoryview) -> int:
+    """Never 0. Equal for equal bytes, and quick enough to take of every sample."""
+    return (len(data) % (2**30 - 1) + 1) << 32 | zlib.crc32(data)
 
 
 @dataclass(slots=True)
@@ -67,6 +75,7 @@ class Sample:
     fields: dict[str, Any] = field(default_factory=dict)  # its row or its JSON, for selecting by
     split: str | None = None
     image_name: str = ""  # `media_name`, or else the key that the source gave
+    origin: tuple[int, int] | None = None  # a packed sample's hashes of its name and its bytes before packing
 
 
 @dataclass
@@ -77,15 +86,18 @@ class Scan:
     options: SourceOptions
     unpacked: BinaryIO
     split: str | None = None  # what follows # in the source's name
+    named_split: str = ""  # that the part's path shows, where only its samples' fields may overrule it
     base: str = ""
     pixel_shape: tuple[int, ...] = ()  # set when the media are ready-made float32 arrays
     used: set[str] = field(default_factory=set)  # the options that have a say in how this part is read
     lacking: Counter[str] = field(default_factory=Counter)  # for each column option, the samples without that column
     fields: set[str] = field(default_factory=set)  # what those samples have instead
-    assumed_encoding: str = ""  # set when some text was not Unicode
+    texts: Counter[str] = field(default_factory=Counter)  # the caption files that are ascii, unicode and other
+    brings_tokens: bool = False
     understood: str = ""  # how the part was read, in a few words
     unused: Counter[str] = field(default_factory=Counter)  # files or columns that were passed over
     splits: Counter[str] = field(default_factory=Counter)  # of all samples, chosen or not
+    stated_splits: set[str] = field(default_factory=set)  # those that fields gave
 
     def note_column(self, option: str, found: bool, fields: Iterable[str]) -> None:
         """For shards and folders, which have no header: each sample may or may not have the column."""
@@ -100,7 +112,7 @@ class Scan:
         """Keep bytes that have no byte range of their own in the file."""
         offset = self.unpacked.tell()
         self.unpacked.write(data)
-        return Span(offset, len(data), unpacked=True)
+        return Span(offset, len(data), True, content_id(data))
 
 
 def check_expansion(path: str, packed: int, unpacked: int) -> None:

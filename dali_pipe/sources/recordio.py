@@ -8,7 +8,7 @@ import numpy as np
 
 from dali_pipe import storage
 from dali_pipe.errors import InputError
-from dali_pipe.sources.record import Sample, Scan, Span
+from dali_pipe.sources.record import Sample, Scan, Span, content_id
 
 MAGIC = struct.pack("<I", 0xCED7230A)
 TOKENS_PER_CAPTION = 77
@@ -33,7 +33,8 @@ def scan_recordio(scan: Scan) -> Iterator[Sample]:
             ids = np.frombuffer(payload, "<f4", count, _HEADER.size).reshape(-1, TOKENS_PER_CAPTION)
             if not (np.isfinite(ids) & (ids == np.rint(ids))).all():
                 raise InputError(f"{scan.path}: the labels of record {number} are not whole numbers, so not token ids")
-            media = scan.unpack(payload[start:]) if offset is None else Span(offset + start, len(payload) - start)
+            data = payload[start:]
+            media = scan.unpack(data) if offset is None else Span(offset + start, len(data), content=content_id(data))
             tokens = ids[ids.any(axis=1)].astype(np.int64).tolist()
             yield Sample(str(number), media, labels=[] if count else [f"{label:.9g}"], tokens=tokens)
 

@@ -15,19 +15,23 @@ class ShardNotes(NamedTuple):
     caption_per_line: bool
 
     @classmethod
-    def of(cls, folder: str) -> "ShardNotes":
-        classes, kind = (_lines(folder, name) for name in NOTES)
+    def of(cls, folder: str, encoding: str | None) -> "ShardNotes":
+        classes, kind = (_lines(folder, name, encoding) for name in NOTES)
         return cls(classes, kind[:1] == ["retrieval"])
 
 
-def _lines(folder: str, name: str) -> list[str]:
+def _lines(folder: str, name: str, encoding: str | None) -> list[str]:
     for path in (
         storage.join(place, name) for place in (folder, posixpath.dirname(folder)) if place.strip("/")[-1:] != ":"
     ):
         try:
             if storage.stat(path):
-                return [line.strip() for line in text.decode(storage.read_whole(path, text.MAX_TEXT))[0].splitlines()]
-        except (Unusable, UnicodeError) as error:
+                return [
+                    line.strip() for line in text.decode(storage.read_whole(path, text.MAX_TEXT), encoding).splitlines()
+                ]
+        except UnicodeError as error:
+            raise InputError(f"{path}: {text.NOT_UNICODE}") from error
+        except Unusable as error:
             raise InputError(f"{path}: cannot be read: {error}") from error
         except InputError:  # the rights may end at the shards' own folder
             continue

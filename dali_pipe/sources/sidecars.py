@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from dali_pipe import format_1
 from dali_pipe.errors import InputError, Unusable
 from dali_pipe.sources import text
 from dali_pipe.sources.columns import caption_columns, label_columns, pair_columns, texts
@@ -27,7 +28,7 @@ def describe(scan: Scan, sample: Sample, sidecars: dict[str, bytes | str], capti
         sample.captions = texts(written.splitlines() if caption_per_line else written)
         sample.labels = texts(content.get("cls"))
         if "json" in content and (fields := _parse_fields(sample, content["json"])):
-            _take_fields(scan, sample, fields)
+            fields = _take_fields(scan, sample, fields)
     except Unusable as reason:
         sample.problem = str(reason)
     if scan.options.caption_column == "none":
@@ -41,12 +42,13 @@ def _decode(scan: Scan, suffix: str, data: bytes | str) -> str:
     if isinstance(data, str):
         raise Unusable(f"its .{suffix} is {data}")
     scan.used.add("encoding")
+    named = scan.options.encoding or (format_1.sidecar_encoding(data) if scan.options.is_format_1 else None)
     try:
-        content, assumed = text.decode(data, scan.options.encoding)
+        content = text.decode(data, named)
     except UnicodeError:
+        scan.texts["other"] += 1
         raise Unusable("its text is not UTF-8; name the encoding with --encoding") from None
-    if assumed:
-        scan.assumed_encoding = text.WESTERN
+    scan.texts["ascii" if data.isascii() else "unicode"] += 1
     return content
 
 
@@ -69,7 +71,13 @@ def _note_columns(scan: Scan, fields: list[str], suffixes: list[str]) -> None:
         scan.note_column("label_column", found or bool(label_columns(fields, options)), present)
 
 
-def _take_fields(scan: Scan, sample: Sample, fields: dict[str, Any]) -> None:
+def _take_fields(scan: Scan, sample: Sample, fields: dict[str, Any]) -> dict[str, Any]:
+    """Returns them, with those that a packed sample had in its source."""
+    packed, options = fields.get(PACK_FIELD), scan.options
+    everything = fields | packed.get("fields", {}) if isinstance(packed, dict) else fields
+    chosen = {*caption_columns(list(everything), options)[0]} if options.caption_column else set()
+    chosen |= {*label_columns(list(everything), options)} if options.label_column else set()
+    fields = {name: everything[name] for name in everything if name in chosen} | fields
     names = list(fields)
     candidates, all_meant = caption_columns(names, scan.options)
     captions = texts([fields[name] for name in (candidates if all_meant else candidates[:1])])
@@ -81,9 +89,11 @@ def _take_fields(scan: Scan, sample: Sample, fields: dict[str, Any]) -> None:
     if not sample.labels or (wanted and (labelled or wanted != "cls")):
         sample.labels = texts([fields[name] for name in labelled])
     sample.pair_name = next(iter(texts([fields[name] for name in pair_columns(names)])), None)
-    if isinstance(packed := fields.get(PACK_FIELD), dict):
+    if isinstance(packed, dict):
         if packed.get("version") != PACK_VERSION:
             raise InputError(f"{scan.path}: packed by a newer daliclip (format {packed.get('version')}). Upgrade.")
         sample.key, sample.media_name = packed["key"], packed["media_id"]
         if not asked_for:
             sample.captions, sample.tokens, sample.tokenized_by = captions, packed["tokens"], packed["tokenizer"]
+        sample.split, sample.origin = packed.get("split"), packed.get("origin")
+    return everything

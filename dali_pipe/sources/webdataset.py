@@ -20,6 +20,7 @@ from dali_pipe.sources.record import (
     Scan,
     Span,
     check_expansion,
+    content_id,
     decompressor,
     open_plain,
     suffix,
@@ -37,6 +38,7 @@ class _Group:
     sidecars: dict[str, bytes | str] = field(default_factory=dict)
 
 
+_LARGEST_HASHED = 64 << 20  # larger ones are read only if another has their size
 _TABLES = frozenset("csv tsv jsonl ndjson parquet xlsx".split())
 _Member = tuple[str, Span, Callable[[], bytes]]  # its name, its place, and a way to read it
 
@@ -70,7 +72,7 @@ def _zip_members(scan: Scan, file: BinaryIO, archive: zipfile.ZipFile) -> Iterat
 
 
 def _samples(scan: Scan, groups: list[_Group]) -> Iterator[Sample]:
-    groups, notes = _merge_named_fields(groups), ShardNotes.of(posixpath.dirname(scan.path))
+    groups, notes = _merge_named_fields(groups), ShardNotes.of(posixpath.dirname(scan.path), scan.options.encoding)
     is_described = any(group.media and group.sidecars for group in groups)
     classes = {} if is_described else classes_of(group.stem for group in groups if group.media)
     classes = classes if len(set(classes.values())) > 1 else {}
@@ -165,7 +167,8 @@ def _read_groups(scan: Scan, members: Iterator[_Member]) -> list[_Group]:
             group = latest[stem] = _Group(stem)
             groups.append(group)
         if kind in MEDIA_SUFFIXES:
-            group.media[kind] = span
+            is_hashed = not span.content and span.size <= _LARGEST_HASHED
+            group.media[kind] = span._replace(content=content_id(read())) if is_hashed else span
         else:
             group.sidecars[kind] = f"larger than {MAX_TEXT >> 20} MiB" if span.size > MAX_TEXT else read()
     return groups

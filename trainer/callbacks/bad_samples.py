@@ -6,6 +6,7 @@ import math
 from dali_pipe.credentials import redacted
 from dali_pipe.feed import BadSample
 from trainer.engine.run import Callback, Run
+from trainer.evaluation.report import is_too_many
 from trainer.runtime.outcome import WRONG_INPUT
 from trainer.store.lines import json_line, read_lines
 
@@ -57,9 +58,7 @@ class BadSamples(Callback):
         run.counts["bad_samples"] += len(found)
         if run.ranks.is_first:
             self._list(run, found)
-        # Three standard deviations of slack, so that an unlucky first batch does not stop a run.
-        expected = run.config.max_bad_share * self._drawn
-        if self._bad > expected + 3 * math.sqrt(expected * (1 - run.config.max_bad_share)):
+        if is_too_many(self._bad, self._drawn, run.config.max_bad_share):
             run.request_stop(
                 WRONG_INPUT,
                 f"{self._bad / self._drawn:.1%} of recent samples are unusable, more than --max-bad-share "

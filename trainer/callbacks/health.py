@@ -27,7 +27,7 @@ class Health(Callback):
     def on_start(self, run: Run) -> None:
         self._norms: list[Tensor] = []
         self._last_logged = run.step
-        self._warned = False
+        self._warned, self._chance = False, 0.0
         for name in (_SKIPPED, _IN_A_ROW, _BACKLOG):
             run.counts.setdefault(name, 0)
 
@@ -53,7 +53,7 @@ class Health(Callback):
             _stop_if_too_many(run, step)
 
     def on_log(self, run: Run, record: dict[str, Any]) -> None:
-        chance = _chance(run)
+        self._chance = chance = _chance(run)
         before, self._last_logged = self._last_logged, run.step
         if not chance or record["loss"] < 0.98 * chance:
             run.counts.pop(_AT_CHANCE_SINCE, None)
@@ -62,9 +62,9 @@ class Health(Callback):
             self._warn_of_chance(run)
 
     def _warn_of_chance(self, run: Run) -> None:
-        if not self._warned:
+        if self._chance and not self._warned:
             self._warned = True
-            chance, since = _chance(run), run.counts[_AT_CHANCE_SINCE]
+            chance, since = self._chance, run.counts[_AT_CHANCE_SINCE]
             log.warning(f"the loss has been at chance ({chance:.2f}) since step {since}. {_CHECK_THE_PAIRS}")
 
     def on_end(self, run: Run) -> None:
@@ -81,7 +81,7 @@ class Health(Callback):
 
 def _chance(run: Run) -> float:
     """The loss of a model that has learned nothing, or 0 where that is not known."""
-    return run.task.loss.at_chance(run.plan.global_batch) if isinstance(run.task.loss, ClipLoss) else 0
+    return run.task.loss.at_chance(run.plan.global_batch, run.ranks) if isinstance(run.task.loss, ClipLoss) else 0
 
 
 def _stop_if_too_many(run: Run, step: int) -> None:

@@ -12,7 +12,11 @@ from dataclasses import replace
 import numpy as np
 from tqdm import tqdm
 
+from dali_pipe import storage
+from dali_pipe.dataset import Dataset, file_of
 from dali_pipe.deadline import in_time
+from dali_pipe.errors import StorageError
+from dali_pipe.reader import MISSING
 from dali_pipe.side_arrays import SideArray
 from dali_pipe.storage import cache_write
 from dali_pipe.transfer import Cache
@@ -69,7 +73,36 @@ def current_revision(array: SideArray, trial: np.ndarray, cache: Cache) -> SideA
     return array
 
 
-def fill(array: SideArray, rows: int, compute: Compute, ranks: Ranks, title: str, cache: Cache) -> None:
+def _missing_files(array: SideArray, dataset: Dataset) -> Iterator[tuple[tuple[int, int], str]]:
+    """The files that were away when their rows were computed, each with its chunk."""
+    for chunk in array.chunks():
+        for sample, reason in array.unusable(*chunk).items() if array.has(*chunk) else ():
+            ((part, (entry,)),) = dataset.entries(sample, sample + 1)
+            if reason.startswith(MISSING) and (path := file_of(part, entry)):
+                yield chunk, path
+
+
+def forget_returned_files(array: SideArray, dataset: Dataset, cache: Cache) -> list[tuple[int, int]]:
+    """Removes the chunks that call a file missing which is there now."""
+    if not any(part.summary.base for part in dataset.parts):
+        return []
+    missing = list(_missing_files(array, dataset))
+    found = storage.stat_all([path for _, path in missing])
+    stale = list({chunk for (chunk, _), is_back in zip(missing, found, strict=True) if is_back})
+    for chunk in stale:
+        cache.remove(array.path(*chunk))
+    return stale
+
+
+def fill(
+    array: SideArray,
+    rows: int,
+    compute: Compute,
+    ranks: Ranks,
+    title: str,
+    cache: Cache,
+    media_of: Dataset | None = None,
+) -> None:
     """`rows` is their number in one view. Afterwards every rank can read all of them."""
     chunks = array.chunks()
 
@@ -77,6 +110,8 @@ def fill(array: SideArray, rows: int, compute: Compute, ranks: Ranks, title: str
         return np.stack(ranks.gather(np.array([array.has(*chunk) for chunk in chunks])))
 
     ranks.on_all(lambda: cache.pull(*([array.path(*chunk)] for chunk in chunks[ranks.rank :: ranks.size])))
+    if media_of:
+        ranks.on_all(lambda: forget_returned_files(array, media_of, cache))
     present = holders()
     if present.all():
         log.info(f"{title}: using the rows stored in {array.folder}")
@@ -96,8 +131,17 @@ def fill(array: SideArray, rows: int, compute: Compute, ranks: Ranks, title: str
                     array.write(view, number, chunk_rows)
                 cache.push([array.path(view, number)])
 
-    began = time.monotonic()
+    def check_files_stayed() -> None:
+        assert media_of
+        if forget_returned_files(array, media_of, cache) or media_of.count_missing_files() > missing_files:
+            raise StorageError(
+                f"{media_of.sources[0]}: some of its files went away while they were read. Run the same command again."
+            )
+
+    began, missing_files = time.monotonic(), ranks.on_first(lambda: media_of.count_missing_files() if media_of else 0)
     ranks.on_all(compute_own)
+    if media_of:
+        ranks.on_first(check_files_stayed)
     for chunk, found in zip(chunks, holders().T, strict=True):
         if not found.all():
             _hand_over(array, chunk, int(found.argmax()), ranks)

@@ -1,9 +1,12 @@
 """Opening data on all ranks, and the preprocessing that suits a model."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from dali_pipe.audio_transform import AudioTransform
+from dali_pipe.borrowed_options import fitting_options
 from dali_pipe.dataset import Dataset, Sources
 from dali_pipe.errors import InputError
 from dali_pipe.image_transform import ImageTransform
@@ -18,11 +21,11 @@ from trainer.settings.config import AugmentationSettings, SourceSettings
 
 def _shared_fields(settings: Any, target: type) -> dict[str, Any]:
     values = {field.name: getattr(settings, field.name, None) for field in dataclasses.fields(target)}
-    return {name: value for name, value in values.items() if value is not None}
+    return {name: value for name, value in values.items() if value not in (None, ())}
 
 
-def source_options(settings: SourceSettings, spec: ModelSpec) -> SourceOptions:
-    return SourceOptions(**_shared_fields(settings, SourceOptions), prefer_audio=spec.modality == "audio")
+def source_options(settings: SourceSettings, spec: ModelSpec, **others: Any) -> SourceOptions:
+    return SourceOptions(**_shared_fields(settings, SourceOptions) | others, prefer_audio=spec.modality == "audio")
 
 
 def make_transform(
@@ -33,26 +36,60 @@ def make_transform(
     return kind(**spec.preprocess | _shared_fields(augmentation, kind) | _shared_fields(settings, kind))
 
 
-def open_dataset(
-    sources: Sources,
-    tokenizer: Tokenizer,
-    spec: ModelSpec,
-    settings: SourceSettings,
-    ranks: Ranks,
-    borrowed: bool = False,
-) -> Dataset:
-    """Rank 0 checks the files and indexes. The others trust its fingerprint, and index only if their cache lacks it."""
-    options = source_options(settings, spec)
+def plain_transform(
+    spec: ModelSpec, settings: SourceSettings, augmentation: AugmentationSettings | None = None
+) -> Transform:
+    """With the model's own resize filter, where a run's settings hold the one for training too."""
+    limits = SourceSettings(max_pixels=settings.max_pixels, pixel_range=settings.pixel_range)
+    return make_transform(spec, limits, augmentation)
 
-    def open_here(expected: str | None) -> Dataset:
-        dataset = Dataset(
-            sources, tokenizer, options, settings.index_dir, fingerprint=expected, borrowed_options=borrowed
-        )
+
+def image_transform(spec: ModelSpec, settings: SourceSettings) -> ImageTransform:
+    """For the tools that decode samples themselves, whatever the model takes."""
+    transform = plain_transform(spec, settings)
+    return transform if isinstance(transform, ImageTransform) else ImageTransform(max_pixels=settings.max_pixels)
+
+
+def on_all_ranks(ranks: Ranks, make: Callable[[str | None], Dataset]) -> Dataset:
+    """Rank 0 checks the files and indexes. The others get its fingerprint, and work only if their cache lacks that."""
+
+    def checked(expected: str | None) -> Dataset:
+        dataset = make(expected)
         if expected and dataset.fingerprint != expected:
             raise InputError(f"{' '.join(dataset.sources)}: has other content there than on rank 0")
         return dataset
 
-    return ranks.first_then_all(open_here, lambda dataset: dataset.fingerprint)
+    return ranks.first_then_all(checked, lambda dataset: dataset.fingerprint)
+
+
+def open_dataset(
+    sources: Sources,
+    tokenizer: Tokenizer,
+    options: SourceOptions,
+    index_dir: str | None,
+    ranks: Ranks,
+    borrowed: bool = False,
+) -> Dataset:
+    return on_all_ranks(
+        ranks,
+        lambda expected: Dataset(
+            sources, tokenizer, options, index_dir, fingerprint=expected, borrowed_options=borrowed
+        ),
+    )
+
+
+def open_with_fitting_options(
+    source: str, tokenizer: Tokenizer, options: SourceOptions, index_dir: str | None, ranks: Ranks
+) -> Dataset:
+    """`options` were chosen for other data, so those that do not fit this are left out."""
+    read = functools.partial(Dataset, source, tokenizer, index_dir=index_dir, borrowed_options=True)
+    fitting = ranks.on_first(lambda: fitting_options(options, read))
+    return open_dataset(source, tokenizer, fitting, index_dir, ranks, borrowed=True)
+
+
+def refuse_mixed_splits(dataset: Dataset, ranks: Ranks, consequence: str) -> None:
+    if complaint := ranks.on_first(dataset.mixed_splits):
+        raise InputError(f"{consequence}. {complaint}")
 
 
 def selection_of(settings: Any, **others: Any) -> Selection:
@@ -60,10 +97,4 @@ def selection_of(settings: Any, **others: Any) -> Selection:
 
 
 def select_samples(dataset: Dataset, selection: Selection, tokenizer: Tokenizer, ranks: Ranks) -> Dataset:
-    def select_here(expected: str | None) -> Dataset:
-        view = select(dataset, selection, tokenizer)
-        if expected and view.fingerprint != expected:
-            raise InputError(f"{' '.join(dataset.sources)}: other samples are selected there than on rank 0")
-        return view
-
-    return dataset if selection == Selection() else ranks.first_then_all(select_here, lambda view: view.fingerprint)
+    return on_all_ranks(ranks, lambda _: select(dataset, selection, tokenizer)) if selection.chooses else dataset

@@ -1,5 +1,6 @@
 """The training data, real or synthetic, and its loader."""
 
+import contextlib
 import logging
 from collections.abc import Generator
 from dataclasses import dataclass, replace
@@ -11,7 +12,14 @@ from dali_pipe.errors import InputError
 from dali_pipe.loader import Loader
 from dali_pipe.tokens import Tokenizer
 from dali_pipe.transform import Transform
-from trainer.data.opening import make_transform, open_dataset, select_samples, selection_of
+from trainer.data.opening import (
+    make_transform,
+    open_dataset,
+    refuse_mixed_splits,
+    select_samples,
+    selection_of,
+    source_options,
+)
 from trainer.data.synthetic import synthetic_batches
 from trainer.models.spec import ModelSpec
 from trainer.runtime.ranks import Ranks
@@ -21,12 +29,32 @@ from trainer.settings.plan import Plan
 log = logging.getLogger("daliclip")
 
 
-def open_training_set(config: TrainConfig, spec: ModelSpec, tokenizer: Tokenizer, ranks: Ranks) -> Dataset | None:
+def _read_as_format_1(
+    config: TrainConfig, spec: ModelSpec, tokenizer: Tokenizer, ranks: Ranks, fingerprint: str
+) -> Dataset:
+    """Most sets are read today as they were then, and those keep their index."""
+
+    def read(is_format_1: bool) -> Dataset:
+        options = source_options(config, spec, is_format_1=is_format_1)
+        return open_dataset(config.train_data, tokenizer, options, config.index_dir, ranks)
+
+    with contextlib.suppress(InputError):
+        selection = selection_of(config, is_format_1=True)
+        if select_samples(dataset := read(False), selection, tokenizer, ranks).fingerprint == fingerprint:
+            return dataset
+    return read(True)
+
+
+def open_training_set(
+    config: TrainConfig, spec: ModelSpec, tokenizer: Tokenizer, ranks: Ranks, format_1_fingerprint: str | None = None
+) -> Dataset | None:
     if config.is_synthetic:
         return None
-    dataset = open_dataset(config.train_data, tokenizer, spec, config, ranks)
-    if mixed := ranks.on_first(lambda: [own.mixed_splits for own in dataset.understood if own.mixed_splits]):
-        raise InputError(f"held-out samples would be trained on. {mixed[0]}")
+    if format_1_fingerprint:
+        dataset = _read_as_format_1(config, spec, tokenizer, ranks, format_1_fingerprint)
+    else:
+        dataset = open_dataset(config.train_data, tokenizer, source_options(config, spec), config.index_dir, ranks)
+    refuse_mixed_splits(dataset, ranks, "held-out samples would be trained on")
     for understood in dataset.understood:
         log.info(understood.line)
     captions, cut = dataset.total("captions"), dataset.total("cut_captions")
@@ -34,7 +62,7 @@ def open_training_set(config: TrainConfig, spec: ModelSpec, tokenizer: Tokenizer
         f"data: {len(dataset):,} samples in {len(dataset.parts):,} file(s); {captions:,} captions, "
         f"{cut / max(1, captions):.1%} of them cut to {dataset.context_length} tokens"
     )
-    chosen = select_samples(dataset, selection_of(config), tokenizer, ranks)
+    chosen = select_samples(dataset, selection_of(config, is_format_1=bool(format_1_fingerprint)), tokenizer, ranks)
     if chosen.selection:
         log.info(f"training on {len(chosen):,} of them")
     return chosen
@@ -52,6 +80,7 @@ class TrainData:
     tokenizer: Tokenizer
     ranks: Ranks
     dataset: Dataset | None  # None where it is synthetic
+    is_format_1: bool = False  # see `dali_pipe.format_1`
 
     @property
     def size(self) -> int:

@@ -5,11 +5,19 @@ import zlib
 from typing import NamedTuple
 
 from dali_pipe.dataset import Dataset
+from dali_pipe.errors import InputError
 from dali_pipe.hashing import digest
-from dali_pipe.overlap import describe_overlap
+from dali_pipe.overlap import without_overlap
 from dali_pipe.reader import Reader
 from dali_pipe.side_arrays import SideArray
-from trainer.data.opening import open_dataset, select_samples, selection_of
+from trainer.data.opening import (
+    open_dataset,
+    open_with_fitting_options,
+    refuse_mixed_splits,
+    select_samples,
+    selection_of,
+    source_options,
+)
 from trainer.data.training import TrainData
 from trainer.settings.validation_names import given_sets, lasting_names, named_sources, ranking_set
 from trainer.store.retention_record import read_record, source_key
@@ -25,6 +33,7 @@ class ValidationSet(NamedTuple):
     key: str  # of the content, so that a copy elsewhere has the same one
     source_key: str
     chooses_best: bool
+    overlap: int  # samples that were left out, because they are trained on
     stored_media: SideArray | None = None
 
 
@@ -34,18 +43,12 @@ def open_validation_sets(data: TrainData) -> list[ValidationSet]:
     if not given:
         return []
     sources = list(named_sources(given).values())
-    datasets = [
-        open_dataset(source, data.tokenizer, data.spec, config, ranks, borrowed=True)
-        for source in sources[: len(config.val_data)]
-    ]
-    for source, dataset in zip(sources, datasets, strict=False):
-        remarks = [own.mixed_splits for own in dataset.understood if own.mixed_splits]
-        if overlap := ranks.on_first(lambda: data.dataset and describe_overlap(data.dataset, dataset)):  # noqa: B023
-            remarks.append(f"--val-data {source}: {overlap}, so its scores will flatter")
-        for remark in remarks:
-            log.warning(remark)
+    datasets = [_open_set(source, data) for source in sources[: len(config.val_data)]]
+    overlaps = [0] * len(sources)
+    for at, dataset in enumerate(datasets):
+        datasets[at], overlaps[at] = _less_overlap(dataset, data)
     if config.val_split and data.dataset:
-        held_out = selection_of(config, held_out=True, max_samples=None)
+        held_out = selection_of(config, held_out=True, max_samples=None, is_format_1=data.is_format_1)
         datasets.append(select_samples(data.dataset.view(None), held_out, data.tokenizer, ranks))
         log.info(f"holding out {len(datasets[-1]):,} samples")
     keys = ranks.on_first(lambda: [_content_key(dataset) for dataset in datasets])
@@ -56,7 +59,38 @@ def open_validation_sets(data: TrainData) -> list[ValidationSet]:
     names = lasting_names(given, keys, earlier)
     place = ranking_set(config.best_metric, given, names)
     chooses_best = [other == place for other in range(len(names))]
-    return list(map(ValidationSet, names, datasets, keys, source_keys, chooses_best))
+    return list(map(ValidationSet, names, datasets, keys, source_keys, chooses_best, overlaps))
+
+
+def _open_set(source: str, data: TrainData) -> Dataset:
+    config = data.plan.config
+    options = data.dataset.options if data.dataset else source_options(config, data.spec)
+    try:
+        dataset = open_with_fitting_options(source, data.tokenizer, options, config.index_dir, data.ranks)
+    except InputError:
+        if not data.is_format_1:
+            raise
+        options = source_options(config, data.spec, is_format_1=True)
+        return open_dataset(source, data.tokenizer, options, config.index_dir, data.ranks, borrowed=True)
+    if not data.is_format_1:
+        refuse_mixed_splits(dataset, data.ranks, "--val-data would score training samples too")
+    return dataset
+
+
+def _less_overlap(dataset: Dataset, data: TrainData) -> tuple[Dataset, int]:
+    """To name the training data itself is to ask for a score on it."""
+    training, source = data.dataset, " ".join(dataset.sources)
+    if not training or data.is_format_1 or data.plan.config.keep_overlap or {*dataset.sources} <= {*training.sources}:
+        return dataset, 0
+    view, count = data.ranks.first_then_all(lambda _: without_overlap(training, dataset, data.tokenizer))
+    if count and len(view) == len(dataset):
+        raise InputError(
+            f"--val-data {source}: all its images are in the training data too. Hold some out with --val-split, or "
+            "score them on purpose with --keep-overlap."
+        )
+    if count:
+        log.info(f"--val-data {source}: {count:,} of its samples are trained on, and are left out of its scores")
+    return view, count
 
 
 def _content_key(dataset: Dataset) -> str:

@@ -8,7 +8,7 @@ from dali_pipe.batch import Batch
 from dali_pipe.errors import InputError, StorageError
 from trainer.data.validation import ValidationSet
 from trainer.engine.run import Run
-from trainer.evaluation.report import Evaluation, Report, checked_report
+from trainer.evaluation.report import Evaluation, Report, TooManyBad, checked_report
 from trainer.runtime.outcome import DONE, RUN_AGAIN, WRONG_INPUT
 
 _FEWEST_STEPS, _MOST_STEPS = 5, 1000
@@ -43,6 +43,8 @@ def score(run: Run, held_out: ValidationSet) -> Report | None:
         config.template,
         threads=config.decode_threads,
         stored_media=held_out.stored_media,
+        max_bad_share=config.max_bad_share,
+        overlap=held_out.overlap,
         watch=lambda batches: _until_stopped(run, batches),
         beat=lambda: run.watchdog.progress(run.step, f"validating on {held_out.name}"),
     )
@@ -51,6 +53,12 @@ def score(run: Run, held_out: ValidationSet) -> Report | None:
         with run.state.evaluated_task() as task:
             return checked_report(task.evaluate(evaluation))
     except _Interrupted:
+        return None
+    except TooManyBad as error:
+        if not run.step:
+            raise
+        run.stop_request = None
+        run.request_stop(WRONG_INPUT, str(error))  # with its steps saved
         return None
 
 

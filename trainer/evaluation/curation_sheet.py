@@ -7,6 +7,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from dali_pipe.dataset import Dataset
+from dali_pipe.image_transform import ImageTransform
 from dali_pipe.sheet import Tile, draw_sheet
 from dali_pipe.verify import picture_of
 
@@ -29,9 +30,9 @@ class Verdicts:
         self.kept[samples], self.reasons[samples] = False, reason
 
 
-def curation_sheet(dataset: Dataset, verdicts: Verdicts, max_pixels: int) -> Image.Image:
+def curation_sheet(dataset: Dataset, verdicts: Verdicts, transform: ImageTransform) -> Image.Image:
     def tile(sample: int) -> Tile:
-        image, texts = picture_of(dataset, sample, max_pixels)
+        image, texts = picture_of(dataset, sample, transform)
         score = f"{verdicts.scores[sample]:.3f} " if np.isfinite(verdicts.scores[sample]) else ""
         return Tile(image, score + (texts.captions or [texts.key])[0], _KEPT if verdicts.kept[sample] else _DROPPED)
 

@@ -15,7 +15,9 @@ from dali_pipe.batch import Batch
 from dali_pipe.errors import InputError
 from dali_pipe.feed import BadSample
 from dali_pipe.hashing import digest
+from dali_pipe.identity import SampleNames
 from dali_pipe.side_arrays import SideArray
+from dali_pipe.tokens import TokenCodec
 from dali_pipe.transfer import Cache, local_home, output_file
 from trainer.data.filling import Rows, fill
 from trainer.evaluation.embedding import embed_media, embed_tokens
@@ -29,10 +31,11 @@ _COMMENT_BYTES = 50_000  # a zip archive's comment holds 64 KiB
 
 
 def write_embeddings(encoder: Encoder, evaluation: Evaluation, output: str) -> int:
-    """Returns the number of rows. A sample without a caption gets zeros for its text."""
+    """Returns the number of rows. A sample without a caption that the model can read gets zeros for its text."""
     ranks, dataset, model = evaluation.ranks, evaluation.dataset, model_digest(encoder)
     inputs = model, encoder.spec.config, evaluation.transform, evaluation.precision.name, dataset.fingerprint
     name = ranks.on_first(lambda: digest(inputs, dataset.media_stamp()))
+    codec = TokenCodec(evaluation.tokenizer)
     scratch = ranks.on_all(lambda: _scratch_for(output))
     rows = SideArray(scratch / f"rows-{name}", len(dataset), 2 * feature_width(encoder), "<f4")
 
@@ -40,7 +43,9 @@ def write_embeddings(encoder: Encoder, evaluation: Evaluation, output: str) -> i
         whole, size = range(spans[0].start, spans[-1].stop), evaluation.batch_size
         with contextlib.closing(iter(evaluation.loader(whole))) as batches:
             asked = (whole[start : start + size] for start in range(0, len(whole), size))
-            each = (row for pair in zip(asked, batches, strict=True) for row in _rows_of(*pair, encoder, evaluation))
+            each = (
+                row for pair in zip(asked, batches, strict=True) for row in _rows_of(*pair, encoder, codec, evaluation)
+            )
             yield from (list(itertools.islice(each, len(span))) for span in spans)
 
     def discard() -> None:
@@ -49,11 +54,12 @@ def write_embeddings(encoder: Encoder, evaluation: Evaluation, output: str) -> i
         with contextlib.suppress(OSError):
             scratch.rmdir()
 
-    fill(rows, len(dataset), compute, ranks, "embeddings", Cache(scratch))
+    fill(rows, len(dataset), compute, ranks, "embeddings", Cache(scratch), dataset)
     try:
         count, key_length = ranks.on_first(lambda: _survey(rows, evaluation))
-    except InputError:
-        discard()
+    except InputError as error:
+        if "--max-bad-share" not in str(error):  # else the rows serve the next try
+            discard()
         raise
     ranks.on_first(lambda: _write(rows, count, key_length, encoder.spec.modality, model, evaluation, output))
     discard()
@@ -75,15 +81,16 @@ def _scratch_for(output: str) -> Path:
     return scratch
 
 
-def _rows_of(asked: range, batch: Batch, encoder: Encoder, evaluation: Evaluation) -> Rows:
+def _rows_of(asked: range, batch: Batch, encoder: Encoder, codec: TokenCodec, evaluation: Evaluation) -> Rows:
     """Each sample's two embeddings end to end, or why it has none."""
     dataset, precision, rows = evaluation.dataset, evaluation.precision, {}
     if len(batch):
         media = embed_media(encoder, batch.media, precision).cpu().numpy()
         text = np.zeros_like(media)
-        if captions := [info.tokens[0] for info in batch.info if info.tokens]:
-            text[batch.lengths > 0] = embed_tokens(
-                encoder, captions, dataset.context_length, dataset.pad_id, precision
+        captions = {row: info.tokens[0] for row, info in enumerate(batch.info) if info.tokens}
+        if captions := {row: ids for row, ids in captions.items() if not codec.is_unreadable(ids)}:
+            text[list(captions)] = embed_tokens(
+                encoder, list(captions.values()), dataset.context_length, dataset.pad_id, precision
             ).cpu()
         rows = dict(zip(batch.samples.tolist(), np.concatenate([media, text], 1), strict=True))
     reasons = (bad.reason for bad in batch.bad)
@@ -92,10 +99,11 @@ def _rows_of(asked: range, batch: Batch, encoder: Encoder, evaluation: Evaluatio
 
 def _samples(rows: SideArray, evaluation: Evaluation) -> Iterator[tuple[str, str, bytes | str]]:
     """Each one's file, key and row."""
+    names = SampleNames(evaluation.dataset)
     for span in (rows.span(chunk) for _, chunk in rows.chunks()):
         stretches = evaluation.dataset.entries(span.start, span.stop)
-        names = ((part.found.path, entry.texts().key) for part, entries in stretches for entry in entries)
-        yield from ((*name, row) for name, row in zip(names, rows.read(span), strict=True))
+        named = ((part.found.path, names.of(part, entry)) for part, entries in stretches for entry in entries)
+        yield from ((*name, row) for name, row in zip(named, rows.read(span), strict=True))
 
 
 def _survey(rows: SideArray, evaluation: Evaluation) -> tuple[int, int]:
@@ -118,6 +126,7 @@ def _write(
 
     dataset, key_type, width = evaluation.dataset, f"<U{key_length}", rows.width // 2
     about = {"version": VERSION, "model": model, "options": vars(dataset.options)}
+    about["pixel_range"] = getattr(evaluation.transform, "pixel_range", ())
     about["index"] = dataset.shared.url or str(dataset.cache)
     about["data"] = dataset.sources if len(json.dumps(dataset.sources)) < _COMMENT_BYTES else None
     with output_file(output, rows.folder) as file, zipfile.ZipFile(file, "w") as archive:

@@ -11,6 +11,7 @@ from dali_pipe.errors import InputError
 from dali_pipe.sources.npz import stored_at
 from trainer.evaluation.embedding_file import VERSION
 
+_SAME_SCORE = 2e-3  # one image in two batches, in bf16
 _PIECE = 1 << 20  # bytes, which stay in the processor's cache between the read and the product
 
 
@@ -56,7 +57,7 @@ class Embeddings:
         return str(np.frombuffer(self._file.read(self._keys.dtype.itemsize), self._keys.dtype)[0])
 
     def nearest(self, query: np.ndarray, top: int) -> list[tuple[str, float]]:
-        """Rows that share a key, as an image's captions do, count once."""
+        """Rows of one image count once. An older file may have given several images one key."""
         scores = np.empty(self._rows.shape[0], np.float32)
         piece = np.empty((_PIECE // (4 * self.width) + 1, self.width), np.float32)
         self._file.seek(self._rows.offset)
@@ -65,11 +66,15 @@ class Embeddings:
             self._file.readinto(rows)  # type: ignore[attr-defined]
             np.matmul(rows, query, out=scores[start : start + len(rows)])
         np.nan_to_num(scores, copy=False, nan=-1)
-        hits: dict[str, float] = {}
-        count = 0
+        hits: list[tuple[str, float]] = []
+        seen: dict[str, list[float]] = {}
+        is_by_key, count = bool(self.about.get("options", {}).get("id_column")), 0
         while len(hits) < top and count < len(scores):
             count = min(len(scores), 8 * max(top, count))
             best = np.sort(np.argpartition(-scores, count - 1)[:count])
             for row in best[np.argsort(-scores[best], kind="stable")].tolist():
-                hits.setdefault(self._key(row), float(scores[row]))
-        return list(hits.items())[:top]
+                key, score = self._key(row), float(scores[row])
+                if not any(is_by_key or abs(score - other) < _SAME_SCORE for other in seen.setdefault(key, [])):
+                    seen[key].append(score)
+                    hits.append((key, score))
+        return hits[:top]

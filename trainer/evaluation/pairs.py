@@ -3,6 +3,7 @@
 import functools
 import logging
 from array import array
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -59,7 +60,7 @@ def evaluate_pairs(encoder: Encoder, evaluation: Evaluation, loss: SetLoss) -> R
     report = score_embeddings(encoder, gather_rows(parts, evaluation), samples, evaluation, loss)
     if not report.metrics:
         raise InputError(f"{evaluation.dataset.sources[0]}: has neither captions nor labels to score against")
-    report.metrics |= evaluation.counts(len(samples))
+    report.metrics |= evaluation.counts(len(samples), sum(not (own.captions or any(own.labels)) for own in samples))
     return report
 
 
@@ -94,26 +95,39 @@ def score_embeddings(
     return Report(scores | report.metrics, report.picture, "top1" if len(classes) > 1 else None)
 
 
-def _recalls(images: Items, texts: Items, kind: str, evaluation: Evaluation) -> tuple[dict[str, float], np.ndarray]:
-    """Strict and lenient recall, and each caption's strict place. To the lenient, an identical caption is a hit too."""
-    owners, captions = images.pair_ids.tolist(), texts.rows.tolist()
-    pairs = set(zip(texts.pair_ids.tolist(), captions, strict=True))
-    is_shared = len(pairs) > len(texts.vectors)
+def _recalls(
+    images: Items, texts: Items, groups: list[frozenset[int]], kind: str, evaluation: Evaluation
+) -> tuple[dict[str, float], np.ndarray]:
+    """Strict and lenient recall, and each caption's strict place. To the lenient, an identical caption is a hit too.
+
+    `groups` are those of each image. Images that have the same ones share a number.
+    """
+    numbers = {own: number for number, own in enumerate(dict.fromkeys(groups))}
+    owners, text_groups, captions = [numbers[own] for own in groups], texts.pair_ids.tolist(), texts.rows.tolist()
+    captions_of = defaultdict(set)
+    for group, caption in zip(text_groups, captions, strict=True):
+        captions_of[group].add(caption)
+    by_group = {(number, group) for own, number in numbers.items() for group in own}
+    by_caption = {(number, caption) for number, group in by_group for caption in captions_of[group]}
+    has_several, is_shared = len(by_group) > len(numbers), sum(map(len, captions_of.values())) > len(texts.vectors)
+
+    def links(keys: list[int], pairs: set[tuple[int, int]], from_images: bool) -> Links:
+        return Links(owners, keys, pairs) if from_images else Links(keys, owners, (pair[::-1] for pair in pairs))
+
     strict: dict[str, float] = {}
     lenient: dict[str, float] = {}
-    for name, queries, candidates, links in (
-        (f"{kind}_to_text", images, texts, (owners, captions, pairs)),
-        (f"text_to_{kind}", texts, images, (captions, owners, (pair[::-1] for pair in pairs))),
-    ):
+    for name, queries, candidates in ((f"{kind}_to_text", images, texts), (f"text_to_{kind}", texts, images)):
         if sure := [depth for depth in RECALL_DEPTHS if depth >= len(candidates.rows)]:
             evaluation.remark(
                 f"has {len(candidates.rows)} candidate(s), so {name}_r{sure[0]} is 1 for any model",
                 logging.WARNING if sure[0] == 1 else logging.INFO,
             )
         rank = functools.partial(rank_of_first_match, queries, candidates, evaluation.ranks, evaluation.beat)
-        places = rank()
+        places = rank(links(text_groups, by_group, queries is images) if has_several else None)
         strict |= recalls(name, places)
-        lenient |= recalls(name, rank(Links(*links)) if is_shared else places, "_lenient")
+        lenient |= recalls(
+            name, rank(links(captions, by_caption, queries is images)) if is_shared else places, "_lenient"
+        )
     return strict | lenient, places
 
 
@@ -134,25 +148,26 @@ def _retrieval(
     distinct: dict[bytes, int] = {}
     text_rows = [distinct.setdefault(sample.captions[number], len(distinct)) for sample, number in owners]
     vectors = embed_shared_texts(encoder, [array("i", ids) for ids in distinct], evaluation)
-    # An image takes the pair id of its first row, and so do all of its captions.
-    pair_of = {media_id: samples[row].pair_id for media_id, row in first_rows.items()}
-    texts = Items(vectors, tensor(text_rows), tensor([pair_of[sample.media_id] for sample, _ in owners]))
-    shown = list(dict.fromkeys(sample.media_id for sample in captioned))
+    texts = Items(vectors, tensor(text_rows), tensor([sample.pair_id for sample, _ in owners]))
+    shown: dict[int, list[Scored]] = defaultdict(list)
+    for sample in captioned:
+        shown[sample.media_id].append(sample)
     images = Items(
-        media, tensor([first_rows[media_id] for media_id in shown]), tensor([pair_of[media_id] for media_id in shown])
+        media, tensor([first_rows[own] for own in shown]), tensor([own[0].pair_id for own in shown.values()])
     )
+    groups = [frozenset(sample.pair_id for sample in own) for own in shown.values()]
+    metrics, to_media = _recalls(images, texts, groups, kind, evaluation)
 
-    metrics, to_media = _recalls(images, texts, kind, evaluation)
-
-    first_captions = {sample.media_id: distinct[sample.captions[0]] for sample in reversed(captioned)}
-    columns = vectors[tensor([first_captions[media_id] for media_id in shown])]
+    first_captions = tensor([distinct[own[0].captions[0]] for own in shown.values()])
     scale, bias = encoder.logit_terms()
-    outputs = {"media": media[images.rows], "text": columns, "logit_scale": scale, "logit_bias": bias}
-    metrics["loss"] = loss.of_set(outputs | {"pair_ids": images.pair_ids}, ranks)
+    outputs = {"media": media[images.rows], "text": vectors[first_captions], "logit_scale": scale, "logit_bias": bias}
+    outputs |= {"media_ids": tensor(list(shown)), "pair_ids": images.pair_ids, "caption_ids": first_captions}
+    outputs["links"] = torch.stack([tensor([sample.media_id for sample, _ in owners]), texts.pair_ids, texts.rows])
+    metrics["loss"] = loss.of_set(outputs, ranks)
 
     picture = None
     if ranks.is_first and kind == "image":
         queries = [(sample.number, number) for sample, number in owners]
         numbers = [samples[row].number for row in images.rows.tolist()]
-        picture = matches_picture(evaluation, texts, queries, images, numbers, to_media)
+        picture = matches_picture(evaluation, texts, queries, images, numbers, groups, to_media)
     return Report(metrics, picture)

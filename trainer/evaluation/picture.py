@@ -1,10 +1,13 @@
 """A picture of the captions that found their image most and least easily."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from PIL import Image
 
 from dali_pipe.sheet import Tile, draw_sheet
 from dali_pipe.verify import picture_of
+from trainer.data.opening import image_transform
 from trainer.evaluation.report import Evaluation
 from trainer.evaluation.retrieval import Items
 
@@ -18,12 +21,13 @@ def matches_picture(
     queries: list[tuple[int, int]],
     images: Items,
     numbers: list[int],
+    groups: Sequence[frozenset[int]],
     places: np.ndarray,
 ) -> Image.Image:
     """A row for each query: its caption, its own image, and its top matches. `queries` are (sample, caption)."""
 
     def load(number: int) -> tuple[Image.Image | None, list[str]]:
-        image, texts = picture_of(evaluation.dataset, number, evaluation.settings.max_pixels)
+        image, texts = picture_of(evaluation.dataset, number, image_transform(evaluation.spec, evaluation.settings))
         return image, texts.captions
 
     # One caption per image, and ties spread over the set, or the best rows would all show the same thing.
@@ -37,7 +41,7 @@ def matches_picture(
         tiles += [Tile(None, captions[queries[query][1]]), Tile(own, f"its image: place {places[query] + 1}")]
         scores = (images.vectors @ texts.vectors[texts.rows[query]])[images.rows]
         for place, match in enumerate(scores.topk(min(_MATCHES, len(scores))).indices.tolist(), 1):
-            right = bool(images.pair_ids[match] == texts.pair_ids[query])
+            right = int(texts.pair_ids[query]) in groups[match]
             tiles.append(
                 Tile(load(numbers[match])[0], f"match {place}" + ", right" * right, _RIGHT if right else _WRONG)
             )

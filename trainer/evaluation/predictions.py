@@ -12,6 +12,7 @@ from torch import Tensor
 
 from dali_pipe.batch import Batch
 from dali_pipe.errors import InputError
+from dali_pipe.identity import SampleNames
 from dali_pipe.outputs import PREDICTION_COLUMNS
 from dali_pipe.sheet import literally
 from dali_pipe.spreadsheet import write_csv
@@ -39,6 +40,11 @@ class Classified:
             {self.column_of[label] for label in own.labels if label in self.column_of} for own in self.predictions
         )
         return [(truth, own.best) for truth, own in zip(truths, self.predictions, strict=True) if truth]
+
+    @property
+    def unscored(self) -> int:
+        """Where none has a label, the predictions are all that was asked for."""
+        return len(self.predictions) - len(self._labelled() or self.predictions)
 
     def confusion(self) -> np.ndarray:
         """[true, predicted]. Any of a sample's labels is a hit, and counts as one for each of them."""
@@ -116,7 +122,7 @@ def match_labels(labels: Sequence[str], classes: dict[str, str]) -> dict[str, in
 @torch.no_grad()
 def classify(logits_of: Callable[[Batch], Tensor], classes: dict[str, str], evaluation: Evaluation) -> Classified:
     labels = evaluation.dataset.labels()
-    column_of, own = match_labels(labels, classes), []
+    column_of, names, own = match_labels(labels, classes), SampleNames(evaluation.dataset), []
     if unknown := [label for label in labels if label not in column_of]:
         evaluation.remark(
             f"{len(unknown):,} label(s) are not among the classes and are not scored, such as {unknown[0]!r}"
@@ -124,5 +130,7 @@ def classify(logits_of: Callable[[Batch], Tensor], classes: dict[str, str], eval
     for batch in evaluation.batches():
         chances, best = logits_of(batch).float().softmax(1).topk(min(5, len(classes)))
         rows = zip(batch.info, best.tolist(), chances[:, 0].tolist(), strict=True)
-        own += [Prediction(info.key, info.labels, *rest) for info, *rest in rows]
+        own += [
+            Prediction(names.of_number(evaluation.dataset, info.number), info.labels, *rest) for info, *rest in rows
+        ]
     return Classified(list(classes.values()), column_of, [row for part in evaluation.ranks.gather(own) for row in part])

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -17,7 +18,7 @@ from dali_pipe.loader import Loader
 from dali_pipe.side_arrays import SideArray
 from dali_pipe.tokens import Tokenizer
 from dali_pipe.transform import Transform
-from trainer.data.opening import make_transform
+from trainer.data.opening import plain_transform
 from trainer.models.spec import ModelSpec
 from trainer.runtime.precision import Precision
 from trainer.runtime.ranks import Ranks
@@ -25,6 +26,15 @@ from trainer.settings.config import SourceSettings
 
 log = logging.getLogger("daliclip")
 _SAID: weakref.WeakKeyDictionary[Dataset, set[str]] = weakref.WeakKeyDictionary()
+
+
+class TooManyBad(InputError):
+    """Raised on all ranks."""
+
+
+def is_too_many(bad: float, drawn: float, max_share: float) -> bool:
+    """With three standard deviations of slack, so that a few unlucky samples end nothing."""
+    return bad > max_share * drawn + 3 * math.sqrt(max_share * drawn * (1 - max_share))
 
 
 @dataclass
@@ -64,11 +74,12 @@ class Evaluation:
     beat: Callable[[], None] = lambda: None  # tells a watchdog that the work goes on
     bad: list[BadSample] = field(default_factory=list)  # this rank's, from the latest pass
     stored_media: SideArray | None = None  # a frozen tower's outputs, which then come in place of the media
+    max_bad_share: float = 1.0
+    overlap: int = 0  # samples that the model was trained on
 
     @property
     def transform(self) -> Transform:
-        # A run's settings hold training's resize filter too, and evaluation must keep the model's.
-        return make_transform(self.spec, SourceSettings(max_pixels=self.settings.max_pixels))
+        return plain_transform(self.spec, self.settings)
 
     def loader(self, span: range | None = None) -> Loader:
         """Of these samples, or of this rank's share."""
@@ -103,10 +114,17 @@ class Evaluation:
         self.judge_bad_samples(sum(count for count, _ in parts), next((first[0] for _, first in parts if first), None))
 
     def judge_bad_samples(self, count: int, example: BadSample | None) -> None:
-        if example and count == len(self.dataset):
-            raise InputError(f"{example.file}: no usable samples. For example {example.key}: {example.reason}.")
-        if example:
-            self.remark(f"left out {count:,} bad sample(s) of {len(self.dataset):,}, such as {': '.join(example)}")
+        if not example:
+            return
+        total, named = len(self.dataset), f"For example {example.key}: {example.reason}"
+        if count == total:
+            raise TooManyBad(f"{example.file}: no usable samples. {named}.")
+        if is_too_many(count, total, self.max_bad_share):
+            raise TooManyBad(
+                f"{example.file}: {count:,} of {total:,} samples are unusable, more than --max-bad-share "
+                f"{self.max_bad_share:g}. {named}. Repair the data, or raise the limit."
+            )
+        self.remark(f"left out {count:,} bad sample(s) of {total:,}, such as {': '.join(example)}")
 
     def remark(self, message: str, level: int = logging.WARNING) -> None:
         """Say something about the set, once however often it is evaluated."""
@@ -115,5 +133,7 @@ class Evaluation:
             said.add(message)
             log.log(level, f"{self.dataset.sources[0]}: {message}")
 
-    def counts(self, samples: int) -> dict[str, int]:
-        return {"samples": samples, "bad_samples": len(self.dataset) - samples}
+    def counts(self, usable: int, unscored: int = 0) -> dict[str, int]:
+        """`unscored` are those of the usable samples that have nothing to be scored against."""
+        others = {name: count for name, count in (("unscored_samples", unscored), ("overlap", self.overlap)) if count}
+        return {"samples": usable - unscored, "bad_samples": len(self.dataset) - usable} | others

@@ -23,7 +23,7 @@ from dali_pipe.loader import Loader
 from dali_pipe.side_arrays import SideArray
 from dali_pipe.tokens import TokenCodec
 from dali_pipe.transform import Transform
-from trainer.data.filling import Compute, Rows, chunk_by_chunk, current_revision, fill
+from trainer.data.filling import Compute, Rows, chunk_by_chunk, current_revision, fill, forget_returned_files
 from trainer.evaluation.embedding import padded
 from trainer.models.encoder import Encoder
 from trainer.models.registry import Blueprint
@@ -34,6 +34,7 @@ from trainer.runtime.ranks import Ranks
 # Fixed, because a row's last bits depend on its batch, and a resumed run may have to compute it again.
 # Both divide a chunk, so a batch is the same wherever its pass began.
 _BATCH = {"cpu": 32, "cuda": 256}
+_RETOKENIZED = 100_000  # samples, to see whether a tokenizer of the user's has changed
 _TRIAL_CAPTION = "two red boats in the water"
 
 
@@ -92,7 +93,11 @@ class Outputs:
     def of_captions(self, dataset: Dataset) -> SideArray:
         def compute(span: range, view: int) -> list[np.ndarray | str]:
             samples = [entry for _, entries in dataset.entries(span.start, span.stop) for entry in entries]
-            if dataset.tokenizer_fingerprint == self._codec.fingerprint:
+            # The fingerprint of a user's tokenizer may miss a difference.
+            has_texts = all(entry.texts().captions for entry in samples if entry.caption_count)
+            if dataset.tokenizer_fingerprint == self._codec.fingerprint and (
+                self._codec.is_identified or not has_texts
+            ):
                 ids = [entry.tokens(at).tolist() for entry in samples for at in range(entry.caption_count)]
             else:
                 ids = self._codec.encode([caption for entry in samples for caption in entry.texts().captions])
@@ -103,7 +108,10 @@ class Outputs:
 
         def name() -> tuple[np.ndarray, object]:
             trial = self._encode("text", *self._on_device(self._codec.encode([_TRIAL_CAPTION])), exactly=True)
-            return trial[0], self._codec.fingerprint
+            if self._codec.is_identified:
+                return trial[0], self._codec.fingerprint
+            captions = [caption for _, entry in dataset.spread(_RETOKENIZED) for caption in entry.texts().captions]
+            return trial[0], (self._codec.fingerprint, digest(self._codec.encode(captions)))
 
         def make() -> Compute:
             return self._projected("text", lambda trunk: trunk.of_captions(dataset)) or chunk_by_chunk(compute)
@@ -173,6 +181,8 @@ class Outputs:
         )
         assert array
         compute: Compute
+        if whole and tower == "media":
+            self.ranks.on_all(lambda: forget_returned_files(whole, dataset.view(None), dataset.shared))
         if whole and all(self.ranks.gather(all(whole.has(*chunk) for chunk in whole.chunks()))):
             compute = chunk_by_chunk(functools.partial(_rows_of_subset, whole, dataset))
         else:
@@ -184,6 +194,7 @@ class Outputs:
             self.ranks,
             f"{self.owner}'s {tower} outputs",
             dataset.shared,
+            dataset if tower == "media" else None,
         )
         return array
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from dali_pipe.errors import InputError
 from dali_pipe.sources.class_folders import caption_from_label
 from dali_pipe.tokens import TokenCodec
+from dali_pipe.unknown_tokens import encode_known
 from trainer.evaluation.embedding import embed_shared_texts
 from trainer.evaluation.report import Evaluation
 from trainer.evaluation.retrieval import Items, Links, rank_of_first_match
@@ -48,7 +49,7 @@ def compare_prompts(caption_templates: frozenset[str], evaluation: Evaluation, m
 
 def class_vectors(encoder: Encoder, classes: Sequence[str], evaluation: Evaluation) -> Tensor:
     prompts = class_prompts(classes, evaluation.templates, encoder.spec.modality)
-    tokens = TokenCodec(evaluation.tokenizer).encode([prompt for ensemble in prompts for prompt in ensemble])
+    tokens = encode_known([prompt for own in prompts for prompt in own], TokenCodec(evaluation.tokenizer), classes)
     return F.normalize(embed_shared_texts(encoder, tokens, evaluation).unflatten(0, (len(classes), -1)).mean(1), dim=-1)
 
 

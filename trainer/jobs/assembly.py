@@ -90,6 +90,8 @@ def _task(job: Job, ranks: Ranks) -> Task:
     torch.manual_seed(config.seed)
     encoder = build_encoder(config, job.blueprint, ranks.device, is_new=checkpoint is None)
     task = job.task(config, encoder, ranks, job.metadata)
+    if job.data.is_format_1:
+        task.keep_format_1_rules()
     if task.is_own:
         check_own_task(task)
         task.normalises_pixels = task.always_autocasts = False  # these hold for a forward pass of ours

@@ -1,14 +1,12 @@
 """Warnings about a run that works, but not as its settings suggest."""
 
-import collections
 from collections.abc import Iterator
 
 from torch import nn
 
-from dali_pipe.dataset import Dataset
+from dali_pipe.identity import may_have_groups
 from trainer.engine.run import Run
 from trainer.jobs.resume import unknown_allowance
-from trainer.losses.own import needs_whole_batch
 from trainer.models.image_size import smaller_than_patch
 from trainer.models.spec import ModelSpec
 from trainer.models.sync_norm import SyncedNorm
@@ -17,8 +15,6 @@ from trainer.settings.conditions import Situation
 from trainer.settings.config import TrainConfig
 from trainer.settings.setting import flag, idle_settings
 from trainer.tasks.task import Task
-
-_SAMPLES_SEARCHED_FOR_GROUPS = 100_000
 
 
 def cautions(asked: TrainConfig, run: Run) -> list[str]:
@@ -53,18 +49,9 @@ def situation_of(run: Run) -> Situation:
             "lr": {tuple(parameter.roles) for parameter in trained},
             "weight_decay": {tuple(parameter.roles) for parameter in trained if parameter.decays},
         },
-        has_groups=lambda: data.dataset is not None and _may_have_groups(data.dataset),
+        has_groups=lambda: data.dataset is not None and may_have_groups(data.dataset),
         has_validation_labels=lambda: any(held_out.dataset.labels() for held_out in run.validation_sets),
     )
-
-
-def _may_have_groups(dataset: Dataset) -> bool:
-    searched = min(len(dataset), _SAMPLES_SEARCHED_FOR_GROUPS)
-    entries = [(part, entry) for part, stretch in dataset.entries(0, searched) for entry in stretch]
-    if searched < len(dataset) and any(entry.pair_id or entry.media_id for _, entry in entries):
-        return True  # their partners may come later
-    sizes = collections.Counter(dataset.identities(number, *found)[1] for number, found in enumerate(entries))
-    return len(sizes) < searched
 
 
 def _training_batch_norms(task: Task) -> list[nn.Module]:
@@ -108,15 +95,8 @@ def _about_batches(asked: TrainConfig, run: Run) -> Iterator[str]:
     share = plan.global_batch // run.ranks.size
     if isinstance(asked.batch_size, int) and asked.batch_size > share:
         yield f"--batch-size {asked.batch_size} is cut to {share}, which is all that a rank has of the global batch"
-    if needs_whole_batch(task.loss) and 0 < run.data.size < plan.global_batch:
-        yield (
-            f"a batch of {plan.global_batch} is larger than the data, so samples will be contrasted with their "
-            f"own copies. Keep it at {run.data.size} or less."
-        )
-    if needs_whole_batch(task.loss) and plan.global_batch == 1:
-        yield "a batch of 1 has nothing to contrast a sample with. Raise --batch-size or --global-batch-size."
-    if task.kind == "perturbation" and plan.micro_batch == 1:
-        yield "a batch of 1 has nothing to contrast a sample with, so the loss is always 0. Raise --batch-size."
+    if run.task.kind == "contrastive" and 0 < run.data.size < plan.global_batch:
+        yield f"a batch of {plan.global_batch} is larger than the data, of {run.data.size}, and holds copies"
     if share > plan.micro_batch and (effects := micro_batch_effects(asked, type(task), task)):
         yield (
             f"{effects} will see one micro-batch of {plan.micro_batch} at a time, so --batch-size shapes the result: "

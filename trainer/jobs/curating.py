@@ -1,6 +1,7 @@
 """daliclip curate: a verdict for each sample."""
 
 import dataclasses
+import itertools
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
@@ -14,16 +15,20 @@ from dali_pipe.dataset import Dataset
 from dali_pipe.errors import InputError
 from dali_pipe.feed import BadSample
 from dali_pipe.hashing import digest
+from dali_pipe.image_transform import ImageTransform
+from dali_pipe.key_matching import describe_samples
 from dali_pipe.outputs import picture_beside
+from dali_pipe.processes import usable_cores
 from dali_pipe.reader import Reader, Stored
-from dali_pipe.selection import all_keys, occurrences
 from dali_pipe.sheet import save_picture, to_picture
 from dali_pipe.side_arrays import SideArray
 from dali_pipe.spreadsheet import write_csv
+from dali_pipe.tokens import TokenCodec
 from dali_pipe.transfer import output_file
-from dali_pipe.verify import verify
+from dali_pipe.unknown_tokens import check_captions_are_known
+from dali_pipe.verify import picture_of, verify
 from trainer.data.filling import chunk_by_chunk, fill
-from trainer.data.opening import make_transform
+from trainer.data.opening import image_transform
 from trainer.evaluation.curation_sheet import Verdicts, curation_sheet
 from trainer.evaluation.report import Evaluation
 from trainer.evaluation.stored import Outputs
@@ -43,26 +48,28 @@ def curate(settings: CurateSettings) -> str | None:
     named = dataclasses.replace(settings, model=settings.model or _ONLY_FOR_ITS_TOKENIZER)
     blueprint, evaluation = prepare(named, needs_weights=bool(settings.model))
     dataset, ranks = evaluation.dataset, evaluation.ranks
-    pictures = _store_thumbnails(evaluation) if settings.deduplicate or settings.min_side else None
+    transform = image_transform(blueprint.spec, settings)
+    pictures = _store_thumbnails(evaluation, transform) if settings.deduplicate or settings.min_side else None
     embeddings = None
     if settings.model:
+        ranks.on_first(lambda: check_captions_are_known(dataset, TokenCodec(evaluation.tokenizer)))
         encoder = blueprint.build().to(ranks.device).eval()
         outputs = Outputs(encoder, ranks, evaluation.precision, True, "the model", settings.decode_threads)
-        embeddings = outputs.of_media(dataset, make_transform(blueprint.spec, settings)), outputs.of_captions(dataset)
+        embeddings = outputs.of_media(dataset, evaluation.transform), outputs.of_captions(dataset)
 
     def decide() -> str:
         verdicts = Verdicts.keeping_all(len(dataset))
         if embeddings:
             _score(*embeddings, verdicts)
         if pictures:
-            _check_pictures(pictures, dataset, settings, verdicts)
+            _check_pictures(pictures, dataset, settings, transform, verdicts)
         if settings.keep_share:
             left = np.flatnonzero(verdicts.kept)
             worst = left[np.argsort(-verdicts.scores[left], kind="stable")][round(settings.keep_share * len(left)) :]
             verdicts.drop(worst, "low score")
         _write(settings.output, evaluation, verdicts)
         sheet = settings.sheet or picture_beside(settings.output)
-        save_picture(curation_sheet(dataset, verdicts, settings.max_pixels), sheet)
+        save_picture(curation_sheet(dataset, verdicts, transform), sheet)
         dropped = Counter(reason.partition(":")[0] for reason in verdicts.reasons if reason)
         lines = [f"kept {verdicts.kept.sum():,} of {len(dataset):,} samples; wrote {settings.output} and {sheet}"]
         return "\n".join(lines + [f"{reason}: {count:,}" for reason, count in dropped.most_common()])
@@ -71,13 +78,13 @@ def curate(settings: CurateSettings) -> str | None:
     return summary if ranks.is_first else None
 
 
-def _store_thumbnails(evaluation: Evaluation) -> SideArray:
-    dataset, ranks, limit = evaluation.dataset, evaluation.ranks, evaluation.settings.max_pixels
+def _store_thumbnails(evaluation: Evaluation, transform: ImageTransform) -> SideArray:
+    dataset, ranks, limit = evaluation.dataset, evaluation.ranks, (transform.max_pixels, transform.pixel_range)
     key = ranks.on_first(lambda: digest(side_arrays.VERSION, dataset.fingerprint, dataset.media_stamp(), limit))
     array = SideArray(dataset.cache / "arrays" / f"thumbnails-{key}", len(dataset), duplicates.ROW_BYTES, "u1")
 
     def of_sample(stored: Stored) -> np.ndarray | str:
-        if isinstance(found := verify(stored, limit, needs_captions=False), BadSample):
+        if isinstance(found := verify(stored, transform, needs_captions=False), BadSample):
             return found.reason
         if found.content is None:
             raise InputError(f"{stored[0].found.path}: --deduplicate and --min-side are for images, and this is audio")
@@ -92,7 +99,7 @@ def _store_thumbnails(evaluation: Evaluation) -> SideArray:
             stretches = (reader.read_range(start, min(start + _AT_ONCE, span.stop)) for start in span[::_AT_ONCE])
             return [row for stored in stretches for row in pool.map(of_sample, stored)]
 
-        fill(array, len(dataset), chunk_by_chunk(compute), ranks, "thumbnails", dataset.shared)
+        fill(array, len(dataset), chunk_by_chunk(compute), ranks, "thumbnails", dataset.shared, dataset)
     return array
 
 
@@ -119,7 +126,9 @@ def _score(media: SideArray, text: SideArray, verdicts: Verdicts) -> None:
         verdicts.scores[sample] = (captions.astype(np.float32) @ image[0].astype(np.float32)).mean()
 
 
-def _check_pictures(pictures: SideArray, dataset: Dataset, settings: CurateSettings, verdicts: Verdicts) -> None:
+def _check_pictures(
+    pictures: SideArray, dataset: Dataset, settings: CurateSettings, transform: ImageTransform, verdicts: Verdicts
+) -> None:
     with tempfile.TemporaryFile(dir=dataset.cache) as file:
         samples: list[int] = []
         for sample, (row,) in _usable_rows(verdicts, pictures):
@@ -132,19 +141,37 @@ def _check_pictures(pictures: SideArray, dataset: Dataset, settings: CurateSetti
             return
         file.flush()
         usable = np.asarray(np.memmap(file, np.uint8, "r", shape=(len(samples), pictures.width)))
-        groups, areas = duplicates.duplicate_groups(usable), duplicates.sizes(usable).prod(axis=1)
-    order = np.lexsort((-areas, groups))
-    largest = order[np.searchsorted(groups[order], groups)]
+        _drop_copies(np.array(samples), usable, dataset, transform, verdicts)
 
-    def image_of(sample: int) -> int:
-        ((part, (entry,)),) = dataset.entries(sample, sample + 1)
-        return dataset.identities(sample, part, entry)[0]
 
-    for at in np.flatnonzero(largest != np.arange(len(samples))).tolist():
-        copy, original = samples[at], samples[largest[at]]
-        if image_of(copy) != image_of(original):  # rows that name one file are its captions, and no copies
-            verdicts.drop([copy], "duplicate")
-            verdicts.originals[copy] = original
+def _drop_copies(
+    samples: np.ndarray, thumbnails: np.ndarray, dataset: Dataset, transform: ImageTransform, verdicts: Verdicts
+) -> None:
+    """Of copies, one with a caption is kept before a larger one without."""
+    groups, areas = duplicates.duplicate_groups(thumbnails), duplicates.sizes(thumbnails).prod(axis=1)
+    suspects = np.flatnonzero(np.bincount(groups)[groups] > 1)
+    suspects = suspects[np.argsort(groups[suspects], kind="stable")]
+
+    def copies_in(group: np.ndarray) -> list[tuple[list[int], int]]:
+        rows_of: dict[int, list[int]] = {}  # rows that name one file are its captions, and no copies
+        merit = {}
+        for row, sample in zip(group.tolist(), samples[group].tolist(), strict=True):
+            ((part, (entry,)),) = dataset.entries(sample, sample + 1)
+            rows_of.setdefault(dataset.identities(sample, part, entry)[0], []).append(row)
+            merit[row] = bool(entry.caption_count), areas[row]
+        images = {max(rows, key=merit.__getitem__): rows for rows in rows_of.values()}
+        found = duplicates.confirmed_copies(
+            sorted(images, key=merit.__getitem__, reverse=True),
+            thumbnails,
+            lambda row: picture_of(dataset, int(samples[row]), transform)[0],
+        )
+        return [(images[copy], original) for copy, original in found]
+
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        parts = np.split(suspects, np.flatnonzero(np.diff(groups[suspects])) + 1) if len(suspects) else []
+        for copies, original in itertools.chain.from_iterable(pool.map(copies_in, parts)):
+            verdicts.drop(samples[copies], "duplicate")
+            verdicts.originals[samples[copies]] = samples[original]
 
 
 def _write(output: str, evaluation: Evaluation, verdicts: Verdicts) -> None:
@@ -152,9 +179,9 @@ def _write(output: str, evaluation: Evaluation, verdicts: Verdicts) -> None:
     import pyarrow.parquet
 
     dataset = evaluation.dataset
-    keys = all_keys(dataset.metadata_files(evaluation.tokenizer)).combine_chunks()
-    counts = pa.array(occurrences(keys.dictionary_encode().indices.to_numpy()))
-    keys, counts = (own.take(dataset.numbers) if dataset.selection else own for own in (keys, counts))
+    samples = describe_samples(dataset, dataset.metadata_files(evaluation.tokenizer))
+    samples = samples.take(dataset.numbers) if dataset.selection else samples
+    keys = samples["key"].combine_chunks()
     table = pa.table(
         {
             "key": keys,
@@ -162,8 +189,8 @@ def _write(output: str, evaluation: Evaluation, verdicts: Verdicts) -> None:
             "score": pa.array(verdicts.scores, from_pandas=True),
             "reason": pa.array(verdicts.reasons, pa.string()),
             "duplicate_of": keys.take(pa.array(verdicts.originals, mask=verdicts.originals < 0)),
-            "occurrence": counts,
         }
+        | {name: samples[name] for name in ("occurrence", "file", "bytes")}
     )
     kept = keys.filter(verdicts.kept)
     if output.endswith(".txt") and pa.compute.any(pa.compute.is_in(keys.filter(~verdicts.kept), kept)).as_py():

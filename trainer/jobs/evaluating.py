@@ -8,18 +8,20 @@ from tqdm import tqdm
 
 from dali_pipe import storage
 from dali_pipe.batch import Batch
+from dali_pipe.dataset import split_sources
 from dali_pipe.errors import InputError
-from trainer.data.opening import open_dataset, select_samples, selection_of
+from trainer.data.opening import open_dataset, refuse_mixed_splits, select_samples, selection_of, source_options
 from trainer.evaluation.embedding import embed_media
 from trainer.evaluation.predictions import Classified, classify
 from trainer.evaluation.report import Evaluation, Report
 from trainer.evaluation.zero_shot import class_vectors
-from trainer.models.registry import Blueprint, resolve_model
+from trainer.jobs.own_data import less_what_was_trained_on, trained_sources, with_runs_reading
+from trainer.models.registry import Blueprint, resolve_model, trained_model
 from trainer.runtime.precision import Precision
 from trainer.runtime.ranks import Ranks, join_ranks
 from trainer.settings.config import ModelSettings, TrainConfig
 from trainer.settings.own_code import OwnCode, untrusted
-from trainer.settings.passes import PassSettings
+from trainer.settings.passes import PassSettings, ScoringSettings
 from trainer.store.checkpoint import Checkpoint
 from trainer.tasks import task_of
 from trainer.tasks.classes import read_names
@@ -32,24 +34,32 @@ from trainer.tasks.task import Task
 log = logging.getLogger("daliclip")
 
 
-def prepare(
-    settings: PassSettings, templates: tuple[str, ...] = (), needs_weights: bool = True
-) -> tuple[Blueprint, Evaluation]:
+def prepare(settings: PassSettings, needs_weights: bool = True) -> tuple[Blueprint, Evaluation]:
     """The model, and a pass over the data."""
     ranks = join_ranks(settings.device)
     torch.manual_seed(0)
-    blueprint = ranks.first_then_all(lambda _: resolve_model(settings))
+    blueprint = ranks.first_then_all(lambda _: (trained_model if needs_weights else resolve_model)(settings))
     blueprint.averaged = settings.ema
-    if needs_weights and blueprint.weights is None and not blueprint.spec.own:
-        log.warning(f"{settings.model} has random weights; give --pretrained, or a run folder as --model")
-    elif blueprint.spec.has_random_projections:
-        log.warning(f"{settings.model} has random projections; train it, and give the run folder as --model")
-    tokenizer = blueprint.tokenizer()
-    dataset = open_dataset(settings.data, tokenizer, blueprint.spec, settings, ranks)
-    for mixed in filter(None, (own.mixed_splits for own in dataset.understood)):
-        log.warning(mixed)
+    tokenizer, overlap = blueprint.tokenizer(), 0
+    is_scored = isinstance(settings, ScoringSettings)
+    run = blueprint.weights if is_scored and isinstance(blueprint.weights, Checkpoint) else None
+    settings = with_runs_reading(settings, run) if run else settings
+    options = source_options(settings, blueprint.spec)
+    dataset = open_dataset(settings.data, tokenizer, options, settings.index_dir, ranks)
+    if is_scored:
+        refuse_mixed_splits(dataset, ranks, "training samples would be scored too")
     held_out = bool(getattr(settings, "val_split", None))
-    dataset = select_samples(dataset, selection_of(settings, held_out=held_out), tokenizer, ranks)
+    selection = selection_of(settings, held_out=held_out, is_format_1=bool(held_out and run and run.has_format_1_rules))
+    dataset = select_samples(dataset, selection, tokenizer, ranks)
+    # To name the training data itself is to ask for a score on it.
+    is_on_purpose = run and not held_out and {*dataset.sources} <= {*split_sources(trained_sources(run))}
+    if run and not (
+        is_on_purpose or getattr(settings, "keep_overlap", False) or getattr(settings, "predictions", None)
+    ):
+        arguments = dataset, run, blueprint.spec, tokenizer, settings.index_dir
+        dataset, overlap = ranks.first_then_all(lambda _: less_what_was_trained_on(*arguments))
+        if ranks.broadcast(dataset.fingerprint, 0) != dataset.fingerprint:
+            raise InputError("the run's training data is not the same on every node. See --keep-overlap.")
     torch.manual_seed(0)
     total = -(-len(dataset) // ranks.size // settings.batch_size)
     return blueprint, Evaluation(
@@ -60,8 +70,10 @@ def prepare(
         ranks,
         Precision(settings.precision, ranks.device).set_up_process(),
         settings.batch_size,
-        templates,
+        getattr(settings, "template", ()),
         threads=settings.decode_threads,
+        max_bad_share=getattr(settings, "max_bad_share", 1.0),
+        overlap=overlap,
         watch=lambda batches: iter(
             tqdm(batches, total=total, unit=" batches", disable=None if ranks.is_first else True, leave=False)
         ),
@@ -113,7 +125,9 @@ def classify_all(task: Task, classes_file: str | None, evaluation: Evaluation) -
         scores = functools.partial(task.scores, evaluation=evaluation)
         return classify(scores, {name: name for name in task.metadata["classes"]}, evaluation)
     classes = (
-        read_names(classes_file, "--classes") if classes_file else {own: own for own in evaluation.dataset.labels()}
+        read_names(classes_file, "--classes", evaluation.settings.encoding)
+        if classes_file
+        else {own: own for own in evaluation.dataset.labels()}
     )
     if not classes:
         raise InputError(f"{evaluation.dataset.sources[0]}: has no labels. Name the classes with --classes.")

@@ -5,13 +5,12 @@ from collections.abc import Callable
 
 from dali_pipe.side_arrays import SideArray
 from trainer.data.filling import NoRoom
-from trainer.data.opening import make_transform
+from trainer.data.opening import plain_transform
 from trainer.data.training import TrainData
 from trainer.data.validation import ValidationSet
 from trainer.evaluation.stored import Outputs
 from trainer.models.use_order import order_of_use
 from trainer.runtime.precision import Precision
-from trainer.settings.config import SourceSettings
 from trainer.tasks.task import Task
 
 log = logging.getLogger("daliclip")
@@ -53,7 +52,7 @@ def store_frozen_towers(
             found["text"] = _if_room(outputs.of_captions, data.dataset)
     task.arrays |= {tower: array for tower, array in found.items() if array}
     if media:
-        transform = make_transform(data.spec, SourceSettings(max_pixels=config.max_pixels))
+        transform = plain_transform(data.spec, config)
         sets = [own._replace(stored_media=_if_room(outputs.of_media, own.dataset, transform)) for own in sets]
     task.train()
     return sets

@@ -17,10 +17,11 @@ from dali_pipe.image_transform import ImageTransform
 from dali_pipe.processes import usable_cores
 from dali_pipe.screening import Bytes
 from dali_pipe.tokens import TokenCodec
+from dali_pipe.unknown_tokens import encode_known
 from trainer.data.opening import make_transform
 from trainer.evaluation.embedding import embed_media, embed_tokens
 from trainer.evaluation.zero_shot import class_prompts
-from trainer.models.registry import Blueprint, resolve_model
+from trainer.models.registry import Blueprint, trained_model
 from trainer.runtime.precision import Precision
 from trainer.settings.config import ModelSettings, SourceSettings
 
@@ -41,7 +42,7 @@ class Model:
         codec, texts = self._codec, [texts] if isinstance(texts, str) else list(texts)
         if not texts:
             return self.encode_text("")[:0]
-        tokens = codec.encode(texts)
+        tokens = encode_known(texts, codec)
         chunks = (tokens[start : start + _BATCH] for start in range(0, len(tokens), _BATCH))
         return torch.cat(
             [
@@ -81,6 +82,7 @@ class Model:
             raise InputError("classes must be a list of names")
         templates = [templates] if isinstance(templates, str) else templates
         prompts = class_prompts(classes, templates, self.encoder.spec.modality)
+        encode_known(classes, self._codec)
         texts = self.encode_text([prompt for own in prompts for prompt in own]).unflatten(0, (len(classes), -1))
         return (
             self.encoder.logit_terms()[0].item() * self.encode_image(media) @ F.normalize(texts.mean(1), dim=-1).T
@@ -161,5 +163,5 @@ def load(
     trust_code: bool = False,
 ) -> Model:
     """`model` is a run folder, a checkpoint, or anything else that --model takes."""
-    blueprint = resolve_model(ModelSettings(model=model, pretrained=pretrained, trust_code=trust_code))  # type: ignore[arg-type]
+    blueprint = trained_model(ModelSettings(model=model, pretrained=pretrained, trust_code=trust_code))  # type: ignore[arg-type]
     return Model(blueprint, torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu")))

@@ -1,12 +1,17 @@
 """Settling a request, and refusing what is wrong with it, before any model is built."""
 
 import dataclasses
+import functools
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from dali_pipe.dataset import Dataset
 from dali_pipe.errors import InputError
+from dali_pipe.identity import may_have_groups
+from dali_pipe.tokens import TokenCodec
+from dali_pipe.unknown_tokens import check_captions_are_known
 from trainer.data.training import TrainData, open_training_set
 from trainer.data.validation import ValidationSet, open_validation_sets
 from trainer.jobs.cautions import micro_batch_effects
@@ -21,7 +26,7 @@ from trainer.runtime.precision import Precision
 from trainer.runtime.ranks import Ranks
 from trainer.settings.config import AugmentationSettings, TrainConfig
 from trainer.settings.own_code import OwnCode
-from trainer.settings.plan import Plan, make_plan
+from trainer.settings.plan import Defaults, Plan, make_plan
 from trainer.settings.setting import flag
 from trainer.store.checkpoint import Checkpoint
 from trainer.tasks import task_of
@@ -37,6 +42,7 @@ class Job:
     validation_sets: list[ValidationSet]
     blueprint: Blueprint
     task: type[Task]
+    defaults: Defaults
     metadata: dict[str, Any]
     precision: Precision
     checkpoint: Checkpoint | None
@@ -49,9 +55,7 @@ class Job:
     def with_batch(self, fitting: int) -> "Job":
         """For --batch-size auto, which only the built model can settle."""
         data = self.data
-        plan = _plan(
-            self.asked, self.task, self.blueprint, data.size, self.metadata, data.ranks, self.checkpoint, fitting
-        )
+        plan = _plan(self.asked, self.defaults, data.size, self.metadata, data.ranks, self.checkpoint, fitting)
         plan = dataclasses.replace(plan, schedule_start=self.plan.schedule_start)
         return dataclasses.replace(self, data=dataclasses.replace(data, plan=plan))
 
@@ -80,15 +84,30 @@ def plan_job(asked: TrainConfig, ranks: Ranks) -> Job:
         _check_layers_are_named(asked, spec.own)
     if asked.lora_rank and not spec.base:
         raise InputError("--lora-rank adapts pretrained weights, and this model has none. Give --pretrained.")
-    dataset = open_training_set(asked, spec, tokenizer, ranks)
+    if asked.pixel_range and spec.modality == "image":  # so that whatever uses the model reads such images alike
+        spec.preprocess["pixel_range"] = list(asked.pixel_range)
+    format_1_fingerprint = (
+        checkpoint.state["data_fingerprint"] if checkpoint and checkpoint.has_format_1_rules else None
+    )
+    if format_1_fingerprint and spec.modality == "image":
+        spec = dataclasses.replace(spec, preprocess={"pixel_range": "format 1"} | spec.preprocess)
+    dataset = open_training_set(asked, spec, tokenizer, ranks, format_1_fingerprint)
+    if dataset and task.needs_captions and not checkpoint:
+        ranks.on_first(lambda: check_captions_are_known(dataset, TokenCodec(tokenizer)))
     # Another --freeze-after-epochs counts passes over the data as it is now.
     if checkpoint and checkpoint.settings["freeze_after_epochs"] == asked.freeze_after_epochs:
         metadata = checkpoint.metadata
     else:
-        metadata = ranks.on_first(lambda: task.learn_metadata(asked, dataset))
+        metadata = (checkpoint.metadata if checkpoint else {}) | ranks.on_first(
+            lambda: task.learn_metadata(asked, dataset)
+        )
 
-    plan = _plan(asked, task, blueprint, len(dataset or ()), metadata, ranks, checkpoint)
-    data = TrainData(plan, spec, tokenizer, ranks, dataset)
+    defaults = task.defaults(asked, blueprint.spec)
+    if defaults.loss == "clip" and not asked.loss and _has_groups(asked, dataset, checkpoint, ranks):
+        defaults = defaults._replace(loss="multi-positive")
+    plan = _plan(asked, defaults, len(dataset or ()), metadata, ranks, checkpoint)
+    _check_batch_has_contrast(plan, task)
+    data = TrainData(plan, spec, tokenizer, ranks, dataset, bool(format_1_fingerprint))
     if checkpoint:
         start = check_resumable(plan, data.fingerprint, checkpoint, is_fork)
         data = dataclasses.replace(data, plan=dataclasses.replace(plan, schedule_start=start))
@@ -96,13 +115,28 @@ def plan_job(asked: TrainConfig, ranks: Ranks) -> Job:
         if task.kind == "probe":
             ranks.on_first(lambda: check_classes(asked, dataset.labels() if dataset else [], checkpoint))
     validation_sets = open_validation_sets(data)
-    return Job(asked, data, validation_sets, blueprint, task, metadata, precision, checkpoint, is_fork)
+    for held_out in validation_sets if task.needs_captions and not checkpoint else ():
+        ranks.on_first(functools.partial(check_captions_are_known, held_out.dataset, TokenCodec(tokenizer)))
+    return Job(asked, data, validation_sets, blueprint, task, defaults, metadata, precision, checkpoint, is_fork)
+
+
+def _has_groups(config: TrainConfig, dataset: Dataset | None, checkpoint: Checkpoint | None, ranks: Ranks) -> bool:
+    if config.group_column or not dataset:
+        return bool(config.group_column)
+    if checkpoint:
+        return checkpoint.settings["loss"] == "multi-positive"
+    return ranks.on_first(lambda: may_have_groups(dataset))
+
+
+def _check_batch_has_contrast(plan: Plan, task: type[Task]) -> None:
+    is_built_in = not isinstance(plan.config.task, OwnCode) and not isinstance(plan.config.loss, OwnCode)
+    if is_built_in and {"contrastive": plan.global_batch, "perturbation": plan.micro_batch}.get(task.kind) == 1:
+        raise InputError("a batch of 1 has nothing to contrast a sample with. Raise --batch-size.")
 
 
 def _plan(
     asked: TrainConfig,
-    task: type[Task],
-    blueprint: Blueprint,
+    defaults: Defaults,
     samples: int,
     metadata: dict[str, Any],
     ranks: Ranks,
@@ -113,7 +147,7 @@ def _plan(
     config = dataclasses.replace(config, teacher=asked.teacher and absolute_model_name(asked.teacher))
     if checkpoint and not config.resume_from:
         config = with_origin(config, checkpoint)
-    defaults, saved = task.defaults(asked, blueprint.spec), checkpoint.settings if checkpoint else None
+    saved = checkpoint.settings if checkpoint else None
     return make_plan(config, defaults, ranks.size, samples, metadata.get("epoch_size", samples), saved, fitting)
 
 

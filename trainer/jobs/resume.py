@@ -8,7 +8,7 @@ import os
 
 from dali_pipe import order
 from dali_pipe.errors import InputError
-from trainer.settings.config import TrainConfig
+from trainer.settings.config import LENGTHS, TrainConfig
 from trainer.settings.own_code import OwnCode
 from trainer.settings.plan import Plan
 from trainer.settings.setting import flag
@@ -31,6 +31,7 @@ _SCHEDULE = {
     "restart_every",
     "cycle_momentum",
 }
+_MAY_MOVE = {"model", "pretrained", "train_data", "teacher", "teacher_pretrained", "generator", "task", "loss"}
 # These decide which tensors a checkpoint has, or what its data position means.
 _FIXED = {
     "task",
@@ -55,7 +56,7 @@ _FIXED = {
 
 def allowed_changes(config: TrainConfig) -> set[str]:
     allowed = {name.lstrip("-").replace("-", "_") for name in config.allow_change}
-    return allowed | ({"steps"} if "epochs" in allowed else set())
+    return allowed | ({"steps"} if allowed & {*LENGTHS} else set())
 
 
 def unknown_allowance(config: TrainConfig) -> str | None:
@@ -144,6 +145,8 @@ def check_resumable(plan: Plan, fingerprint: str, checkpoint: Checkpoint, is_for
     # A fork exists to try something else, and it leaves the original run as it is.
     allowed = allowed_changes(config) | (_SCHEDULE if new_schedule or is_fork else set())
     refuse_changes(checkpoint, {name: text for name, text in changes.items() if name not in allowed})
+    if checkpoint.step == plan.steps and (late := [text for name, text in changes.items() if name not in _MAY_MOVE]):
+        raise InputError(f"{checkpoint.folder} has finished, so no step is left to train otherwise: {'; '.join(late)}")
     return checkpoint.step if new_schedule else checkpoint.state["schedule_start"]
 
 
@@ -174,7 +177,7 @@ def _describe_regrouping(config: TrainConfig, ranks: int, checkpoint: Checkpoint
 def check_classes(config: TrainConfig, labels: list[str], checkpoint: Checkpoint) -> None:
     """A probe's head has a row for each class that it began with, and cannot learn another."""
     classes = checkpoint.metadata["classes"]
-    if config.classes and os.path.isfile(config.classes) and read_classes(config.classes) != classes:
+    if config.classes and os.path.isfile(config.classes) and read_classes(config.classes, config.encoding) != classes:
         raise InputError(
             f"--classes {config.classes}: no longer lists the classes of {checkpoint.folder}. {_KEEP_ONLY_WEIGHTS}"
         )

@@ -7,17 +7,17 @@ import torch
 from dali_pipe import storage
 from dali_pipe.dataset import Dataset
 from dali_pipe.errors import InputError
-from dali_pipe.screening import MAX_PIXELS
-from dali_pipe.selection import all_keys
+from dali_pipe.identity import SampleNames
 from dali_pipe.sheet import Tile, draw_sheet, save_picture
 from dali_pipe.sources.record import SourceOptions
-from dali_pipe.tokens import Tokenizer
 from dali_pipe.transfer import local_copy
 from dali_pipe.verify import picture_of
+from trainer.data.opening import image_transform
 from trainer.evaluation.embedding_file import model_digest
 from trainer.evaluation.embedding_search import Embeddings
 from trainer.jobs.inference import Model
-from trainer.models.registry import resolve_model
+from trainer.models.registry import Blueprint, trained_model
+from trainer.settings.config import SourceSettings
 from trainer.settings.passes import SearchSettings
 
 log = logging.getLogger("daliclip")
@@ -27,10 +27,12 @@ _MOST_TILES = 200
 
 def search(settings: SearchSettings) -> list[tuple[str, float]]:
     torch.manual_seed(0)  # as `embed` does
-    blueprint = resolve_model(settings)
+    blueprint = trained_model(settings)
     blueprint.averaged = settings.ema
     with storage.open_file(local_copy(settings.file)) as file:
         embeddings = Embeddings(settings.file, file, blueprint.spec.modality)
+        if pixel_range := embeddings.about.get("pixel_range"):
+            blueprint.spec.preprocess["pixel_range"] = pixel_range
         model = Model(blueprint, torch.device(settings.device))
         query = (
             model.encode_image(local_copy(settings.image)) if settings.image else model.encode_text(settings.text or "")
@@ -47,22 +49,22 @@ def search(settings: SearchSettings) -> list[tuple[str, float]]:
             log.warning(f"{settings.file}: does not say which model wrote it, so that cannot be checked")
         hits = embeddings.nearest(query[0].numpy(), settings.top)
     if settings.sheet:
-        _draw(settings, embeddings.about, hits[:_MOST_TILES], blueprint.tokenizer())
+        _draw(settings, embeddings.about, hits[:_MOST_TILES], blueprint)
     return hits
 
 
-def _draw(settings: SearchSettings, about: dict, hits: list[tuple[str, float]], tokenizer: Tokenizer) -> None:
-    import pyarrow as pa
-    import pyarrow.compute as pc
-
+def _draw(settings: SearchSettings, about: dict, hits: list[tuple[str, float]], blueprint: Blueprint) -> None:
     if not about.get("data"):
         raise InputError(f"--sheet: {settings.file} does not say where its images are. Embed the data again.")
-    dataset = Dataset(about["data"], tokenizer, SourceOptions(**about["options"]), about["index"])
-    keys = all_keys(dataset.metadata_files(tokenizer)).combine_chunks()
-    numbers = pc.index_in(pa.array([key for key, _ in hits], keys.type), keys).to_pylist()
+    dataset = Dataset(about["data"], blueprint.tokenizer(), SourceOptions(**about["options"]), about["index"])
+    wanted, numbers = dict(hits), dict[str, int]()
+    for number, name in enumerate(SampleNames(dataset).in_order(dataset)):
+        if name in wanted:
+            numbers.setdefault(name, number)
+    transform = image_transform(blueprint.spec, SourceSettings())
     tiles = [
-        Tile(None if number is None else picture_of(dataset, number, MAX_PIXELS)[0], f"{score:.3f} {key}")
-        for (key, score), number in zip(hits, numbers, strict=True)
+        Tile(picture_of(dataset, numbers[key], transform)[0] if key in numbers else None, f"{score:.3f} {key}")
+        for key, score in hits
     ]
     assert settings.sheet
     save_picture(

@@ -1,5 +1,6 @@
 """Opening a teacher, checking that it suits the run, and storing its embeddings."""
 
+import dataclasses
 import logging
 import os
 from collections.abc import Callable
@@ -9,8 +10,9 @@ import numpy as np
 import torch
 
 from dali_pipe.errors import InputError
+from dali_pipe.image_transform import ImageTransform
 from dali_pipe.side_arrays import SideArray
-from trainer.data.opening import make_transform
+from trainer.data.opening import plain_transform
 from trainer.data.training import TrainData
 from trainer.evaluation.stored import Outputs, weights_digest
 from trainer.jobs.planning import Job
@@ -19,7 +21,7 @@ from trainer.models.encoder import Encoder
 from trainer.models.registry import Blueprint, absolute_model_name, resolve_model
 from trainer.models.trial_input import feature_width
 from trainer.runtime.precision import Precision
-from trainer.settings.config import ModelSettings, SourceSettings
+from trainer.settings.config import ModelSettings
 from trainer.store.checkpoint import Checkpoint
 from trainer.store.dependencies import kept_copy
 
@@ -81,8 +83,9 @@ def store_teacher(teacher: Encoder, data: TrainData, precision: Precision) -> di
     config, dataset = data.plan.config, data.dataset
     assert dataset
     outputs = Outputs(teacher.to(data.ranks.device), data.ranks, precision, True, "the teacher", config.decode_threads)
-    limits = SourceSettings(max_pixels=config.max_pixels)
-    transform = make_transform(teacher.spec, limits, config if config.teacher_views else None)
+    transform = plain_transform(teacher.spec, config, config if config.teacher_views else None)
+    if isinstance(transform, ImageTransform):
+        transform = dataclasses.replace(transform, pixel_range=data.spec.preprocess.get("pixel_range", ()))
     media, text = outputs.of_media(dataset, transform, config.teacher_views), outputs.of_captions(dataset)
     if (share := _share_outranked(media, text)) < 0.6:
         log.warning(

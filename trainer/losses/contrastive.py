@@ -10,13 +10,18 @@ from torch import Tensor
 from dali_pipe.batch import Batch
 from trainer.losses.exchange import all_gather, reduce_scatter
 from trainer.losses.loss import BuiltInLoss, Outputs
+from trainer.losses.matches import Matches
 from trainer.losses.tiles import Gradients, Pairs, TileWork, sigmoid_loss, softmax_loss
 from trainer.runtime.ranks import Ranks
 
+IDS = ("media_ids", "pair_ids", "caption_ids")
+
 
 class ClipLoss(BuiltInLoss):
+    """Rows with equal images or captions have equal logits, so only groups need `MultiPositiveLoss`."""
+
     whole_batch = True
-    groups_by_id = False
+    ids: tuple[str, ...] = ()  # the outputs that name each sample's image, group and caption
 
     def __init__(self) -> None:
         self._work = TileWork()
@@ -25,37 +30,47 @@ class ClipLoss(BuiltInLoss):
         self._work = TileWork(*map(compile, TileWork()))
 
     def __call__(self, outputs: Outputs, batches: Sequence[Batch], ranks: Ranks) -> Tensor:
-        terms = (outputs[name] for name in ("media", "text", "logit_scale", "logit_bias", "pair_ids"))
-        return _WithGradients.apply(*terms, self, ranks)
+        matches = None
+        if self.ids:
+            own = torch.stack([outputs.get(name, outputs["pair_ids"]) for name in self.ids], 1)
+            links = all_gather(own, ranks).T.contiguous()
+            matches = Matches.of(links, own[:, 0].contiguous(), links[2])
+        terms = (outputs[name] for name in ("media", "text", "logit_scale", "logit_bias"))
+        return _WithGradients.apply(*terms, matches, self, ranks)
 
     def rank_part(self, pairs: Pairs, ranks: Ranks, gradients: Gradients | None = None) -> tuple[Tensor, float]:
         """A sum, and the factor that makes the ranks' mean of it the global loss."""
         return softmax_loss(pairs, ranks, gradients, self._work), ranks.size / len(pairs.columns) / 2
 
     def of_set(self, outputs: Outputs, ranks: Ranks) -> float:
-        """The loss of a validation set, which every rank holds whole."""
-        media, ids = outputs["media"], outputs["pair_ids"] if self.groups_by_id else None
+        """The loss of a validation set, which every rank holds whole. Its `links` may cover further captions."""
+        media, ids = outputs["media"], torch.stack([outputs.get(name, outputs["pair_ids"]) for name in IDS])
         own = slice(len(media) * ranks.rank // ranks.size, len(media) * (ranks.rank + 1) // ranks.size)
-        pairs = Pairs(media[own], outputs["text"], own.start, ids, outputs["logit_scale"], outputs["logit_bias"])
+        matches = Matches.of(outputs.get("links", ids), ids[0, own], ids[2])
+        pairs = Pairs(media[own], outputs["text"], own.start, matches, outputs["logit_scale"], outputs["logit_bias"])
         total, factor = self.rank_part(pairs, ranks)
         return ranks.sum([total.item() * factor])[0] / ranks.size
 
-    def at_chance(self, size: int) -> float:
-        """The loss of a model that has learned nothing, on a batch of this size."""
+    def at_chance(self, size: int, ranks: Ranks) -> float:
+        """The loss of a model that has learned nothing, on the latest batch. All ranks ask together."""
         return math.log(size)
 
 
 class MultiPositiveLoss(ClipLoss):
-    groups_by_id = True
+    ids = IDS
 
 
 class SigLipLoss(ClipLoss):
-    def rank_part(self, pairs: Pairs, ranks: Ranks, gradients: Gradients | None = None) -> tuple[Tensor, float]:
-        return sigmoid_loss(pairs, gradients, self._work), ranks.size / len(pairs.columns)
+    ids = IDS
 
-    def at_chance(self, size: int) -> float:
-        # The best that it can do blind is to give every pair the chance 1 / size.
-        return math.log(size) + ((1 - size) * math.log1p(-1 / size) if size > 1 else 0)
+    def rank_part(self, pairs: Pairs, ranks: Ranks, gradients: Gradients | None = None) -> tuple[Tensor, float]:
+        total, self._positives = sigmoid_loss(pairs, gradients, self._work)
+        return total, ranks.size / len(pairs.columns)
+
+    def at_chance(self, size: int, ranks: Ranks) -> float:
+        # The best that it can do blind is to give every pair the same chance: the share of positives.
+        share = ranks.sum([self._positives.item()])[0] / size**2
+        return -size * sum(chance * math.log(chance) for chance in (share, 1 - share) if chance > 0)
 
 
 CONTRASTIVE_LOSSES = {"clip": ClipLoss, "multi-positive": MultiPositiveLoss, "siglip": SigLipLoss}
@@ -66,11 +81,17 @@ class _WithGradients(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, media: Tensor, text: Tensor, scale: Tensor, bias: Tensor, ids: Tensor, loss: ClipLoss, ranks: Ranks
+        ctx: Any,
+        media: Tensor,
+        text: Tensor,
+        scale: Tensor,
+        bias: Tensor,
+        matches: Matches | None,
+        loss: ClipLoss,
+        ranks: Ranks,
     ) -> Tensor:
         media, text, scale, bias = (tensor.detach() for tensor in (media, text, scale, bias))
-        columns, groups = all_gather(text, ranks), all_gather(ids, ranks) if loss.groups_by_id else None
-        pairs = Pairs(media, columns, ranks.rank * len(media), groups, scale, bias)
+        pairs = Pairs(media, all_gather(text, ranks), ranks.rank * len(media), matches, scale, bias)
         gradients = Gradients.zeros(pairs)
         total, ctx.factor = loss.rank_part(pairs, ranks, gradients)
         by_scale = (gradients.rows * media).sum()

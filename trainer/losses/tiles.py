@@ -13,6 +13,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from trainer.losses.matches import Matches, match_mask
 from trainer.runtime.ranks import Ranks
 
 TILE_ELEMENTS = {"cpu": 1 << 22, "cuda": 1 << 25}
@@ -24,7 +25,7 @@ class Pairs(NamedTuple):
     rows: Tensor
     columns: Tensor
     first: int
-    ids: Tensor | None  # of the columns, where equal ids are positives too
+    matches: Matches | None  # where other pairs are positives too
     scale: Tensor
     bias: Tensor
 
@@ -36,6 +37,19 @@ class Pairs(NamedTuple):
         """The columns of each tile."""
         width = max(1, TILE_ELEMENTS[self.rows.device.type] // max(1, len(self.rows)))
         return (slice(start, start + width) for start in range(0, len(self.columns), width))
+
+    def row_spans(self) -> Iterator[slice]:
+        """The rows of each tile, for work that needs all columns at once."""
+        width = self.matches.links.shape[1] if self.matches else len(self.columns)
+        height = max(1, TILE_ELEMENTS[self.rows.device.type] // width)
+        return (slice(start, start + height) for start in range(0, len(self.rows), height))
+
+    def positives(self, span: slice, work: "TileWork") -> Tensor:
+        """True for those of these rows' pairs that belong together."""
+        if self.matches:
+            return work.match_mask(self.matches.links, self.matches.rows[span], self.matches.columns)
+        numbers = torch.arange(len(self.columns), device=self.rows.device)
+        return numbers[self.own][span, None] == numbers
 
 
 @dataclass
@@ -69,16 +83,23 @@ def _softmax_gradients(
 
 
 def _sigmoid_terms(
-    rows: Tensor, columns: Tensor, scale: Tensor, bias: Tensor, row_ids: Tensor, ids: Tensor, with_gradients: bool
+    rows: Tensor, columns: Tensor, scale: Tensor, bias: Tensor, positives: Tensor, with_gradients: bool
 ) -> list[Tensor]:
-    """The loss, and then its gradients for rows, columns and bias. Equal ids are positives."""
-    signs = torch.where(row_ids[:, None] == ids, -1.0, 1.0)
+    """The loss, the number of positives, and then the gradients for rows, columns and bias."""
+    signs = torch.where(positives, -1.0, 1.0)
     signed_logits = (rows * scale @ columns.T).add_(bias).mul_(signs)
     total = F.softplus(signed_logits, threshold=40).sum()
     if not with_gradients:
-        return [total]
+        return [total, positives.sum()]
     by_logit = signed_logits.sigmoid_().mul_(signs)
-    return [total, by_logit @ columns, by_logit.T @ rows, by_logit.sum()]
+    return [total, positives.sum(), by_logit @ columns, by_logit.T @ rows, by_logit.sum()]
+
+
+def _positive_terms(rows: Tensor, columns: Tensor, positives: Tensor, column_counts: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row and each column spreads a weight of 1 over its positives."""
+    weights = positives.to(rows.dtype)
+    weights = weights / weights.sum(1, keepdim=True) + weights / column_counts
+    return weights @ columns, weights.T @ rows
 
 
 def _divergence_terms(student: tuple[Tensor, ...], teacher: tuple[Tensor, ...]) -> tuple[Tensor, Tensor, Tensor]:
@@ -99,12 +120,8 @@ class TileWork(NamedTuple):
     softmax_gradients: Callable = _softmax_gradients
     sigmoid_terms: Callable = _sigmoid_terms
     divergence_terms: Callable = _divergence_terms
-
-
-def _sum_by_id(values: Tensor, ids: Tensor, wanted: Tensor, sorted_ids: Tensor) -> Tensor:
-    """For each wanted id, the sum of the values that have it. Shapes do not depend on the data, so nothing waits."""
-    sums = values.new_zeros(len(sorted_ids), *values.shape[1:])
-    return sums.index_add_(0, torch.searchsorted(sorted_ids, ids), values)[torch.searchsorted(sorted_ids, wanted)]
+    match_mask: Callable = match_mask
+    positive_terms: Callable = _positive_terms
 
 
 def _all_log_sums(pairs: Pairs, ranks: Ranks, work: TileWork) -> tuple[Tensor, Tensor]:
@@ -142,36 +159,44 @@ def softmax_loss(pairs: Pairs, ranks: Ranks, gradients: Gradients | None, work: 
     if gradients:
         for span in pairs.spans():
             gradients.add(span, *work.softmax_gradients(rows, columns[span], pairs.scale, by_row, by_column[span]))
-    return by_row.sum() + by_column.sum() / ranks.size - 2 * _positive_logits(pairs, gradients)
+    return by_row.sum() + by_column.sum() / ranks.size - _positive_logits(pairs, ranks, gradients, work)
 
 
-def _positive_logits(pairs: Pairs, gradients: Gradients | None) -> Tensor:
-    """The sum over rows of their positives' mean logit. It is linear in the features, so it needs no tiles."""
-    rows, ids = pairs.rows, pairs.ids
-    if ids is None:
-        positives = pairs.columns[pairs.own]
+def _positive_logits(pairs: Pairs, ranks: Ranks, gradients: Gradients | None, work: TileWork) -> Tensor:
+    """This rank's part of the sum, over rows and over columns, of their positives' mean logit."""
+    rows = pairs.rows
+    if not pairs.matches:
         if gradients:
             gradients.columns[pairs.own].sub_(rows, alpha=2)
-    else:
-        known, own = ids.sort().values, ids[pairs.own]
-        counts = _sum_by_id(rows.new_ones(len(ids), 1), ids, own, known)
-        positives = _sum_by_id(pairs.columns, ids, own, known) / counts
+            gradients.rows.sub_(pairs.columns[pairs.own], alpha=2)
+        return 2 * (pairs.scale * (rows * pairs.columns[pairs.own]).sum())
+    counts, total = rows.new_zeros(len(pairs.columns)), rows.new_zeros(())
+    *earlier, last = pairs.row_spans()
+    for span in (*earlier, last):
+        counts += (kept := pairs.positives(span, work)).sum(0)
+    if ranks.size > 1:
+        dist.all_reduce(counts)
+    for span in (last, *earlier):
+        positives = kept if span is last else pairs.positives(span, work)
+        by_row, by_column = work.positive_terms(rows[span], pairs.columns, positives, counts)
+        total += (rows[span] * by_row).sum()
         if gradients:
-            gradients.columns.sub_(_sum_by_id(rows / counts, own, ids, known), alpha=2)
-    if gradients:
-        gradients.rows.sub_(positives, alpha=2)
-    return pairs.scale * (rows * positives).sum()
+            gradients.rows[span] -= by_row
+            gradients.columns -= by_column
+    return pairs.scale * total
 
 
-def sigmoid_loss(pairs: Pairs, gradients: Gradients | None, work: TileWork) -> Tensor:
-    rows, total = pairs.rows, pairs.rows.new_zeros(())
-    ids = torch.arange(len(pairs.columns), device=rows.device) if pairs.ids is None else pairs.ids
-    for span in pairs.spans():
-        part, *parts = work.sigmoid_terms(
-            rows, pairs.columns[span], pairs.scale, pairs.bias, ids[pairs.own], ids[span], gradients is not None
+def sigmoid_loss(pairs: Pairs, gradients: Gradients | None, work: TileWork) -> tuple[Tensor, Tensor]:
+    """This rank's summed loss, and its number of positives."""
+    total, count = pairs.rows.new_zeros(()), pairs.rows.new_zeros(())
+    for span in pairs.row_spans():
+        part, positives, *parts = work.sigmoid_terms(
+            pairs.rows[span], pairs.columns, pairs.scale, pairs.bias, pairs.positives(span, work), gradients is not None
         )
         total += part
+        count += positives
         if gradients:
-            gradients.add(span, *parts[:2])
+            gradients.rows[span] += parts[0]
+            gradients.columns += parts[1]
             gradients.bias += parts[2]
-    return total
+    return total, count

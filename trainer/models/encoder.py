@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from dali_pipe.image_transform import ImageTransform
 from trainer.models.spec import ModelSpec
-from trainer.models.tower import MediaTower, TextTower, Tower
+from trainer.models.tower import MediaTower, TextTower, Tower, lineage
 from trainer.models.weights import fit_weights
 
 
@@ -99,11 +99,16 @@ class Encoder(nn.Module):
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        for module in self.modules():  # a frozen batch norm must not drift either
-            if (
-                isinstance(module, nn.modules.batchnorm._BatchNorm)
-                and module.affine
-                and not module.weight.requires_grad
-            ):
-                module.eval()
+        for name, module in self.net.named_modules():  # a frozen batch norm must not drift either
+            if mode and isinstance(module, nn.modules.batchnorm._BatchNorm) and module.training:
+                module.train(module.weight.requires_grad if module.affine else self._learns(name))
         return self
+
+    def _learns(self, name: str) -> bool:
+        """A module without weights goes by the nearest one around it that has some, or else by its tower."""
+        weights = {
+            key: own for key, own in self.net.named_parameters() if own.numel() > 1 and key not in self.projections
+        }
+        around = ([own for key, own in weights.items() if key.startswith(f"{part}.")] for part in lineage(name))
+        in_tower = [own for key, own in weights.items() if self.tower_of(key) == self.tower_of(name)]
+        return any(own.requires_grad for own in next(filter(None, around), in_tower))

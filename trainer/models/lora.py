@@ -72,8 +72,8 @@ def choose_adapters(encoder: Encoder, settings: TuningSettings, frozen_from_star
         own = [tensor for block in encoder.layers(tower).values() for tensor in block.parameters()]
         is_frozen = tower in settings.freeze or (own and frozen_tensors.issuperset(map(id, own)))
         if not is_frozen and not any(encoder.tower_of(layer) == tower for layer in chosen):
-            log.warning(
-                f"LoRA adapts nothing in the {tower} tower, so it will not train: no linear layer in its blocks "
+            raise InputError(
+                f"LoRA adapts nothing in the {tower} tower, so it would never train: no linear layer in its blocks "
                 f"matches --lora-targets. If that is intended, add --freeze {tower}."
             )
 

@@ -18,7 +18,7 @@ from trainer.models.encoder import Encoder
 from trainer.models.image_size import check_image_passes, check_patch_fits
 from trainer.models.origin import adopt_origin
 from trainer.models.spec import ModelSpec, family_of
-from trainer.models.weights import describe_positions
+from trainer.models.weights import describe_positions, is_position_table
 from trainer.settings.config import ModelSettings
 from trainer.settings.own_code import PREFIX, OwnCode
 from trainer.store.bucket import checkpoints_at
@@ -37,6 +37,7 @@ class Blueprint:
     spec: ModelSpec
     weights: str | Checkpoint | None = None
     averaged: bool = True  # take a checkpoint's moving average, if it has one
+    keeps_positions: tuple[str, ...] = ()  # the towers whose position table nobody has asked to resize
 
     def tokenizer(self) -> Tokenizer:
         return self.spec.library.tokenizer(self.spec)
@@ -48,12 +49,24 @@ class Blueprint:
         encoder = family.build(self.spec, from_scratch=self.weights is None)
         if isinstance(self.weights, str):
             stored = family.read_file(encoder, self.weights)
+            self._check_nothing_shrinks(encoder, stored)
             encoder.load_weights(stored, self.weights.removeprefix("transformers:"))
             self.spec.stored_positions = describe_positions(stored)
         elif self.weights is not None:
             _load_checkpoint(encoder, self.weights, self.averaged)
         check_image_passes(encoder)
         return encoder
+
+    def _check_nothing_shrinks(self, encoder: Encoder, stored: dict[str, torch.Tensor]) -> None:
+        for name, table in encoder.weights().items():
+            given, tower = stored.get(name, table), encoder.tower_of(name)
+            is_longer = given.numel() > table.numel() and given.shape[-1:] == table.shape[-1:]
+            if is_position_table(name) and is_longer and tower in self.keeps_positions:
+                setting = "--context-length" if tower == "text" else "--image-size"
+                raise InputError(
+                    f"{self.weights}: {name} has {given.shape[-2]} positions, and this model has {table.shape[-2]}. "
+                    f"Give the size that these weights were trained for as {setting}, or another one to resize them."
+                )
 
 
 def absolute_model_name(name: str) -> str:
@@ -127,7 +140,21 @@ def resolve_model(settings: ModelSettings) -> Blueprint:
             adopt_origin(blueprint.spec, pretrained, family_of(family))
     spec = blueprint.spec
     spec.base = {"model": str(name), "pretrained": pretrained} | urls if blueprint.weights else None
+    sizes = {"media": settings.image_size, "text": settings.context_length}
+    blueprint.keeps_positions = tuple(tower for tower, size in sizes.items() if not size)
     _apply_changes(settings, spec, is_new_composition=name.startswith("timm:"))
+    return blueprint
+
+
+def trained_model(settings: ModelSettings) -> Blueprint:
+    """For every use but training, where random weights would give results that only look like some."""
+    blueprint = resolve_model(settings)
+    if blueprint.weights is None and not blueprint.spec.own:  # a user's model may load weights itself
+        raise InputError(
+            f"--model {settings.model}: has random weights. Give --pretrained, or a run folder as --model."
+        )
+    if blueprint.spec.has_random_projections:
+        raise InputError(f"--model {settings.model}: has random projections. Train it, and give the run folder.")
     return blueprint
 
 

@@ -1,5 +1,6 @@
 """Every setting of a training run. Flags and YAML keys are made from these fields. Imports no torch."""
 
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -24,6 +25,7 @@ from trainer.settings.setting import (
     Range,
     changeable,
     check_settings,
+    flag,
     setting,
 )
 
@@ -32,8 +34,16 @@ _LOSSES = {
     "probe": ("ce", "bce", "mse"),
     "perturbation": (),
 }
+LENGTHS = ("steps", "epochs", "samples")
 _PORTS = Range("from 1 to 65535", lambda value: 0 < value < 2**16)
 _SEEDS = Range("0 or more and below 2**64", lambda value: 0 <= value < 2**64)
+
+
+def _count(text: str) -> int:
+    found = re.fullmatch(r"(\d{1,9}(?:\.\d{1,9})?)([KMBT])", text.upper())
+    if not found or not (count := round(float(found[1]) * 1000 ** ("KMBT".index(found[2]) + 1))):
+        raise InputError(f"--samples {text}: expected a number above 0, such as 50000, 400M or 12.8B")
+    return count
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,7 +98,10 @@ class JobSettings:
     output: str = changeable(REQUIRED, "the run folder, or its URL in a bucket; the same command resumes from it")
     task: Literal["contrastive", "probe", "perturbation"] | OwnCode = setting("contrastive", "what to train")
     loss: Literal["clip", "siglip", "multi-positive", "ce", "bce", "mse"] | OwnCode | None = setting(
-        None, "default: clip; siglip for a model with a logit bias; bce for a probe", idle=when.NO_GROUPS
+        None,
+        "default: clip, or multi-positive where samples share an image or a group; siglip for a model with a logit "
+        "bias; bce for a probe",
+        idle=when.NO_GROUPS,
     )
     train_weights: tuple[float, ...] = setting(
         (), "each source's share of each batch (default: its size)", POSITIVE, needs=REAL_DATA, idle=when.ONE_SOURCE
@@ -106,6 +119,7 @@ class JobSettings:
     epochs: float | None = changeable(
         None, "its length in passes over the data (default: 32)", POSITIVE, needs=REAL_DATA
     )
+    samples: int | str | None = changeable(None, "its length in samples seen, as 12.8B or 400M", POSITIVE)
     seed: int = setting(0, "decides initial weights, order, augmentation and dropout", _SEEDS)
 
 
@@ -153,6 +167,11 @@ class WatchingSettings:
     val_data: tuple[str, ...] = changeable((), "validation sets, each as SRC or NAME=SRC")
     val_split: float | None = changeable(
         None, "hold out this share of the training data", PROPER_SHARE, needs=REAL_DATA
+    )
+    keep_overlap: bool = changeable(
+        False,
+        "also score the samples of --val-data that are trained on",
+        needs=Needs("--val-data", lambda c: c.val_data),
     )
     val_every: int | None = changeable(
         None,
@@ -224,7 +243,12 @@ class RecoverySettings:
         0, "times to carry on from the last checkpoint after a rank dies or hangs", NOT_NEGATIVE
     )
     max_skipped_steps: int = changeable(25, "non-finite steps in a row that stop the run", POSITIVE)
-    max_bad_share: float = changeable(0.1, "a greater share of unusable samples stops the run", SHARE, needs=REAL_DATA)
+    max_bad_share: float = changeable(
+        0.1,
+        "a greater share of unusable samples, in any set, stops the run",
+        SHARE,
+        needs=Needs("real data", lambda c: REAL_DATA.holds(c) or c.val_data),
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -257,8 +281,10 @@ class TrainConfig(
                 )
         if not (port := str(self.metrics_port or 1).rpartition(":")[2]).isdecimal() or not _PORTS.holds(int(port)):
             raise InputError(f"--metrics-port {self.metrics_port}: expected PORT or HOST:PORT")
-        if self.steps and self.epochs:
-            raise InputError("give --steps or --epochs, not both")
+        if len(lengths := [flag(name) for name in LENGTHS if getattr(self, name)]) > 1:
+            raise InputError(f"give {lengths[0]} or {lengths[1]}, not both")
+        if isinstance(self.samples, str):
+            object.__setattr__(self, "samples", _count(self.samples))
         for name in ("val", "checkpoint", "keep"):
             if getattr(self, f"{name}_epochs") and getattr(self, f"{name}_every") != getattr(
                 TrainConfig, f"{name}_every"
@@ -266,7 +292,7 @@ class TrainConfig(
                 raise InputError(f"give --{name}-every or --{name}-epochs, not both")
         if self.is_synthetic and self.val_epochs:
             raise InputError("synthetic data has no epochs: give --val-every")
-        if self.is_synthetic and not self.steps:
+        if self.is_synthetic and not (self.steps or self.samples):
             raise InputError("synthetic data has no epochs: give --steps")
         if self.fsdp and self.optimizer == "adamw8bit":
             raise InputError(

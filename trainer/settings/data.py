@@ -1,5 +1,6 @@
 """The settings of reading and augmenting data."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -28,7 +29,9 @@ class SourceSettings:
     )
     label_column: str | None = changeable(None, "the column or JSON field with class labels", needs=REAL_DATA)
     separator: str | None = changeable(None, "a table's separator: one character, or 'tab'", needs=REAL_DATA)
-    encoding: str | None = changeable(None, "the encoding of tables and caption files", needs=REAL_DATA)
+    encoding: str | None = changeable(
+        None, "the encoding of tables, captions and lists that are not Unicode", needs=REAL_DATA
+    )
     media_root: str | None = changeable(None, "the folder that a table's paths start from", needs=REAL_DATA)
     caption_template: str | None = changeable(
         None, "makes missing captions from labels, as in 'a photo of a {}.'", needs=REAL_DATA, is_prose=True
@@ -41,6 +44,13 @@ class SourceSettings:
     )
     max_pixels: int = setting(
         64_000_000, "larger images are refused from their header", POSITIVE, needs=REAL_DATA, idle=when.ON_AUDIO
+    )
+    pixel_range: tuple[float, ...] = setting(
+        (),
+        "the values for black and white in 16-bit and float images (default: the model's, or the type's whole range)",
+        count=2,
+        needs=Needs("a finite black below white", lambda c: -math.inf < c.pixel_range[0] < c.pixel_range[1] < math.inf),
+        idle=when.ON_AUDIO,
     )
     index_dir: str | None = changeable(
         None, "the index cache (default: $DALICLIP_INDEX_DIR or ~/.cache/daliclip)", idle=when.NOTHING_INDEXED

@@ -7,7 +7,7 @@ from dali_pipe.errors import InputError
 from trainer.settings.config import DeviceSettings, ModelSettings, SourceSettings
 from trainer.settings.data import SelectionSettings
 from trainer.settings.own_code import OwnCode
-from trainer.settings.setting import POSITIVE, REQUIRED, Needs, Range, setting
+from trainer.settings.setting import POSITIVE, PROPER_SHARE, REQUIRED, SHARE, Needs, Range, setting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +18,15 @@ class PassSettings(ModelSettings, SourceSettings, SelectionSettings, DeviceSetti
     batch_size: int = setting(64, "samples on one device at a time", POSITIVE)
     ema: bool = setting(True, "use a run's averaged weights, if it has them")
     hang_timeout: float = setting(900.0, "seconds without progress after which the job ends", POSITIVE)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoringSettings(PassSettings):
+    """What counts"""
+
+    val_split: float | None = setting(None, "score only what training holds out with this share", PROPER_SHARE)
+    keep_overlap: bool = setting(False, "also score the samples that the run was trained on")
+    max_bad_share: float = setting(0.1, "refuse a set with a greater share of unusable samples", SHARE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +45,9 @@ class CurateSettings(PassSettings):
         Range("above 0 and at most 1", lambda value: 0 < value <= 1),
         needs=Needs("--model", lambda c: c.model),
     )
-    deduplicate: bool = setting(False, "of images that are the same but for size or encoding, keep the largest")
+    deduplicate: bool = setting(
+        False, "of images that are the same but for size or encoding, keep the largest that has a caption"
+    )
     min_side: int | None = setting(None, "drop images whose shorter side has fewer pixels", POSITIVE)
     sheet: str | None = setting(None, "the picture of examples (default: the output, as .png)", writes="picture")
 

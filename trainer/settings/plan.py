@@ -51,7 +51,9 @@ def make_plan(
 ) -> Plan:
     """`saved` are a checkpoint's settings, and `epoch_size` the samples that its run began with."""
     global_batch, micro_batch = batch_sizes(config, ranks, saved, fitting)
-    steps = config.steps or math.ceil((config.epochs or DEFAULT_EPOCHS) * samples / global_batch)
+    steps = config.steps or math.ceil(
+        (int(config.samples or 0) or (config.epochs or DEFAULT_EPOCHS) * samples) / global_batch
+    )
     lr, decay = config.lr or defaults.lr, defaults.weight_decay if config.optimizer not in ("adam", "sgd") else 0.0
     intervals: dict[str, Any] = {}
     for name in ("val", "checkpoint", "keep"):
@@ -67,6 +69,7 @@ def make_plan(
         batch_size=micro_batch,
         steps=steps,
         epochs=None,
+        samples=None,
         **intervals,
     )
     freeze_step = 1 + math.ceil(config.freeze_after_epochs * epoch_size / global_batch)

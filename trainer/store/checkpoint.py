@@ -64,6 +64,11 @@ class Checkpoint:
         return self.state["facts"]
 
     @property
+    def has_format_1_rules(self) -> bool:
+        """See `dali_pipe.format_1`."""
+        return self.state.get("rules_version", 1) == 1
+
+    @property
     def task_weights(self) -> list[str]:
         """The names of the tensors that are the task's own, such as a probe's head."""
         return self.state["task_weights"]

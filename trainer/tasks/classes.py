@@ -1,6 +1,5 @@
 """A probe's class list, and targets from samples' labels."""
 
-import logging
 import os
 import re
 from collections import Counter
@@ -12,28 +11,23 @@ from dali_pipe.errors import InputError
 from dali_pipe.sources import text
 from dali_pipe.transfer import local_copy
 
-log = logging.getLogger("daliclip")
+
+def read_classes(path: str, encoding: str | None) -> list[str]:
+    return list(read_names(path, "--classes", encoding))
 
 
-def read_classes(path: str) -> list[str]:
-    return list(read_names(path, "--classes"))
-
-
-def read_names(path: str, flag: str) -> dict[str, str]:
+def read_names(path: str, flag: str, encoding: str | None) -> dict[str, str]:
     """A JSON list, one name a line, or a JSON object, whose values may be other words for its keys."""
     try:
-        content, assumed = text.decode(_read(local_copy(str(path))))
+        content = text.decode(_read(local_copy(str(path))), encoding)
         content = content.strip("\ufeff\x1a \t\r\n")
         is_json = str(path).lower().endswith(".json") or bool(re.match(r"\[|\{(?!\})", content))
         parsed = text.parse_json(content) if is_json else content.splitlines()
         items = list(parsed)
-    except (OSError, ValueError, TypeError) as error:
+    except UnicodeError as error:
+        raise InputError(f"{flag} {path}: {text.NOT_UNICODE}.") from error
+    except (OSError, LookupError, ValueError, TypeError) as error:
         raise InputError(f"{flag} {path}: cannot be read as JSON or text: {error}") from error
-    if assumed:
-        log.warning(
-            f"{flag} {path}: is not Unicode, and was read as Windows-1252. If that is wrong, save it as UTF-8; "
-            "--encoding applies to the data only."
-        )
     if any(isinstance(item, list | dict) for item in items):
         raise InputError(f"{flag} {path}: holds nested lists or objects, where each class should be one name")
     names = [name for item in items if (name := str(item).strip())]

@@ -12,7 +12,7 @@ from dali_pipe.batch import Batch
 from dali_pipe.image_transform import ImageTransform
 from trainer.evaluation.pairs import evaluate_pairs
 from trainer.evaluation.report import Evaluation, Report
-from trainer.losses.contrastive import CONTRASTIVE_LOSSES, SigLipLoss
+from trainer.losses.contrastive import CONTRASTIVE_LOSSES, ClipLoss, SigLipLoss
 from trainer.losses.loss import Outputs, SetLoss
 from trainer.losses.own import load_loss
 from trainer.models.encoder import Encoder
@@ -40,17 +40,23 @@ class Contrastive(Task):
         super().__init__(config, encoder, ranks, metadata)
         loss = config.loss or usual_loss(encoder.spec)
         self.chosen_loss = load_loss(loss, ranks.device) if isinstance(loss, OwnCode) else CONTRASTIVE_LOSSES[loss]()
-        if isinstance(self.chosen_loss, SigLipLoss):
-            self.chosen_loss.groups_by_id = bool(config.group_column)
+        is_softmax = (usual_loss(encoder.spec) if isinstance(loss, OwnCode) else loss) != "siglip"
+        if is_softmax and (pretrained := encoder.logit_scale.item()) > MAX_LOGIT_SCALE + 1e-6:
+            metadata.setdefault("max_logit_scale", pretrained)
+        self._max_logit_scale = metadata.get("max_logit_scale", MAX_LOGIT_SCALE) if is_softmax else None
         if not hasattr(self, "loss"):  # a subclass may have it as a method
             self.loss = self.chosen_loss
         if loss in ("clip", "multi-positive") and encoder.logit_bias is not None:
             encoder.logit_bias.requires_grad_(False)  # a softmax ignores it
 
+    def keep_format_1_rules(self) -> None:
+        self._max_logit_scale = MAX_LOGIT_SCALE
+        if isinstance(loss := self.chosen_loss, ClipLoss) and loss.ids:
+            loss.ids = ("pair_ids",) * 3 if self.config.group_column or not isinstance(loss, SigLipLoss) else ()
+
     @staticmethod
     def defaults(config: TrainConfig, spec: ModelSpec) -> Defaults:
         loss = None if isinstance(config.task, OwnCode) else usual_loss(spec)  # a subclass may bring its own
-        loss = "multi-positive" if loss == "clip" and config.group_column else loss
         usual = Task.defaults(config, spec)._replace(loss=loss)
         if not spec.has_random_projections or config.lora_rank:
             return usual
@@ -62,7 +68,14 @@ class Contrastive(Task):
         stored = {tower: batch.arrays[tower] for tower in batch.arrays.keys() & ("media", "text")}
         captions = None if "text" in stored else self.encoder.text.prepare(batch.tokens, batch.lengths, batch.packing)
         media, text, scale, bias = self._embed(None if "media" in stored else batch.media, captions, stored)
-        return {"media": media, "text": text, "logit_scale": scale, "logit_bias": bias, "pair_ids": batch.pair_ids}
+        ids = {} if batch.identities is None else {"media_ids": batch.identities[0], "caption_ids": batch.identities[1]}
+        return {
+            "media": media,
+            "text": text,
+            "logit_scale": scale,
+            "logit_bias": bias,
+            "pair_ids": batch.pair_ids,
+        } | ids
 
     def _embed(self, media: Any, captions: Captions | None, stored: Outputs) -> tuple[Tensor, ...]:
         encoder = self.encoder
@@ -87,8 +100,8 @@ class Contrastive(Task):
 
     def end_step(self) -> None:
         scale = self.encoder.logit_scale
-        if scale.requires_grad:
-            scale.clamp_(0, MAX_LOGIT_SCALE)
+        if scale.requires_grad and self._max_logit_scale:
+            scale.clamp_(0, self._max_logit_scale)
 
     def observations(self) -> dict[str, float]:
         scale: Any = self.encoder.logit_scale.detach()

@@ -63,7 +63,7 @@ class Probe(Task):
     @staticmethod
     def learn_metadata(config: TrainConfig, dataset: Dataset | None) -> dict[str, Any]:
         found = dataset.labels() if dataset else []
-        classes = read_classes(config.classes) if config.classes else found
+        classes = read_classes(config.classes, config.encoding) if config.classes else found
         if len(classes) < 2 or not set(classes) & set(found):
             raise InputError(
                 f"{config.train_data[0]}: a probe needs samples labelled with at least two classes. "
@@ -121,4 +121,4 @@ class Probe(Task):
         metrics["features"] = (
             f"{'frozen' if self._is_frozen else 'fine-tuned'} {length} projected {self.encoder.spec.modality} embedding"
         )
-        return Report(metrics | evaluation.counts(len(targets)))
+        return Report(metrics | evaluation.counts(len(targets), unlabelled))

@@ -55,6 +55,9 @@ class Task(nn.Module):
     def initialise(self) -> None:
         """Called once, when a run begins afresh."""
 
+    def keep_format_1_rules(self) -> None:
+        """For a run that began under them, so that it goes on as it would have."""
+
     def prepare(self, data: TrainData, precision: Precision) -> None:
         """Long work that each start needs, done before the loop and its watchdog begin."""
 

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from dali_pipe.errors import InputError
+from trainer.models.composed.sentence_transformers import pooling_of
 from trainer.models.composed.towers import PROJECTIONS, Composed, image_trunk, text_config, text_trunk
 from trainer.models.encoder import Encoder
 from trainer.models.spec import ModelSpec, saved_files
@@ -16,7 +17,6 @@ from trainer.models.weights import read_weights
 
 FORMATS = ("onnx", "open_clip", "peft")
 _CONTEXT, _WIDTH = 77, 512
-_POOLINGS = {"pooling_mode_mean_tokens": "mean", "pooling_mode_cls_token": "first"}
 
 
 def _halves(name: str) -> tuple[str, str]:
@@ -41,16 +41,6 @@ def _describe_image_model(name: str) -> tuple[dict[str, Any], str, dict[str, Any
     return found.to_dict(), name.partition(".")[0], {}
 
 
-def _pooling(source: str) -> str:
-    """As a Sentence Transformers model says, and else the mean."""
-    path = library().utils.cached_file(source, "1_Pooling/config.json", _raise_exceptions_for_missing_entries=False)
-    stored = json.loads(Path(path).read_bytes()) if path else {"pooling_mode_mean_tokens": True}
-    chosen = [mode for mode, is_on in stored.items() if mode.startswith("pooling_mode_") and is_on]
-    if len(chosen) != 1 or chosen[0] not in _POOLINGS:
-        raise ValueError(f"it pools by {' and '.join(chosen)}, and only the mean and the first token are supported")
-    return _POOLINGS[chosen[0]]
-
-
 def resolve(name: str, pretrained: str | None) -> tuple[ModelSpec, str | None]:
     image, text = _halves(name)
     if pretrained and not os.path.isfile(pretrained):
@@ -61,7 +51,7 @@ def resolve(name: str, pretrained: str | None) -> tuple[ModelSpec, str | None]:
         raise load_failure(image, error) from error
     try:
         config, inner = library().AutoConfig.from_pretrained(text), library().AutoTokenizer.from_pretrained(text)
-        pooling = _pooling(text)
+        pooling = pooling_of(text)
     except (OSError, ValueError) as error:
         raise load_failure(text, error) from error
     if inner.pad_token_id is None or not hasattr(config, "vocab_size") or hasattr(config, "vision_config"):

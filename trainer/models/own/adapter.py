@@ -54,8 +54,10 @@ class OwnAdapter(Encoder):
             term = getattr(self, name)
             if term is not None and not (any(term is own for own in self.weights().values()) and term.numel() == 1):
                 raise InputError(f"{self._name}: its {name} must be an nn.Parameter or a buffer of one element")
-        if (start := self.logit_scale.item()) > math.log(150):
-            log.warning(f"{self._name}: logit_scale is a logarithm, as in open_clip, so {start:g} means e^{start:g}")
+        if (start := self.logit_scale.item()) > math.log(1000):
+            raise InputError(
+                f"{self._name}: its logit_scale of {start:g} means e^{start:g}. Store the logarithm, as open_clip does."
+            )
 
     def _check_features(self) -> None:
         found = {"encode_image": run_tower(self, "media", _TRIED), "encode_text": run_tower(self, "text", _TRIED)}

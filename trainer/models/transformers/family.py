@@ -45,6 +45,9 @@ def resolve(name: str, pretrained: str | None) -> tuple[ModelSpec, str | None]:
             raise InputError(f"{source}: is a {config.model_type} model; from Transformers, CLIP and SigLIP work")
         with needing_extra("transformers"):  # for SigLIP's tokenizer
             processor = transformers.AutoProcessor.from_pretrained(source)
+        # SigLIP 2 was trained on lower case, and its published files name a tokenizer that keeps capitals.
+        if config.model_type == "siglip" and type(processor.tokenizer).__name__.startswith("Gemma"):
+            processor.tokenizer = transformers.Siglip2Tokenizer.from_pretrained(source)
     except (OSError, ValueError) as error:
         raise load_failure(f"--model {name}", error) from error
     if pretrained and not os.path.isfile(pretrained):

@@ -1,0 +1,76 @@
+"""What `eval` takes from a run: how its own data was read, and which samples it was trained on."""
+
+import dataclasses
+import logging
+from typing import Any, TypeVar
+
+from dali_pipe import storage
+from dali_pipe.dataset import Dataset, is_indexed, split_sources
+from dali_pipe.errors import InputError, StorageError
+from dali_pipe.overlap import without_overlap
+from dali_pipe.selection import select
+from dali_pipe.sources.discover import cut_split
+from dali_pipe.tokens import Tokenizer
+from trainer.data.opening import selection_of, source_options
+from trainer.models.spec import ModelSpec
+from trainer.settings.data import SourceSettings
+from trainer.settings.passes import PassSettings
+from trainer.settings.setting import flag
+from trainer.settings.validation_names import named_sources
+from trainer.store.checkpoint import Checkpoint
+
+log = logging.getLogger("daliclip")
+Settings = TypeVar("Settings", bound=PassSettings)
+_READING = [field.name for field in dataclasses.fields(SourceSettings) if field.name != "index_dir"]
+_INDEXED_FOR_THIS = 1_000_000  # samples; a larger training set is compared only where its index is at hand
+
+
+def _files(sources: Any) -> set[str]:
+    return {cut_split(source)[0] for source in split_sources(sources)}
+
+
+def trained_sources(checkpoint: Checkpoint) -> list[str]:
+    """An older checkpoint has them only as they were typed."""
+    return checkpoint.state.get("sources") or (
+        [] if checkpoint.config.is_synthetic else list(checkpoint.config.train_data)
+    )
+
+
+def with_runs_reading(settings: Settings, checkpoint: Checkpoint) -> Settings:
+    """Flags that were given stay. A split is only the run's if all that led to it is the same."""
+    run, is_split = checkpoint.config, bool(getattr(settings, "val_split", None))
+    names = []
+    if is_split or _files(settings.data) <= _files(trained_sources(checkpoint)):
+        names = [*_READING, *("where", "keys") * is_split]
+    if names or _files(settings.data) <= _files(list(named_sources(run.val_data).values())):
+        names += ["template"] * (hasattr(settings, "template") and not getattr(settings, "templates", None))
+    usual = {field.name: field.default for field in dataclasses.fields(settings)}
+    taken = {name: getattr(run, name) for name in names if getattr(settings, name) == usual[name] != getattr(run, name)}
+    if is_split and run.val_split and settings.val_split > run.val_split:  # type: ignore[attr-defined]
+        raise InputError(f"--val-split: this run held out only {run.val_split:g}, and was trained on the rest")
+    if taken:
+        log.info(f"as in the run: {', '.join(f'{flag(name)} {value!r}' for name, value in taken.items())}")
+    return dataclasses.replace(settings, **taken)
+
+
+def less_what_was_trained_on(
+    dataset: Dataset, checkpoint: Checkpoint, spec: ModelSpec, tokenizer: Tokenizer, index_dir: str | None
+) -> tuple[Dataset, int]:
+    run, sources = checkpoint.config, trained_sources(checkpoint)
+    options = source_options(run, spec)
+    is_small = checkpoint.metadata.get("epoch_size", 0) <= _INDEXED_FOR_THIS and not any(
+        map(storage.is_remote, sources)
+    )
+    try:
+        if not sources or not (is_small or is_indexed(sources, tokenizer, options, index_dir)):
+            return dataset, 0
+        training = Dataset(sources, tokenizer, options, index_dir, borrowed_options=True)
+        training = select(training, selection_of(run, is_format_1=checkpoint.has_format_1_rules), tokenizer)
+        view, count = without_overlap(training, dataset, tokenizer)
+    except (InputError, StorageError) as error:
+        log.info(f"the run's training data cannot be compared with this: {error}")
+        return dataset, 0
+    if count:
+        fate = "they are left out" if len(view) < len(dataset) else "these are scores on training data"
+        log.info(f"{dataset.sources[0]}: the run was trained on {count:,} of its samples, so {fate}")
+    return view, count
