@@ -54,7 +54,9 @@ class Server:
             "-s3.port.iceberg=0 -s3.config=s3.json"
         )
         with open(self._folder / "log", "ab") as log:
-            self.process = subprocess.Popen([str(WEED), *options.split()], cwd=self._folder, stdout=log, stderr=log)
+            command = [str(WEED), *options.split()]
+            variables = os.environ | {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}  # seven for each bucket take seconds
+            self.process = subprocess.Popen(command, cwd=self._folder, env=variables, stdout=log, stderr=log)
         deadline = time.monotonic() + 120
         while self.process.poll() is None and time.monotonic() < deadline:
             with contextlib.suppress(OSError), socket.create_connection((self._address, s3)):

@@ -13,7 +13,7 @@ from benchmarks.s3_reads import Proxy
 from benchmarks.s3_server import WEED, serving
 from dali_pipe import storage
 from launch import cli
-from tests.samples import TINY_MODEL, write_jsonl, write_model
+from tests.samples import TINY_MODEL, with_weights, write_jsonl, write_model
 from trainer.models.open_clip.files import clip_tokenizer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -61,6 +61,11 @@ def tokenizer():
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     return write_model(tmp_path_factory.mktemp("model"), TINY_MODEL)
+
+
+@pytest.fixture(scope="session")
+def tiny_weights(tmp_path_factory):
+    return with_weights(write_model(tmp_path_factory.mktemp("weights"), TINY_MODEL))
 
 
 @pytest.fixture(scope="session")

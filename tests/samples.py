@@ -1,13 +1,17 @@
 """Small data sets and models, made on the spot."""
 
+import csv
 import io
 import json
 import struct
 import tarfile
 
 import numpy as np
+import torch
 from PIL import Image
+from safetensors.torch import save_file
 
+from trainer.settings.config import ModelSettings
 from trainer.store.checkpoint import find_checkpoint
 from trainer.store.lines import read_lines
 from trainer.store.run_folder import RunFolder
@@ -25,6 +29,17 @@ def write_model(folder, config, **preprocess):
     folder.mkdir(exist_ok=True)
     (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config, "preprocess_cfg": preprocess}))
     return f"local-dir:{folder}"
+
+
+def with_weights(model):
+    """A `local-dir:` model gets seeded ones, since only training takes a model without."""
+    from trainer.models.registry import resolve_model
+
+    torch.manual_seed(0)
+    tensors = resolve_model(ModelSettings(model=model)).build().weights()
+    path = f"{model.removeprefix('local-dir:')}/open_clip_model.safetensors"
+    save_file({name: tensor.detach().contiguous() for name, tensor in tensors.items()}, path)
+    return model
 
 
 def picture(number, size=(48, 40)):
@@ -52,6 +67,19 @@ def write_jsonl(folder, count):
         rows.append({"image": f"images/{number}.jpg", "captions": captions(number), "label": list(COLOURS)[number % 4]})
     (folder / "pairs.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     return folder / "pairs.jsonl"
+
+
+def write_rows(folder, rows, name="rows.csv", encoding="utf-8"):
+    """A table. Images that come as bytes are written beside it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with open(folder / name, "w", encoding=encoding, newline="") as file:
+        (writer := csv.DictWriter(file, list(rows[0]))).writeheader()
+        for number, row in enumerate(rows):
+            if isinstance(row.get("image"), bytes):
+                (folder / f"{name}-{number}.jpg").write_bytes(row["image"])
+                row = row | {"image": f"{name}-{number}.jpg"}
+            writer.writerow(row)
+    return folder / name
 
 
 def write_tar(path, members, mode="w", format=tarfile.PAX_FORMAT):

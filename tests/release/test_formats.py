@@ -2,7 +2,8 @@
 
 format-1.tar.gz holds twelve of `tests.samples`' pictures, packed; that shard's index; step 2 of a four-step run on it,
 with a moving average; and in expected.json what that release computed from them. format-1-tuned.tar.gz holds a base
-model, and the same of a LoRA run and of a probe on it.
+model, and the same of a LoRA run and of a probe on it. format-1-rules.tar.gz, by the second release, holds half of a
+run whose encoding, pixels, condition, split, positives and logit scale today's rules would all treat otherwise.
 """
 
 import json
@@ -98,3 +99,30 @@ def test_a_tuned_run_is_scored_and_resumed_as_that_release_did(stored, daliclip,
     torch.testing.assert_close(
         find_checkpoint(run).tensors("model")[tensor], torch.tensor(values), rtol=2e-2, atol=1e-3
     )
+
+
+@pytest.fixture
+def earlier(tmp_path):
+    with tarfile.open(Path(__file__).with_name("format-1-rules.tar.gz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    return json.loads((tmp_path / "expected.json").read_text())
+
+
+def test_a_run_keeps_the_samples_pixels_and_positives_that_it_began_with(earlier, tmp_path, daliclip):
+    arguments = [word.format(tmp_path) for word in earlier["arguments"]]
+    daliclip("train", *arguments, "--allow-change", "model", "--checkpoint-every", 1)
+    shutil.rmtree(tmp_path / "run/checkpoints/step-000000004")
+    daliclip("train", *arguments)  # from a checkpoint of this release
+    assert [line["loss"] for line in metrics(tmp_path / "run")] == pytest.approx(earlier["losses"][2:], rel=1e-3)
+    assert metrics(tmp_path / "run", "validation.jsonl")[-1]["samples"] == earlier["held_out"]
+
+
+def test_verdicts_and_embeddings_open(earlier, tmp_path, daliclip):
+    reading = ["--encoding", "cp1252", "--pixel-range", 0, 4095]
+    listed = daliclip("inspect", tmp_path / "data/pairs.csv", "--keys", tmp_path / "keep.csv", "--jsonl", *reading).out
+    kept = [
+        line.partition(",")[0] for line in (tmp_path / "keep.csv").read_text().lower().splitlines() if ",true," in line
+    ]
+    assert [json.loads(line)["key"] for line in listed.splitlines()] == kept and 0 < len(kept) < 24
+    query = ["--image", tmp_path / "data/1.png", "--model", tmp_path / "base", "--json", "--top", 2]
+    assert {hit["key"] for hit in daliclip("search", tmp_path / "embeddings.npz", *query).json()} == {"1.png", "13.png"}

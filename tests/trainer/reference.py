@@ -40,7 +40,7 @@ def plain_distillation(contrastive, images, texts, scale, projection):
 
 def plain_loss(kind, images, texts, scale, bias, pair_ids):
     logits = scale * images @ texts.T
-    ids = pair_ids if kind in ("multi-positive", "grouped siglip") else torch.arange(len(logits))
+    ids = pair_ids if kind in ("multi-positive", "siglip") else torch.arange(len(logits))
     same = (ids[:, None] == ids).to(logits)
     if kind.endswith("siglip"):
         return -F.logsigmoid((2 * same - 1) * (logits + bias)).sum() / len(logits)

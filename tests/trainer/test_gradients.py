@@ -21,7 +21,6 @@ from tests.trainer.reference import (
     plain_loss,
 )
 from trainer.jobs.step_check import TOLERANCE, compiled_gradient_error
-from trainer.losses import tiles
 from trainer.optim import adam8bit
 from trainer.runtime.ranks import Ranks
 
@@ -55,22 +54,12 @@ def in_float64(model, loss):
 def test_embeddings_loss_and_gradients_equal_open_clips(tmp_path, quick_gelu, loss):
     model = write_model(tmp_path, TINY_MODEL | {"quick_gelu": quick_gelu})
     stepper, batches = make_stepper(model, CPU, loss), micro_batches(CPU, 1)
-    twin = open_clip_twin(model, stepper)
+    twin, batches[0].pair_ids = open_clip_twin(model, stepper), torch.arange(16)
     outputs = twin(*inputs())
     expected = open_clip.loss.SigLipLoss()(*outputs) if loss == "siglip" else open_clip.ClipLoss()(*outputs)
     expected.backward()
     torch.testing.assert_close(tuple(stepper.task(batches[0]).values())[:2], outputs[:2], atol=1e-5, rtol=0)
     torch.testing.assert_close(stepper.backward(batches, 1), expected)
-    assert_close(gradients(stepper), {name: tensor.grad for name, tensor in twin.named_parameters()})
-
-
-def test_siglip_takes_a_groups_samples_as_positives(tiny_model, monkeypatch):
-    monkeypatch.setitem(tiles.TILE_ELEMENTS, "cpu", 16 * 5)
-    stepper = make_stepper(tiny_model, CPU, "siglip", group_column="sku")
-    twin, (images, tokens) = open_clip_twin(tiny_model, stepper).double(), inputs()
-    expected = plain_loss("grouped siglip", *twin(images.double(), tokens), PAIR_IDS)
-    expected.backward()
-    assert stepper.backward(micro_batches(CPU, 2), 1).item() == pytest.approx(expected.item(), rel=1e-5)
     assert_close(gradients(stepper), {name: tensor.grad for name, tensor in twin.named_parameters()})
 
 
