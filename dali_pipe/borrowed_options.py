@@ -1,6 +1,8 @@
 """Reading a validation set with those of the training data's options that fit it."""
 
+import contextlib
 import dataclasses
+import posixpath
 from collections.abc import Callable
 
 from dali_pipe.dataset import Dataset
@@ -22,7 +24,23 @@ def _less_what_fails(options: SourceOptions, read: Callable[[SourceOptions], Dat
     return _less_what_fails(_without(options, *unfit), read) if unfit else options
 
 
-def fitting_options(options: SourceOptions, read: Callable[[SourceOptions], Dataset]) -> SourceOptions:
+def _has_files_beside_it(options: SourceOptions, read: Callable[[SourceOptions], Dataset], lender: Dataset) -> bool:
+    """A table in a folder of its own means the files there, even if the lender's --media-root has some of their names."""
+    lenders = {posixpath.dirname(part.found.path) for part in lender.parts}
+    with contextlib.suppress(InputError):
+        parts = read(_fitting(_without(options, "media_root"), read)).parts
+        return all(part.summary.base == posixpath.dirname(part.found.path) not in lenders for part in parts)
+    return False
+
+
+def fitting_options(
+    options: SourceOptions, read: Callable[[SourceOptions], Dataset], lender: Dataset | None
+) -> SourceOptions:
+    is_apart = lender and options.media_root and _has_files_beside_it(options, read, lender)
+    return _fitting(_without(options, "media_root") if is_apart else options, read)
+
+
+def _fitting(options: SourceOptions, read: Callable[[SourceOptions], Dataset]) -> SourceOptions:
     """The encoding is tried last, since a wrong one raises no error."""
     errors = []
     for dropped in (["encoding"], ["encoding", "separator"], [], ["separator"]):

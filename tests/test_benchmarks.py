@@ -2,6 +2,9 @@ import json
 import subprocess
 import sys
 
+import pytest
+
+from benchmarks.device.estimate import Kernel, Rates
 from benchmarks.harness import against_best_peer
 from benchmarks.report import write_report
 
@@ -37,3 +40,9 @@ def test_the_command_writes_one_file_and_says_what_it_left_out(daliclip, tmp_pat
     found = json.loads(report.read_text().split("```")[1].removeprefix("json"))
     assert "out of time" in found["not_measured"]["search"] and "torch" in found["machine"]["versions"]
     assert "no such measure" in daliclip("benchmark", "steps", expect=2).err
+
+
+def test_an_estimate_is_bound_by_arithmetic_or_by_memory():
+    product, copy = Kernel("product", "mm", 798 * 10**12, 0, "bf16"), Kernel("other", "add", 0, 3 * 10**12)
+    rates = Rates(product=1, memory=1, float8=2, product_us=0, kernel_us=0)
+    assert rates.milliseconds({product: 2, product._replace(form="fp8"): 1, copy: 1}) == pytest.approx(3500)

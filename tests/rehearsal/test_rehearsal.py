@@ -51,6 +51,7 @@ ALONE = [
 TOGETHER = {
     "graphs": "inductor train --model {wide} --cuda-graphs --activation-checkpointing --global-batch-size 32 "
     + VALIDATED,
+    "float8": "aot_eager train --model {wide} --float8 --global-batch-size 32",
     "shared": "eager train --model {clip} --no-compile --precision fp16 --optimizer muon --ema-decay 0.9 " + VALIDATED,
     "fsdp": "eager train --model {clip} --fsdp --cuda-graphs --global-batch-size 32 --ema-decay 0.9 --optimizer muon "
     + VALIDATED,
@@ -130,3 +131,7 @@ def test_cuda_graphs_are_recorded_on_two_ranks_and_left_off_under_fsdp(rehearsed
 def test_two_ranks_get_the_towers_in_chunks(rehearsed):
     early = rehearsed["graphs"][0]["early"]
     assert early["compiles"] + 2 <= early["graphs"] <= 3 * early["compiles"]
+
+
+def test_the_compiler_is_told_how_much_to_keep(rehearsed):
+    assert rehearsed["output"].count("65% of the activations are kept") == 1

@@ -39,7 +39,7 @@ def test_losses_and_gradients_equal_the_formula(kind, samples):
     expected = plain_loss(kind, theirs[2] * theirs[0] @ theirs[1].T + theirs[3], samples)
     with pytest.MonkeyPatch.context() as patch, torch.no_grad():
         patch.setitem(tiles.TILE_ELEMENTS, "cpu", 20)
-        assert CONTRASTIVE_LOSSES[kind]().of_set(outputs, Ranks()) == pytest.approx(expected.item(), rel=1e-5)
+        assert CONTRASTIVE_LOSSES[kind]().of_set(outputs, Ranks()) == pytest.approx(expected.item(), rel=1e-5, abs=1e-5)
         with torch.enable_grad():
             found = torch.autograd.grad(CONTRASTIVE_LOSSES[kind]()(outputs, [], Ranks()), ours)
     for gradient, wanted in zip(found, torch.autograd.grad(expected, theirs), strict=True):

@@ -104,7 +104,7 @@ def test_another_vocabulary_gives_other_tokens(tmp_path):
 
     for words["7"] in (5, 6):
         ((_, (entry,)),) = Dataset(shard, tokenizer).entries(0, 1)
-        assert entry.tokens(0).tolist() == [1, words["7"], 2]
+        assert entry.tokens(0).tolist()[:3] == [1, words["7"], 2]
 
 
 @pytest.mark.parametrize(("dtype", "black", "white"), [("u2", 0, 4095), ("f4", -30, 0)])

@@ -16,6 +16,7 @@ from dali_pipe.tokens import TokenCodec
 from tests.samples import TINY_MODEL, metrics, write_model
 from tests.trainer.reference import assert_close, gradients, make_stepper
 from trainer.data.synthetic import caption_lengths, synthetic_batch
+from trainer.engine.compiling import compiler
 from trainer.models.registry import resolve_model
 from trainer.optim.schedules import Schedule
 from trainer.runtime.ranks import Ranks
@@ -189,3 +190,9 @@ def test_schedules_equal_torchs_and_open_clips():
         )
     theirs = const_lr_cooldown(optimizer(), 1.0, 5, 100, 25)
     assert factors(schedule="constant", warmup=5, cooldown=0.25) == pytest.approx(list(map(theirs, range(100))))
+
+
+@pytest.mark.parametrize("checked", [False, True])
+def test_users_code_keeps_the_compilers_checks_and_nobody_its_mixed_reductions(checked):
+    options = compiler(checked=checked).keywords["options"]
+    assert options.get("size_asserts", True) == checked and options["triton.mix_order_reduction"] is False

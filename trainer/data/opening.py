@@ -79,11 +79,16 @@ def open_dataset(
 
 
 def open_with_fitting_options(
-    source: str, tokenizer: Tokenizer, options: SourceOptions, index_dir: str | None, ranks: Ranks
+    source: str,
+    tokenizer: Tokenizer,
+    options: SourceOptions,
+    index_dir: str | None,
+    ranks: Ranks,
+    lender: Dataset | None,
 ) -> Dataset:
     """`options` were chosen for other data, so those that do not fit this are left out."""
     read = functools.partial(Dataset, source, tokenizer, index_dir=index_dir, borrowed_options=True)
-    fitting = ranks.on_first(lambda: fitting_options(options, read))
+    fitting = ranks.on_first(lambda: fitting_options(options, read, lender))
     return open_dataset(source, tokenizer, fitting, index_dir, ranks, borrowed=True)
 
 

@@ -66,7 +66,7 @@ def _open_set(source: str, data: TrainData) -> Dataset:
     config = data.plan.config
     options = data.dataset.options if data.dataset else source_options(config, data.spec)
     try:
-        dataset = open_with_fitting_options(source, data.tokenizer, options, config.index_dir, data.ranks)
+        dataset = open_with_fitting_options(source, data.tokenizer, options, config.index_dir, data.ranks, data.dataset)
     except InputError:
         if not data.is_format_1:
             raise
