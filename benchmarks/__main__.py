@@ -6,9 +6,9 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.report import describe_machine, write_report
+from benchmarks.harness.report import describe_machine, write_report
 from benchmarks.suite import MEASURES, chosen_measures, run_measures
-from dali_pipe.errors import InputError
+from dali_pipe.base.errors import InputError
 
 
 def main() -> int:

@@ -11,10 +11,10 @@ from pathlib import Path
 import psutil
 import torch
 
-from benchmarks.report import describe_machine, write_report
-from benchmarks.sides import to_tree
+from benchmarks.harness.report import describe_machine, write_report
+from benchmarks.harness.sides import to_tree
 from benchmarks.suite import run_measures
-from dali_pipe.processes import usable_cores
+from dali_pipe.base.processes import usable_cores
 
 _TESTS_SHARE = 0.4  # of the time, at most
 _BENCHMARKS = "step loss wkv step-siglip step-transformers step-eva step-l14 end-to-end loaders device".split()

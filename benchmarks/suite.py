@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks import curation, end_to_end, host, large_data, loading, memory, shortcuts, step, wkv
-from benchmarks.device.measure import measure_device
-from benchmarks.harness import Bench, Result
-from benchmarks.report import table_row
-from dali_pipe.errors import InputError
-from dali_pipe.processes import tune_allocator
+from benchmarks.harness.bench import Bench, Result
+from benchmarks.harness.report import table_row
+from benchmarks.speed import curation, end_to_end, host, large_data, loading, memory, step, teacher, wkv
+from benchmarks.speed.device.measure import measure_device
+from dali_pipe.base.errors import InputError
+from dali_pipe.base.processes import tune_allocator
 
 
 class Measure(NamedTuple):
@@ -55,7 +55,7 @@ MEASURES = {
     "duplicates": Measure(curation.measure_duplicates, in_suite=False),
     "selected-feed": Measure(curation.measure_selected_feed, in_suite=False),
     "search": Measure(curation.measure_search, in_suite=False),
-    "teacher": Measure(shortcuts.measure_teacher, _DALI, in_suite=False),
+    "teacher": Measure(teacher.measure_teacher, _DALI, in_suite=False),
 }
 
 

@@ -4,14 +4,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from dali_pipe.audio_transform import AudioTransform
-    from dali_pipe.batch import Batch
-    from dali_pipe.dataset import Dataset
-    from dali_pipe.errors import InputError, StorageError
-    from dali_pipe.image_transform import ImageTransform
-    from dali_pipe.loader import Loader
-    from dali_pipe.selection import Selection, select
-    from dali_pipe.side_arrays import SideArray
+    from dali_pipe.base.errors import InputError, StorageError
+    from dali_pipe.feed.side_arrays import SideArray
+    from dali_pipe.index.dataset import Dataset
+    from dali_pipe.loading.batch import Batch
+    from dali_pipe.loading.loader import Loader
+    from dali_pipe.media.audio_transform import AudioTransform
+    from dali_pipe.media.image_transform import ImageTransform
+    from dali_pipe.selection.subsets import Selection, select
     from dali_pipe.sources.record import SourceOptions
 
 __all__ = [
@@ -29,17 +29,17 @@ __all__ = [
 ]
 
 _HOMES = {
-    "AudioTransform": "audio_transform",
-    "Batch": "batch",
-    "Dataset": "dataset",
-    "ImageTransform": "image_transform",
-    "InputError": "errors",
-    "Loader": "loader",
+    "AudioTransform": "media.audio_transform",
+    "Batch": "loading.batch",
+    "Dataset": "index.dataset",
+    "ImageTransform": "media.image_transform",
+    "InputError": "base.errors",
+    "Loader": "loading.loader",
     "SourceOptions": "sources.record",
-    "StorageError": "errors",
-    "Selection": "selection",
-    "SideArray": "side_arrays",
-    "select": "selection",
+    "StorageError": "base.errors",
+    "Selection": "selection.subsets",
+    "SideArray": "feed.side_arrays",
+    "select": "selection.subsets",
 }
 
 

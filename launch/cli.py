@@ -10,15 +10,15 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from dali_pipe.credentials import without_secrets
-from dali_pipe.errors import InputError
-from dali_pipe.processes import tune_allocator
-from launch import settings
-from launch.arguments import parse
-from launch.exits import exit_status, leave, leave_quietly_on_signals
-from launch.supervisor import supervise_if_needed
+from dali_pipe.base.errors import InputError
+from dali_pipe.base.processes import tune_allocator
+from dali_pipe.storage.credentials import without_secrets
+from launch.parsing import settings
+from launch.parsing.arguments import parse
+from launch.supervision.exits import exit_status, leave, leave_quietly_on_signals
+from launch.supervision.supervisor import supervise_if_needed
+from trainer.runtime.dist_env import noting_the_start
 from trainer.runtime.logs import end_with_the_reader, outliving_the_console
-from trainer.runtime.place import noting_the_start
 from trainer.settings.config import TrainConfig
 from trainer.settings.passes import CurateSettings, SearchSettings
 
@@ -72,7 +72,7 @@ def _dispatch(arguments: list[str]) -> int:
         rest, passed_on = rest[:at], [rest[at + 1 :]]
     chosen = parse(name, command.settings, rest, command.positional)
     if any(field.metadata["writes"] for field in dataclasses.fields(chosen)):
-        from launch.outputs import check_outputs_of
+        from launch.parsing.outputs import check_outputs_of
 
         check_outputs_of(chosen)
     if command.on_ranks and (status := supervise_if_needed(arguments, chosen)) is not None:

@@ -1,7 +1,7 @@
 """The flag reference, made from the settings: python -m launch.reference > docs/flags.md"""
 
-from launch.arguments import sections, shown_default
 from launch.cli import COMMANDS
+from launch.parsing.arguments import sections, shown_default
 from trainer.settings.conversion import describe_type
 from trainer.settings.setting import flag
 

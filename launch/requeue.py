@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from dali_pipe.errors import InputError, StorageError
+from dali_pipe.base.errors import InputError, StorageError
 from trainer.store.bucket import looked_at
 from trainer.store.lines import read_lines
 from trainer.store.run_folder import RunFolder

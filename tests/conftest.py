@@ -9,9 +9,9 @@ import pytest
 import torch
 from hypothesis import settings
 
-from benchmarks.s3_reads import Proxy
-from benchmarks.s3_server import WEED, serving
-from dali_pipe import storage
+from benchmarks.harness.s3_server import WEED, serving
+from benchmarks.speed.s3_reads import Proxy
+from dali_pipe.storage import fs
 from launch import cli
 from tests.samples import TINY_MODEL, with_weights, write_jsonl, write_model
 from trainer.models.open_clip.files import clip_tokenizer
@@ -135,7 +135,7 @@ def proxy(s3_server, bucket, monkeypatch):
     with Proxy(s3_server.endpoint) as running:
         monkeypatch.setenv("AWS_ENDPOINT_URL", running.url)
         monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
-        monkeypatch.setattr(storage, "RETRY_PAUSES", (0, 0))
+        monkeypatch.setattr(fs, "RETRY_PAUSES", (0, 0))
         fsspec.get_filesystem_class("s3").clear_instance_cache()
         yield running
     fsspec.get_filesystem_class("s3").clear_instance_cache()

@@ -4,13 +4,13 @@ import sys
 
 import pytest
 
-from benchmarks.device.estimate import Kernel, Rates
-from benchmarks.harness import against_best_peer
-from benchmarks.report import write_report
+from benchmarks.harness.bench import against_best_peer
+from benchmarks.harness.report import write_report
+from benchmarks.speed.device.estimate import Kernel, Rates
 
 SIDES = """
 import functools, json
-from benchmarks.sides import all_at_once, in_turns, started
+from benchmarks.harness.sides import all_at_once, in_turns, started
 
 if __name__ == "__main__":
     with started({"length": (functools.partial, len), "greatest": (functools.partial, max)}) as sides:

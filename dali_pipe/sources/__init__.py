@@ -7,8 +7,7 @@ import re
 import zlib
 from collections.abc import Callable, Iterator
 
-from dali_pipe import storage
-from dali_pipe.errors import InputError, Unusable
+from dali_pipe.base.errors import InputError, Unusable
 from dali_pipe.sources import recordio, splits
 from dali_pipe.sources.caption_json import COMMENTS, scan_json
 from dali_pipe.sources.class_folders import caption_from_label
@@ -21,6 +20,7 @@ from dali_pipe.sources.parquet import ARROW_FILE, ARROW_STREAM, scan_parquet
 from dali_pipe.sources.record import Sample, Scan, open_plain, suffix
 from dali_pipe.sources.text import NOT_UNICODE, encoding_of
 from dali_pipe.sources.webdataset import scan_webdataset, scan_zip
+from dali_pipe.storage import fs
 
 Scanner = Callable[[Scan], Iterator[Sample]]
 # Goes up when some source is read otherwise than before. Older indexes are then compared with their source, once.
@@ -51,7 +51,7 @@ def shard_scanner(head: bytes) -> Scanner | None:
 
 
 def _recognise(path: str) -> Scanner:
-    found = storage.stat(path)
+    found = fs.stat(path)
     if found and found.is_folder:
         return scan_folder
     with open_plain(path) as file:

@@ -2,7 +2,7 @@
 
 import re
 
-from dali_pipe.errors import InputError
+from dali_pipe.base.errors import InputError
 
 _MAX_NAMES = 1_000_000
 _TOKENS = re.compile(r"\{(-?\d+)\.\.(-?\d+)(?:\.\.-?(\d+))?\}|\{([A-Za-z])\.\.([A-Za-z])(?:\.\.-?\d+)?\}|[{,}]")

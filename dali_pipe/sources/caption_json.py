@@ -8,14 +8,14 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from dali_pipe import storage
-from dali_pipe.errors import InputError
+from dali_pipe.base.errors import InputError
 from dali_pipe.sources.columns import media_columns, texts
 from dali_pipe.sources.jsonl import samples_from_objects, scan_jsonl
 from dali_pipe.sources.paths import locate_files, names_media
 from dali_pipe.sources.record import Sample, Scan
 from dali_pipe.sources.splits import how_to_choose, split_of_media
 from dali_pipe.sources.text import open_text, parse_json
+from dali_pipe.storage import fs
 
 COMMENTS = re.compile(r"\A(?:\s*(?://|#)[^\n]*\n)*")
 
@@ -121,6 +121,4 @@ def usual_folders(path: str) -> list[str]:
     here, name = posixpath.split(path)
     split = posixpath.splitext(name)[0].rpartition("_")[2]
     above = posixpath.dirname(here)
-    return [
-        storage.join(parent, child) for parent in (above, here) for child in (split, f"images/{split}", "images", "")
-    ]
+    return [fs.join(parent, child) for parent in (above, here) for child in (split, f"images/{split}", "images", "")]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dali_pipe.errors import InputError, Unusable
+from dali_pipe.base.errors import InputError, Unusable
 from dali_pipe.sources.record import Scan, SourceOptions
 
 # Tiers of usual names, without case, spaces or punctuation. The first tier with a match decides.

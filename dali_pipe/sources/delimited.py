@@ -5,7 +5,7 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator
 
-from dali_pipe.errors import InputError
+from dali_pipe.base.errors import InputError
 from dali_pipe.sources.columns import Columns, caption_columns, choose_columns, media_columns, unquote_list
 from dali_pipe.sources.paths import is_id_in, locate_files, names_media
 from dali_pipe.sources.record import MEDIA_SUFFIXES, Sample, Scan, suffix

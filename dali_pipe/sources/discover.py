@@ -6,42 +6,42 @@ import posixpath
 import re
 from typing import NamedTuple
 
-from dali_pipe import storage
-from dali_pipe.errors import InputError
-from dali_pipe.hashing import digest
+from dali_pipe.base.errors import InputError
+from dali_pipe.base.hashing import digest
 from dali_pipe.sources.braces import expand_braces
 from dali_pipe.sources.folder import folder_stamp
 from dali_pipe.sources.folder_layout import PART_SUFFIXES, choose_parts, passed_over, shards_among
 from dali_pipe.sources.record import MEDIA_SUFFIXES, suffix
 from dali_pipe.sources.shard_notes import ShardNotes
 from dali_pipe.sources.splits import NONE, how_to_choose, split_of_part, wanted_splits
+from dali_pipe.storage import fs
 
 
-class Found(NamedTuple):
+class SourceFile(NamedTuple):
     path: str
     size: int
     stamp: str
     split: str | None
-    changed: int = 0  # see `storage.Stat`
+    changed: int = 0  # see `fs.Stat`
     notes: str = ""  # stands for the files nearby that say how to read it
     named_split: str = ""  # see `Scan`
 
 
 class Listing(NamedTuple):
-    parts: list[Found]
+    parts: list[SourceFile]
     problems: list[str]  # a line for each part that is missing or empty
     splits: set[str]  # that the parts' names show, if none was chosen
     unused: list[str]  # files in the source's folders
-    every_part: list[Found] = []  # if `parts` were chosen by their names: all, to be chosen from sample by sample
+    every_part: list[SourceFile] = []  # if `parts` were chosen by their names: all, to be chosen from sample by sample
 
 
 def paths_of(source: str) -> tuple[list[str], list[str], list[str]]:
     """What its patterns stand for, complaints about them, and the matches that are no shards."""
     paths, problems, unused = [], [], []
-    for pattern in [source] if "{" not in source or storage.stat(source) else expand_braces(source):
-        if not glob.has_magic(pattern) or storage.stat(pattern):
+    for pattern in [source] if "{" not in source or fs.stat(source) else expand_braces(source):
+        if not glob.has_magic(pattern) or fs.stat(pattern):
             paths.append(pattern)
-        elif matches := storage.match(pattern):
+        elif matches := fs.match(pattern):
             paths += (shards := shards_among(matches) or matches)
             unused += sorted({*matches} - {*shards})
         else:
@@ -52,7 +52,7 @@ def paths_of(source: str) -> tuple[list[str], list[str], list[str]]:
 def discover(source: str) -> Listing:
     source, split = cut_split(source)
     (paths, problems, unused), parts = paths_of(source), []
-    for path, found in zip(paths, storage.stat_all(paths), strict=True):
+    for path, found in zip(paths, fs.stat_all(paths), strict=True):
         if found is None:
             problems.append(f"{path}: no such file or folder")
         elif found.is_folder:
@@ -60,24 +60,26 @@ def discover(source: str) -> Listing:
         elif suffix(path) in MEDIA_SUFFIXES:
             raise InputError(f"{path}: is one media file. Give its folder, or a table that lists the files.")
         else:
-            parts.append(Found(path, found.size, found.stamp, split, found.changed))
+            parts.append(SourceFile(path, found.size, found.stamp, split, found.changed))
     parts, splits, every_part = _of_split(source, parts, split)
     for part in parts:
         if not part.size:
-            found = storage.stat(part.path)
-            problems.append(f"{part.path}: is {storage.NOT_REGULAR if found and found.is_special else 'empty'}")
+            found = fs.stat(part.path)
+            problems.append(f"{part.path}: is {fs.NOT_REGULAR if found and found.is_special else 'empty'}")
     parts, every_part = (_with_notes([part for part in own if part.size]) for own in (parts, every_part))
     return Listing(parts, problems, splits, unused, every_part)
 
 
 def cut_split(source: str) -> tuple[str, str | None]:
     found = re.fullmatch(r"(.+)#([\w,.+ -]+)", source, re.DOTALL)
-    if found and not storage.stat(source) and suffix(source) not in PART_SUFFIXES:
-        return storage.absolute(found[1]), found[2]
-    return storage.absolute(source), None
+    if found and not fs.stat(source) and suffix(source) not in PART_SUFFIXES:
+        return fs.absolute(found[1]), found[2]
+    return fs.absolute(source), None
 
 
-def _of_split(source: str, parts: list[Found], split: str | None) -> tuple[list[Found], set[str], list[Found]]:
+def _of_split(
+    source: str, parts: list[SourceFile], split: str | None
+) -> tuple[list[SourceFile], set[str], list[SourceFile]]:
     """Where the parts' names tell, whole parts are chosen. Otherwise each is indexed for its samples of that split."""
     root = posixpath.dirname(posixpath.commonprefix([f"{source}/", *(part.path for part in parts)]))
     named = {part: split_of_part(part.path[len(root) :]) or NONE for part in parts}
@@ -90,7 +92,7 @@ def _of_split(source: str, parts: list[Found], split: str | None) -> tuple[list[
     return parts, set() if split else found, []
 
 
-def _with_notes(parts: list[Found]) -> list[Found]:
+def _with_notes(parts: list[SourceFile]) -> list[SourceFile]:
     @functools.cache
     def notes(folder: str) -> str:
         try:
@@ -105,13 +107,13 @@ def _with_notes(parts: list[Found]) -> list[Found]:
     ]
 
 
-def _parts_of_folder(folder: str, split: str | None, unused: list[str]) -> list[Found]:
-    names = storage.walk(folder)
+def _parts_of_folder(folder: str, split: str | None, unused: list[str]) -> list[SourceFile]:
+    names = fs.walk(folder)
     chosen = choose_parts(folder, names, split)
     unused += passed_over(names, chosen)
     if not chosen:
         stamp, changed = folder_stamp(folder, names)
-        return [Found(folder, 100 * len(names), stamp, split, changed)]
-    paths = [storage.join(folder, name) for name in chosen]
-    stats = zip(paths, (found or storage.Stat(False, 0, "") for found in storage.stat_all(paths)), strict=True)
-    return [Found(path, found.size, found.stamp, split, found.changed) for path, found in stats]
+        return [SourceFile(folder, 100 * len(names), stamp, split, changed)]
+    paths = [fs.join(folder, name) for name in chosen]
+    stats = zip(paths, (found or fs.Stat(False, 0, "") for found in fs.stat_all(paths)), strict=True)
+    return [SourceFile(path, found.size, found.stamp, split, found.changed) for path, found in stats]

@@ -6,14 +6,14 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from dali_pipe import storage
-from dali_pipe.errors import Unusable
-from dali_pipe.hashing import digest
+from dali_pipe.base.errors import Unusable
+from dali_pipe.base.hashing import digest
 from dali_pipe.sources.class_folders import AUDIO_CLASS_TEMPLATE, classes_of, label_by_folder
 from dali_pipe.sources.record import AUDIO_SUFFIXES, MEDIA_SUFFIXES, Sample, Scan, suffix
 from dali_pipe.sources.sidecars import SIDECAR_SUFFIXES, describe
 from dali_pipe.sources.splits import split_of_media
 from dali_pipe.sources.text import MAX_TEXT
+from dali_pipe.storage import fs
 
 _FOR_CAPTIONS = re.compile(r".*(caption|text|txt|desc|prompt|sentence|meta|json).*", re.IGNORECASE)
 _SIDECARS_TRIED = 64
@@ -21,7 +21,7 @@ _SIDECARS_TRIED = 64
 
 def folder_stamp(folder: str, names: list[str]) -> tuple[str, int]:
     """A stamp and the latest ctime. Media are read afresh at every draw, so only their names matter."""
-    sidecars = storage.stat_all([storage.join(folder, name) for name in names if suffix(name) in SIDECAR_SUFFIXES])
+    sidecars = fs.stat_all([fs.join(folder, name) for name in names if suffix(name) in SIDECAR_SUFFIXES])
     stamp = digest(names, [found and found.stamp for found in sidecars])
     if any(suffix(name) in AUDIO_SUFFIXES for name in names) and not any(sidecars_of_media(names).values()):
         stamp = digest(stamp, AUDIO_CLASS_TEMPLATE)  # the first release indexed sounds as photos
@@ -58,16 +58,16 @@ def _less_a_folder(path: str) -> Iterator[tuple[str, str]]:
 
 def _read_sidecar(path: str) -> bytes | str:
     try:
-        return storage.patiently(path, lambda: storage.read_whole(path, MAX_TEXT))
+        return fs.retry_or_refuse(path, lambda: fs.read_whole(path, MAX_TEXT))
     except Unusable as reason:
         return str(reason)
 
 
 def scan_folder(scan: Scan) -> Iterator[Sample]:
-    scan.base, beside = scan.path, sidecars_of_media(storage.walk(scan.path))
+    scan.base, beside = scan.path, sidecars_of_media(fs.walk(scan.path))
 
     def described(scan: Scan, name: str) -> Sample:
-        content = {kind: _read_sidecar(storage.join(scan.path, other)) for kind, other in beside[name].items()}
+        content = {kind: _read_sidecar(fs.join(scan.path, other)) for kind, other in beside[name].items()}
         return describe(scan, Sample(name, name, split=split_of_media(name)), content, caption_per_line=True)
 
     # A stray .json says nothing about a picture, and must not hide its class.

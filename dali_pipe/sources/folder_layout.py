@@ -5,8 +5,7 @@ import posixpath
 import re
 import zlib
 
-from dali_pipe import storage
-from dali_pipe.errors import InputError
+from dali_pipe.base.errors import InputError
 from dali_pipe.sources import shard_scanner
 from dali_pipe.sources.folder import sidecars_of_media
 from dali_pipe.sources.record import MEDIA_SUFFIXES, open_plain, suffix
@@ -15,6 +14,7 @@ from dali_pipe.sources.shard_notes import NOTES
 from dali_pipe.sources.sidecars import CAPTION_FILE
 from dali_pipe.sources.splits import split_of_part, wanted_splits
 from dali_pipe.sources.text import encoding_of
+from dali_pipe.storage import fs
 
 _ARCHIVES = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst", ".rec")
 _ARRAYS = (".parquet", ".npz", ".arrow")
@@ -48,7 +48,7 @@ def shards_among(names: list[str], folder: str = "") -> list[str]:
 
 def _head(folder: str, name: str, size: int) -> bytes:
     try:
-        with open_plain(storage.join(folder, name)) as file:
+        with open_plain(fs.join(folder, name)) as file:
             return file.read(size)
     except (OSError, EOFError, zlib.error, lzma.LZMAError, InputError):
         return b""

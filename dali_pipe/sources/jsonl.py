@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from dali_pipe.errors import InputError
+from dali_pipe.base.errors import InputError
 from dali_pipe.sources.columns import choose_columns
 from dali_pipe.sources.paths import locate_files
 from dali_pipe.sources.record import Sample, Scan

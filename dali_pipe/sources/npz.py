@@ -8,9 +8,9 @@ from typing import IO, BinaryIO, NamedTuple
 
 import numpy as np
 
-from dali_pipe import storage
-from dali_pipe.errors import InputError
+from dali_pipe.base.errors import InputError
 from dali_pipe.sources.record import Sample, Scan, Span, check_expansion
+from dali_pipe.storage import fs
 
 
 class _Array(NamedTuple):
@@ -24,7 +24,7 @@ class _Array(NamedTuple):
 
 def scan_npz(scan: Scan) -> Iterator[Sample]:
     scan.understood = "NPZ with ready-made images"
-    with storage.open_file(scan.path) as file:
+    with fs.open_file(scan.path) as file:
         try:
             with zipfile.ZipFile(file) as archive:
                 yield from _samples(scan, file, archive)

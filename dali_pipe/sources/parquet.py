@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from dali_pipe import storage
-from dali_pipe.errors import InputError
+from dali_pipe.base.errors import InputError
 from dali_pipe.sources.columns import Columns, choose_columns
 from dali_pipe.sources.paths import locate_files
 from dali_pipe.sources.record import Sample, Scan
 from dali_pipe.sources.rows import sample_from_row
 from dali_pipe.sources.text import parse_json
+from dali_pipe.storage import fs
 
 ARROW_FILE, ARROW_STREAM = b"ARROW1", b"\xff\xff\xff\xff"
 
@@ -18,7 +18,7 @@ def scan_parquet(scan: Scan) -> Iterator[Sample]:
     import pyarrow
     import pyarrow.parquet
 
-    with storage.open_file(scan.path) as file:
+    with fs.open_file(scan.path) as file:
         head = file.read(len(ARROW_FILE))
         is_arrow = head.startswith((ARROW_FILE, ARROW_STREAM))
         scan.understood = "Arrow" if is_arrow else "Parquet"

@@ -11,10 +11,10 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from dali_pipe import storage
-from dali_pipe.errors import InputError
+from dali_pipe.base.errors import InputError
 from dali_pipe.sources.record import MEDIA_SUFFIXES, Sample, Scan, suffix
 from dali_pipe.sources.splits import split_of_media, split_of_part
+from dali_pipe.storage import fs
 
 ROWS_SEEN = 4096
 _ROWS_TRIED, _SUBFOLDERS_TRIED = 64, 32
@@ -30,7 +30,7 @@ def names_media(cell: str) -> bool:
 def is_id_in(folder: str, cell: str) -> bool:
     """Whether it names a file there, without the extension."""
     return bool(re.fullmatch(r"[\w./-]{1,200}", cell)) and any(
-        storage.stat(storage.join(folder, f"{cell}.{kind}")) for kind in _USUAL_SUFFIXES
+        fs.stat(fs.join(folder, f"{cell}.{kind}")) for kind in _USUAL_SUFFIXES
     )
 
 
@@ -45,7 +45,7 @@ class _Folder:
         """Only unusual paths cost a look at the disk."""
         if self.dropped or _DRIVE.match(path):
             path = path.lstrip("/").split("/", self.dropped)[-1]
-        if storage.is_remote(path):
+        if fs.is_remote(path):
             return path
         path = posixpath.normpath(path)
         if (path.isascii() and suffix(path) in MEDIA_SUFFIXES) or self.has(path):
@@ -55,19 +55,19 @@ class _Folder:
             folder, name = posixpath.split(spelling)
             if suffix(name) in MEDIA_SUFFIXES and self.has(spelling):
                 return spelling
-            if found := self._listing(storage.join(self.path, folder)).get(unicodedata.normalize("NFC", name)):
+            if found := self._listing(fs.join(self.path, folder)).get(unicodedata.normalize("NFC", name)):
                 return posixpath.join(folder, found)
         return bare
 
     def has(self, path: str) -> bool:
-        found = len(path) < 4096 and storage.stat(storage.join(self.path, path))
+        found = len(path) < 4096 and fs.stat(fs.join(self.path, path))
         return bool(found and not found.is_folder)
 
 
 def _by_loose_name(folder: str) -> dict[str, str | None]:
     """Media files by their composed names, with and without the extension. Two of one name are none."""
     names: dict[str, str | None] = {}
-    for name in storage.children(folder):
+    for name in fs.children(folder):
         if suffix(name) in MEDIA_SUFFIXES:
             for loose in (composed := unicodedata.normalize("NFC", name)), posixpath.splitext(composed)[0]:
                 names[loose] = None if loose in names else name
@@ -111,7 +111,7 @@ def _refuse_merged(scan: Scan, pairs: np.ndarray, beginnings: list[str]) -> None
 def find_base(table: str, paths: list[str], root: str | None, more_folders: Sequence[str]) -> tuple[str, int]:
     """The folder that a table's first paths start from, and how many leading folders they lose."""
     here = posixpath.dirname(table)
-    folders = [root] if root else list(dict.fromkeys([here, os.getcwd(), *more_folders, storage.join(here, "images")]))
+    folders = [root] if root else list(dict.fromkeys([here, os.getcwd(), *more_folders, fs.join(here, "images")]))
     paths = list(dict.fromkeys(paths))
     paths = paths[:: len(paths) // _ROWS_TRIED + 1]
     if not paths:
@@ -123,12 +123,12 @@ def find_base(table: str, paths: list[str], root: str | None, more_folders: Sequ
 
     # A path from another machine, such as C:/data/images/1.jpg, loses its leading folders until the rest exists.
     foreign = [path for path in paths if _DRIVE.match(path) or path.startswith("/") or root]
-    depth = max((path.lstrip("/").count("/") for path in foreign if not storage.is_remote(path)), default=0)
+    depth = max((path.lstrip("/").count("/") for path in foreign if not fs.is_remote(path)), default=0)
     for dropped, folder in itertools.product(range(min(depth, 32) + 1), folders):
         if holds(folder, dropped):
             return folder, dropped
-    beside = [] if root else storage.children(here)
-    nearby = [storage.join(here, name) for name in beside if not suffix(name)][:_SUBFOLDERS_TRIED]
+    beside = [] if root else fs.children(here)
+    nearby = [fs.join(here, name) for name in beside if not suffix(name)][:_SUBFOLDERS_TRIED]
     nearby = [folder for folder in [*nearby, *[posixpath.dirname(here)] * (not root)] if holds(folder, 0)]
     same_split = [
         own for own in nearby if split_of_media(posixpath.basename(own)) == split_of_part(posixpath.basename(table))

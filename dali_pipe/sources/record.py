@@ -13,8 +13,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO, NamedTuple
 
-from dali_pipe import storage
-from dali_pipe.errors import InputError
+from dali_pipe.base.errors import InputError
+from dali_pipe.storage import fs
 
 IMAGE_SUFFIXES = frozenset(
     "jpg jpeg jpe jfif mpo png apng webp gif avif avifs bmp tif tiff ppm pgm pbm pnm jp2 j2k tga ico img image "
@@ -44,7 +44,7 @@ class SourceOptions:
     prefer_audio: bool = False
     id_column: str | None = None
     group_column: str | None = None
-    is_format_1: bool = False  # see `dali_pipe.format_1`
+    is_format_1: bool = False  # see `dali_pipe.base.format_1`
 
 
 class Span(NamedTuple):
@@ -123,7 +123,7 @@ def check_expansion(path: str, packed: int, unpacked: int) -> None:
         )
 
 
-class _Decompressed(storage.FileWrapper):
+class _Decompressed(fs.FileWrapper):
     def __init__(self, path: str, file: BinaryIO, open: Any) -> None:
         self._path, self._packed, self._file = path, file, open(file, "rb")
 
@@ -139,12 +139,12 @@ class _Decompressed(storage.FileWrapper):
 
 def decompressor(path: str) -> Any:
     """None for a file that is not compressed."""
-    head = storage.patiently(path, lambda: storage.read(path, 0, 7))
+    head = fs.retry_or_refuse(path, lambda: fs.read(path, 0, 7))
     head = re.sub(rb"^BZh\d", b"BZh9", head)
     return next((open for magic, open in _COMPRESSIONS.items() if head.startswith(magic)), None)
 
 
 def open_plain(path: str) -> BinaryIO:
     """The file's content, decompressed if need be, whatever its name."""
-    file = storage.open_file(path)
+    file = fs.open_file(path)
     return io.BufferedReader(_Decompressed(path, file, open), 1 << 16) if (open := decompressor(path)) else file

@@ -6,9 +6,9 @@ from typing import BinaryIO
 
 import numpy as np
 
-from dali_pipe import storage
-from dali_pipe.errors import InputError
+from dali_pipe.base.errors import InputError
 from dali_pipe.sources.record import Sample, Scan, Span, content_id
+from dali_pipe.storage import fs
 
 MAGIC = struct.pack("<I", 0xCED7230A)
 TOKENS_PER_CAPTION = 77
@@ -18,7 +18,7 @@ _WHOLE, _FIRST, _MIDDLE, _LAST = range(4)
 
 def scan_recordio(scan: Scan) -> Iterator[Sample]:
     scan.understood = "RecordIO"
-    with storage.open_file(scan.path) as file:
+    with fs.open_file(scan.path) as file:
         for number, (offset, payload) in enumerate(_records(scan.path, file)):
             if len(payload) < _HEADER.size:
                 yield Sample(str(number), None, problem="the record has no header")

@@ -6,7 +6,7 @@ import hashlib
 import re
 from typing import Any
 
-from dali_pipe.errors import Unusable
+from dali_pipe.base.errors import Unusable
 from dali_pipe.sources.columns import Columns, texts
 from dali_pipe.sources.record import Sample, Scan
 

@@ -3,9 +3,9 @@
 import posixpath
 from typing import NamedTuple
 
-from dali_pipe import storage
-from dali_pipe.errors import InputError, Unusable
+from dali_pipe.base.errors import InputError, Unusable
 from dali_pipe.sources import text
+from dali_pipe.storage import fs
 
 NOTES = ("classnames.txt", "dataset_type.txt")
 
@@ -21,14 +21,10 @@ class ShardNotes(NamedTuple):
 
 
 def _lines(folder: str, name: str, encoding: str | None) -> list[str]:
-    for path in (
-        storage.join(place, name) for place in (folder, posixpath.dirname(folder)) if place.strip("/")[-1:] != ":"
-    ):
+    for path in (fs.join(place, name) for place in (folder, posixpath.dirname(folder)) if place.strip("/")[-1:] != ":"):
         try:
-            if storage.stat(path):
-                return [
-                    line.strip() for line in text.decode(storage.read_whole(path, text.MAX_TEXT), encoding).splitlines()
-                ]
+            if fs.stat(path):
+                return [line.strip() for line in text.decode(fs.read_whole(path, text.MAX_TEXT), encoding).splitlines()]
         except UnicodeError as error:
             raise InputError(f"{path}: {text.NOT_UNICODE}") from error
         except Unusable as error:

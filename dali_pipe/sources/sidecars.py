@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from dali_pipe import format_1
-from dali_pipe.errors import InputError, Unusable
+from dali_pipe.base import format_1
+from dali_pipe.base.errors import InputError, Unusable
 from dali_pipe.sources import text
 from dali_pipe.sources.columns import caption_columns, label_columns, pair_columns, texts
 from dali_pipe.sources.record import Sample, Scan

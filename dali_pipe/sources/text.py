@@ -6,8 +6,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from dali_pipe import format_1
-from dali_pipe.errors import InputError
+from dali_pipe.base import format_1
+from dali_pipe.base.errors import InputError
 from dali_pipe.sources.record import Scan, open_plain
 
 MAX_TEXT = 16 << 20  # of a caption file, a class list, or one line of a table

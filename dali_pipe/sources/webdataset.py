@@ -9,8 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import BinaryIO
 
-from dali_pipe import storage
-from dali_pipe.errors import InputError
+from dali_pipe.base.errors import InputError
 from dali_pipe.sources.class_folders import classes_of, label_by_folder
 from dali_pipe.sources.npz import stored_at
 from dali_pipe.sources.record import (
@@ -29,6 +28,7 @@ from dali_pipe.sources.shard_notes import ShardNotes
 from dali_pipe.sources.sidecars import CAPTION_FILE, SIDECAR_SUFFIXES, describe
 from dali_pipe.sources.splits import split_of_media
 from dali_pipe.sources.text import MAX_TEXT
+from dali_pipe.storage import fs
 
 
 @dataclass
@@ -48,13 +48,13 @@ def scan_webdataset(scan: Scan) -> Iterator[Sample]:
         with open_plain(scan.path) as file:
             shutil.copyfileobj(file, scan.unpacked, 1 << 20)
         return _samples(scan, _read_groups(scan, _tar_members(scan.path, scan.unpacked, unpacked=True)))
-    with storage.open_file(scan.path) as file:
+    with fs.open_file(scan.path) as file:
         return _samples(scan, _read_groups(scan, _tar_members(scan.path, file, unpacked=False)))
 
 
 def scan_zip(scan: Scan) -> Iterator[Sample]:
     try:
-        with storage.open_file(scan.path) as file, zipfile.ZipFile(file) as archive:
+        with fs.open_file(scan.path) as file, zipfile.ZipFile(file) as archive:
             return _samples(scan, _read_groups(scan, _zip_members(scan, file, archive)))
     except (zipfile.BadZipFile, NotImplementedError, RuntimeError, ValueError) as error:  # also passwords
         raise InputError(f"{scan.path}: cannot be read as a zip archive ({error}). Unpack it.") from error
@@ -65,7 +65,7 @@ def _zip_members(scan: Scan, file: BinaryIO, archive: zipfile.ZipFile) -> Iterat
     check_expansion(scan.path, file.seek(0, 2), sum(member.file_size for member in members))
     for member in members:
         span = Span(0, member.file_size)
-        if suffix(member.filename) in MEDIA_SUFFIXES and span.size <= storage.MAX_READ:
+        if suffix(member.filename) in MEDIA_SUFFIXES and span.size <= fs.MAX_READ:
             is_plain = member.compress_type == zipfile.ZIP_STORED and not member.flag_bits & 1
             span = Span(stored_at(file, member), span.size) if is_plain else scan.unpack(archive.read(member))
         yield member.filename.replace("\\", "/"), span, functools.partial(archive.read, member)

@@ -1,11 +1,11 @@
 """Submitting jobs to a cluster."""
 
-from dali_pipe import credentials
-from dali_pipe.errors import InputError
-from launch.arguments import parse
-from launch.recipe_files import find_yaml, is_settings_file
+from dali_pipe.base.errors import InputError
+from dali_pipe.storage import credentials
+from launch.parsing.arguments import parse
+from launch.parsing.recipe_files import find_yaml, is_settings_file
+from launch.parsing.settings import SubmitSettings
 from launch.schedulers import kubernetes, slurm
-from launch.settings import SubmitSettings
 from trainer.settings.config import TrainConfig
 
 

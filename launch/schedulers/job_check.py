@@ -2,10 +2,10 @@
 
 import os
 
-from dali_pipe import storage
-from dali_pipe.dataset import report_problems, split_sources
-from dali_pipe.errors import InputError
+from dali_pipe.base.errors import InputError
+from dali_pipe.index.dataset import report_problems, split_sources
 from dali_pipe.sources.discover import discover
+from dali_pipe.storage import fs
 from trainer.jobs.forking import check_same_fork
 from trainer.jobs.resume import check_same_kind
 from trainer.models.image_size import check_patch_fits
@@ -46,7 +46,7 @@ def _check_model(config: TrainConfig) -> None:
     is_builtin = name in builtin_names() and not os.path.isdir(config.model)
     is_on_hub = (
         scheme in ("hf-hub", "timm")
-        or storage.is_remote(config.model)
+        or fs.is_remote(config.model)
         or (scheme == "transformers" and not os.path.exists(place) and not place.startswith(("/", ".")))
     )
     files = {"--classes": config.classes, "--generator": config.generator}
@@ -57,13 +57,13 @@ def _check_model(config: TrainConfig) -> None:
     else:
         check_patch_fits(resolve_model(config).spec)
     for flag, path in files.items():
-        if path and not (storage.stat(path) if storage.is_remote(path) else os.path.isfile(path)):
+        if path and not (fs.stat(path) if fs.is_remote(path) else os.path.isfile(path)):
             raise InputError(f"{flag} {path}: no such file")
 
 
 def _check_builtin(name: str, config: TrainConfig) -> None:
     """Without resolving it, which would fetch its weights and perhaps its tokenizer."""
-    if config.pretrained and not storage.stat(config.pretrained):
+    if config.pretrained and not fs.stat(config.pretrained):
         import open_clip
 
         if not open_clip.get_pretrained_cfg(name, config.pretrained):

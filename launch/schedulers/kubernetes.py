@@ -10,12 +10,12 @@ from typing import Any
 
 import yaml
 
-from dali_pipe.errors import InputError
-from dali_pipe.hashing import digest
-from dali_pipe.storage import is_remote
-from launch.arguments import as_flags, read_yaml
-from launch.recipe_files import find_yaml, is_settings_file
-from launch.settings import SubmitSettings
+from dali_pipe.base.errors import InputError
+from dali_pipe.base.hashing import digest
+from dali_pipe.storage.fs import is_remote
+from launch.parsing.arguments import as_flags, read_yaml
+from launch.parsing.recipe_files import find_yaml, is_settings_file
+from launch.parsing.settings import SubmitSettings
 from trainer.runtime.outcome import RUN_AGAIN, WRONG_INPUT
 from trainer.settings.config import TrainConfig
 from trainer.settings.plan import batch_sizes

@@ -10,9 +10,9 @@ import sys
 import time
 from pathlib import Path
 
-from dali_pipe.errors import InputError
-from launch.recipe_files import find_yaml, is_settings_file
-from launch.settings import SubmitSettings
+from dali_pipe.base.errors import InputError
+from launch.parsing.recipe_files import find_yaml, is_settings_file
+from launch.parsing.settings import SubmitSettings
 from trainer.settings.config import TrainConfig
 from trainer.store.run_folder import RunFolder
 

@@ -1,7 +1,7 @@
 import functools
 
 from dali_pipe import Dataset, SourceOptions
-from dali_pipe.reader import Reader
+from dali_pipe.index.reader import Reader
 from trainer.models.open_clip.files import clip_tokenizer
 
 _tokenizer = functools.cache(clip_tokenizer)

@@ -10,7 +10,7 @@ pytest.importorskip("nvidia.dali")
 pytest.importorskip("soundfile")
 
 from dali_pipe import AudioTransform, Dataset, Loader, SourceOptions
-from dali_pipe.decoder import define_pipeline
+from dali_pipe.loading.decoder import define_pipeline
 from tests.samples import encode_sound, tone, write_tar
 
 MEL = {

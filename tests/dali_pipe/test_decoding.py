@@ -31,11 +31,11 @@ from dali_pipe import (
     read_ahead,
     screening,
 )
-from dali_pipe.errors import Unusable
-from dali_pipe.feed import Feed
-from dali_pipe.packing import RowPacker
-from dali_pipe.processes import STOP_SIGNALS
-from dali_pipe.reader import Reader
+from dali_pipe.base.errors import Unusable
+from dali_pipe.base.processes import STOP_SIGNALS
+from dali_pipe.feed.feed import Feed
+from dali_pipe.feed.packing import RowPacker
+from dali_pipe.index.reader import Reader
 from tests.samples import (
     encode,
     encode_sound,
@@ -108,7 +108,7 @@ def test_mutated_headers_crash_nothing_at_batch_64(tmp_path, tokenizer):
 def test_a_header_that_the_screening_misreads_is_caught():
     turned = with_segment(GOOD[1], 0xE1, exif(6), after_frame=True)
     raw = ImageTransform(16, mean=(0, 0, 0), std=(1 / 255,) * 3, resize_mode="squash")
-    media = decoder.decode_screened(raw, [(data, 40, 48) for data in (turned, *GOOD[:62], zeroed_tables())])
+    media = decoder.decode_checked(raw, [(data, 40, 48) for data in (turned, *GOOD[:62], zeroed_tables())])
     assert distance(media[0], upright(turned)) < 1.5 and distance(media[63], upright(GOOD[0])) < 1.5
 
 

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from dali_pipe import Dataset, ImageTransform, InputError, Loader
-from dali_pipe.reader import Reader
-from dali_pipe.tokens import TokenCodec
+from dali_pipe.index.reader import Reader
+from dali_pipe.index.tokens import TokenCodec
 from tests.dali_pipe.reading import captions_of, read
 from tests.samples import RECORDIO_MAGIC, encode, picture, write_recordio, write_shard, write_tar
 

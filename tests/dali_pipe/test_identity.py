@@ -9,12 +9,12 @@ import time
 import pytest
 
 from dali_pipe import Dataset, InputError, SourceOptions
-from dali_pipe.dataset import make_indexer
-from dali_pipe.hashing import digest
-from dali_pipe.indexing import Indexer
-from dali_pipe.reader import Reader
+from dali_pipe.base.hashing import digest
+from dali_pipe.index.dataset import make_indexer
+from dali_pipe.index.indexing import Indexer
+from dali_pipe.index.reader import Reader
 from dali_pipe.sources import class_folders
-from dali_pipe.sources.discover import Found
+from dali_pipe.sources.discover import SourceFile
 from tests.dali_pipe.reading import captions_of, read
 from tests.samples import encode, picture, write_shard, write_tar
 
@@ -145,7 +145,7 @@ def test_an_old_index_of_sounds_captioned_as_photos_is_not_used(tmp_path, tokeni
     (sounds / "rain/1.wav").write_bytes(b"x")
     with monkeypatch.context() as patch:
         patch.setattr(class_folders, "AUDIO_CLASS_TEMPLATE", class_folders.CLASS_TEMPLATE)
-        old = make_indexer(tokenizer, None, cache).build(Found(str(sounds), 100, digest(["rain/1.wav"], []), None))
+        old = make_indexer(tokenizer, None, cache).build(SourceFile(str(sounds), 100, digest(["rain/1.wav"], []), None))
     as_first_release(cache)
     assert captions_of(sounds, index_dir=cache) == [["This is a sound of rain."]]
     as_photos = Dataset(sounds, tokenizer, SourceOptions(caption_template="a photo of a {}."), cache)

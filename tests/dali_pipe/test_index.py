@@ -7,7 +7,7 @@ import webdataset
 from PIL import Image
 
 from dali_pipe import Dataset
-from dali_pipe.reader import Reader
+from dali_pipe.index.reader import Reader
 from tests.dali_pipe.reading import read
 from tests.samples import encode, picture, write_shard
 from trainer.models.open_clip.files import clip_tokenizer

@@ -14,12 +14,13 @@ from braceexpand import braceexpand
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dali_pipe import Dataset, InputError, order
-from dali_pipe.order import Order
-from dali_pipe.reader import Reader
+from dali_pipe import Dataset, InputError
+from dali_pipe.feed import order
+from dali_pipe.feed.order import Order
+from dali_pipe.index.reader import Reader
+from dali_pipe.index.tokens import TokenCodec
 from dali_pipe.sources import braces, record
 from dali_pipe.sources.text import MAX_TEXT
-from dali_pipe.tokens import TokenCodec
 from tests.dali_pipe.reading import read
 from tests.samples import write_shard, write_tar
 from trainer.tasks.classes import read_classes
@@ -80,7 +81,7 @@ def test_the_read_buffer_holds_from_the_first_batch(tmp_path, tokenizer, monkeyp
 
 
 def test_huge_members_and_files_are_bad_samples(tmp_path, monkeypatch):
-    monkeypatch.setattr("dali_pipe.checksums.of_file", lambda path: b"")  # which would read 7 GiB of holes
+    monkeypatch.setattr("dali_pipe.storage.checksums.of_file", lambda path: b"")  # which would read 7 GiB of holes
     sizes = {"0.jpg": 2 << 30, "1.jpg": 5 << 30, "2.jpg": 1, "2.txt": MAX_TEXT + 1, "3.jpg": 1}
     (tmp_path / "loose").mkdir()
     with open(tmp_path / "0.tar", "wb") as file:

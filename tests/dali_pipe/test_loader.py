@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 import torch
 
-from dali_pipe import Dataset, ImageTransform, InputError, Loader, StorageError, storage
-from dali_pipe.feed import Feed
-from dali_pipe.reader import Spreader
-from dali_pipe.screening import plain_size
+from dali_pipe import Dataset, ImageTransform, InputError, Loader, StorageError
+from dali_pipe.feed.feed import Feed
+from dali_pipe.index.reader import Spreader
+from dali_pipe.media.header_check import plain_size
+from dali_pipe.storage import fs
 from tests.samples import encode, picture, undecodable_for_dali, write_shard, write_tar
 
 pytest.importorskip("nvidia.dali")
@@ -98,7 +99,7 @@ def test_no_usable_samples_is_an_error(tmp_path, tokenizer):
 
 
 def test_a_storage_error_is_never_papered_over(tmp_path, tokenizer, monkeypatch):
-    monkeypatch.setattr(storage, "RETRY_PAUSES", (0, 0))
+    monkeypatch.setattr(fs, "RETRY_PAUSES", (0, 0))
     plan = Loader(Dataset(write_shard(tmp_path / "0.tar", GOOD), tokenizer), 40, TRANSFORM).plan
     os.truncate(tmp_path / "0.tar", 5000)
     with pytest.raises(StorageError, match="0.tar: reading failed 3 times"):
@@ -115,12 +116,12 @@ def large(tmp_path_factory, tokenizer):
 
 
 def test_64_ranks_read_the_data_about_once(large, monkeypatch):
-    sizes, read = [], storage.read
-    monkeypatch.setattr(storage, "read", lambda path, offset, size: sizes.append(size) or read(path, offset, size))
+    sizes, read = [], fs.read
+    monkeypatch.setattr(fs, "read", lambda path, offset, size: sizes.append(size) or read(path, offset, size))
     for rank in range(64):
         batches = Feed(Loader(large, 4, TRANSFORM, rank=rank, world_size=64).plan).batches(0)
         assert sum(len(batch.samples) for batch in itertools.islice(batches, 125)) == len(large) / 64
-    assert len(sizes) <= len(large) / 10 and sum(sizes) <= 1.2 * sum(part.found.size for part in large.parts)
+    assert len(sizes) <= len(large) / 10 and sum(sizes) <= 1.2 * sum(part.file.size for part in large.parts)
 
 
 def test_the_read_buffer_changes_no_sample(large):

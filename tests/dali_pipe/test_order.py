@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dali_pipe.hashing import digest
-from dali_pipe.order import Order
+from dali_pipe.base.hashing import digest
+from dali_pipe.feed.order import Order
 
 sizes = st.one_of(st.integers(1, 300), st.integers(8000, 70_000))
 slots = st.sampled_from([1, 7, 64, 96, 1000, 4096, 20_000])

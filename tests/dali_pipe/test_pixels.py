@@ -11,11 +11,12 @@ from torchvision.transforms import RandomResizedCrop
 
 pytest.importorskip("nvidia.dali")
 
-from dali_pipe import Dataset, ImageTransform, Loader, image_graph
-from dali_pipe.decoder import define_pipeline
-from dali_pipe.errors import Unusable
-from dali_pipe.hashing import digest, mix
-from dali_pipe.screening import screen_image
+from dali_pipe import Dataset, ImageTransform, Loader
+from dali_pipe.base.errors import Unusable
+from dali_pipe.base.hashing import digest, mix
+from dali_pipe.loading.decoder import define_pipeline
+from dali_pipe.media import image_graph
+from dali_pipe.media.header_check import check_image
 from tests.samples import encode, picture, write_shard
 
 RAW = {"mean": (0, 0, 0), "std": (1 / 255,) * 3}
@@ -171,7 +172,7 @@ def test_screening_damaged_files_never_crashes(format, at, noise, cut):
     data = encode(picture(0), format)
     damaged = data[:at] if cut else data[:at] + noise + data[at + len(noise) :]
     try:
-        _, height, width = screen_image(damaged, 10**6)
+        _, height, width = check_image(damaged, 10**6)
         assert 0 < height * width <= 10**6
     except Unusable as reason:
         assert str(reason)

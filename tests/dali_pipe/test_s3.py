@@ -7,9 +7,10 @@ import fsspec
 import pytest
 import torch
 
-from dali_pipe import Dataset, ImageTransform, InputError, Loader, StorageError, storage
-from dali_pipe.feed import Feed
-from dali_pipe.reader import Reader
+from dali_pipe import Dataset, ImageTransform, InputError, Loader, StorageError
+from dali_pipe.feed.feed import Feed
+from dali_pipe.index.reader import Reader
+from dali_pipe.storage import fs
 from tests.dali_pipe.reading import read
 from tests.samples import encode, picture, write_shard
 
@@ -48,10 +49,10 @@ def test_a_read_is_retried_and_then_given_up(bucket, tmp_path, tokenizer, monkey
         s3.put(shard, f"{bucket}/0.tar")  # it comes back after the first failure
         yield 0
 
-    monkeypatch.setattr(storage, "RETRY_PAUSES", pauses())
+    monkeypatch.setattr(fs, "RETRY_PAUSES", pauses())
     assert feed.batch(0).encoded == expected
     s3.rm(f"{bucket}/0.tar")
-    monkeypatch.setattr(storage, "RETRY_PAUSES", (0,))
+    monkeypatch.setattr(fs, "RETRY_PAUSES", (0,))
     with pytest.raises(StorageError, match="0.tar"):
         feed.batch(0)
 
@@ -64,7 +65,7 @@ def test_loose_files_take_one_request_each_and_many_at_once(bucket, proxy, token
     assert [request.split()[0] for request in proxy.requests] == ["GET"] * 24
     together = threading.Barrier(24, timeout=10)
     proxy.before = together.wait  # no request is answered until all are under way
-    assert len(set(reader._file_reads.pool.map(storage.read, [f"{bucket}/cat/{n:02d}.jpg" for n in range(24)]))) == 24
+    assert len(set(reader._file_reads.pool.map(fs.read, [f"{bucket}/cat/{n:02d}.jpg" for n in range(24)]))) == 24
 
 
 @pytest.mark.parametrize("source", ["*/*.tar", "loose"])
@@ -112,7 +113,7 @@ def test_patterns_match_as_fsspecs_do(bucket):
         "0.tar/*",
     ]:
         theirs = fsspec.filesystem("s3").glob(f"{bucket}/{pattern}")
-        assert storage.match(f"{bucket}/{pattern}") == [f"s3://{name}" for name in sorted(theirs)], pattern
+        assert fs.match(f"{bucket}/{pattern}") == [f"s3://{name}" for name in sorted(theirs)], pattern
 
 
 def test_a_replaced_object_is_noticed(bucket, tmp_path, tokenizer):

@@ -15,10 +15,10 @@ from scipy.sparse import coo_matrix
 from scipy.sparse.csgraph import connected_components
 
 from dali_pipe import Dataset, ImageTransform, InputError, Loader, Selection, SourceOptions, select
-from dali_pipe.components import components
-from dali_pipe.feed import Feed
-from dali_pipe.metadata import metadata_path
-from dali_pipe.reader import Reader
+from dali_pipe.base.components import components
+from dali_pipe.feed.feed import Feed
+from dali_pipe.index.metadata import metadata_path
+from dali_pipe.index.reader import Reader
 from tests.samples import encode, metrics, picture, same_weights, write_jsonl, write_shard, write_tar
 
 
@@ -125,7 +125,7 @@ def test_components_are_scipys(edges):
 
 
 def test_an_epoch_of_a_selection_has_each_sample_once_on_any_ranks(tmp_path, tokenizer, monkeypatch):
-    monkeypatch.setattr("dali_pipe.order.SMALL_SET", 0)
+    monkeypatch.setattr("dali_pipe.feed.order.SMALL_SET", 0)
     for shard in range(3):
         numbers = range(200 * shard, 200 * shard + 200)
         write_tar(

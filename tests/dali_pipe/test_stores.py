@@ -9,8 +9,9 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 from fsspec.registry import _registry
 
-from dali_pipe import Dataset, InputError, hub, storage
-from dali_pipe.reader import Reader
+from dali_pipe import Dataset, InputError
+from dali_pipe.index.reader import Reader
+from dali_pipe.storage import fs, hub
 from tests.samples import write_shard
 
 
@@ -56,7 +57,7 @@ def the_hub(tmp_path, monkeypatch):
 def test_a_read_from_the_hub_is_one_request_for_its_bytes_at_the_first_commit(the_hub, tokenizer, tmp_path):
     requests, main = the_hub
     dataset = Dataset("hf://datasets/me/set/data/*.tar", tokenizer, index_dir=tmp_path / "cache", workers=1)
-    assert [part.found.path for part in dataset.parts] == [f"hf://datasets/me/set/data/{n}.tar" for n in range(3)]
+    assert [part.file.path for part in dataset.parts] == [f"hf://datasets/me/set/data/{n}.tar" for n in range(3)]
     requests.clear()
     main[0], reader = "b" * 40, Reader(dataset)
     assert [bytes(reader.read_range(n, n + 1)[0][2]) for n in (3, 57)] == [b"\3" * 20_000, b"\7" * 20_000]
@@ -83,6 +84,6 @@ def test_a_glob_keeps_its_account_and_a_refusal_is_wrong_input(monkeypatch):
         monkeypatch.setitem(_registry, protocol, kind)
     Azure().pipe("/box/set/0.tar", b"1")
     start = "abfs://box@account.dfs.core.windows.net"
-    assert storage.match(f"{start}/s*/*.tar") == [f"{start}/set/0.tar"]
+    assert fs.match(f"{start}/s*/*.tar") == [f"{start}/set/0.tar"]
     with pytest.raises(InputError, match="gs://data/a.tar: cannot be reached: Forbidden"):
-        storage.stat("gs://data/a.tar")
+        fs.stat("gs://data/a.tar")

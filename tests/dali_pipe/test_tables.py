@@ -6,8 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dali_pipe import Dataset, InputError, StorageError, storage
-from dali_pipe.reader import Reader
+from dali_pipe import Dataset, InputError, StorageError
+from dali_pipe.index.reader import Reader
+from dali_pipe.storage import fs
 from tests.dali_pipe.reading import captions_of, read
 
 
@@ -150,7 +151,7 @@ def test_equal_names_in_two_folders_are_two_images(tmp_path, tokenizer):
 
 
 def test_a_missing_file_is_a_bad_sample_but_a_missing_folder_is_an_outage(tmp_path, tokenizer, monkeypatch):
-    monkeypatch.setattr(storage, "RETRY_PAUSES", ())
+    monkeypatch.setattr(fs, "RETRY_PAUSES", ())
     (mount := tmp_path / "mount").mkdir()
     (mount / "a.jpg").write_text("a")
     reader = Reader(Dataset(table(mount, "image,caption\na.jpg,x\nb.jpg,y\n"), tokenizer))

@@ -15,9 +15,9 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from launch.exits import exit_status, leave, leave_quietly_on_signals
-from launch.supervisor import _free_port
-from trainer.runtime import meeting, stalls, watchdog
+from launch.supervision.exits import exit_status, leave, leave_quietly_on_signals
+from launch.supervision.supervisor import _free_port
+from trainer.runtime import rendezvous, stalls, watchdog
 from trainer.runtime.ranks import join_ranks
 from trainer.store.run_folder import RunFolder
 
@@ -132,19 +132,19 @@ def terminated_in_a_collective(folder):
 
 @case(3, started=(0, 1))
 def one_never_starts(folder):
-    meeting._LEAST_SECONDS = 0
+    rendezvous._LEAST_SECONDS = 0
     join_ranks("cpu", 3)
 
 
 @case(2, started=(1,))
 def the_first_never_starts(folder):
-    meeting._LEAST_SECONDS = 0
+    rendezvous._LEAST_SECONDS = 0
     join_ranks("cpu", 1)
 
 
 @case(2)
 def frozen_while_connecting(folder):
-    meeting._MOST_SECONDS = TIMEOUT
+    rendezvous._MOST_SECONDS = TIMEOUT
     if os.environ["RANK"] == "1":
         dist.init_process_group = lambda *_, **__: freeze()
     join_ranks("cpu")
@@ -188,5 +188,5 @@ def run_all(root):
 
 
 if __name__ == "__main__":
-    stalls.GATHER_SECONDS, watchdog.GATHER_SECONDS, meeting._ROLL_CALL_SECONDS = 1.2, 0.6, 1.0
+    stalls.GATHER_SECONDS, watchdog.GATHER_SECONDS, rendezvous._ROLL_CALL_SECONDS = 1.2, 0.6, 1.0
     print(json.dumps(run_all(Path(sys.argv[1]))))

@@ -7,7 +7,7 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks.jobs import Job
+from tests.drills.jobs import Job
 from tests.samples import checkpoint_folders
 
 job = Job(Path(sys.argv[1]), 100)

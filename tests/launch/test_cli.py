@@ -11,8 +11,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import launch
 from dali_pipe import InputError
-from launch.arguments import parse
 from launch.cli import COMMANDS
+from launch.parsing.arguments import parse
 from tests.samples import metrics
 from trainer import TrainConfig
 
@@ -176,7 +176,7 @@ def test_the_demo_learns(daliclip, tmp_path):
 
 
 def test_bottleneck_blames_the_slow_stage(daliclip, tiny_model, tmp_path):
-    from benchmarks.photos import write_shards
+    from benchmarks.harness.photos import write_shards
 
     job = ["bottleneck", "--model", tiny_model, "--batch-size", 8, "--seconds", 0.3, "--device", "cpu", "--train-data"]
     assert "bound by decoding" in daliclip(*job, write_shards(tmp_path / "large", 1, 1600)).out

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from launch.arguments import parse
 from launch.cli import COMMANDS
-from launch.from_open_clip import translate
-from launch.recipe_files import RECIPES
+from launch.commands.from_open_clip import translate
+from launch.parsing.arguments import parse
+from launch.parsing.recipe_files import RECIPES
 from launch.reference import reference
 from tests.samples import captions, encode, metrics, picture, write_shard
 from trainer.runtime.extras import EXTRAS

@@ -13,7 +13,7 @@ import pytest
 
 import trainer
 from launch import cli
-from launch.exits import exit_status
+from launch.supervision.exits import exit_status
 from tests.samples import checkpoint_folders, metrics
 from trainer.callbacks import interruptions
 from trainer.store.run_folder import RunFolder

@@ -1,4 +1,4 @@
-"""Real processes, really signalled and killed. The long trials are in benchmarks/recovery.py."""
+"""Real processes, really signalled and killed. The long trials are in tests/drills/recovery.py."""
 
 import re
 import signal
@@ -6,8 +6,8 @@ import subprocess
 
 import pytest
 
-from benchmarks import recovery
-from benchmarks.jobs import Job, rank_process
+from tests.drills import recovery
+from tests.drills.jobs import Job, rank_process
 from tests.processes import torchrun
 from tests.samples import checkpoint_folders
 
@@ -49,7 +49,7 @@ def test_two_ranks_survive_a_signal_a_death_and_a_hang(tmp_path, daliclip):
 def test_a_slow_rank_and_then_a_stuck_one_are_named(tmp_path):
     (tmp_path / "script.py").write_text("""
 import sys, time
-from launch.arguments import parse
+from launch.parsing.arguments import parse
 from trainer import Callback
 from trainer import TrainConfig
 from trainer import train

@@ -9,9 +9,9 @@ import torch
 from open_clip_train import scheduler
 from open_clip_train.params import parse_args
 
-from launch.arguments import parse
-from launch.from_open_clip import translate
-from launch.open_clip_flags import EXPLAINED, SAME_VALUE, WORKED_OUT, advice
+from launch.commands.from_open_clip import translate
+from launch.parsing.arguments import parse
+from launch.parsing.open_clip_flags import EXPLAINED, SAME_VALUE, WORKED_OUT, advice
 from tests.samples import encode, metrics, picture, write_shard
 from trainer.settings.config import TrainConfig
 

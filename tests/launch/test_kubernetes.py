@@ -6,8 +6,8 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from launch.arguments import parse
-from launch.environment import node_task
+from launch.parsing.arguments import parse
+from launch.supervision.environment import node_task
 from trainer.settings.config import TrainConfig
 
 PLACEMENT = "--service-account trainer --toleration spot=true:NoSchedule --ephemeral-storage 200Gi"

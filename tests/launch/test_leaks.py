@@ -13,8 +13,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks.jobs import Job
-from dali_pipe.credentials import redacted, without_secrets
+from dali_pipe.storage.credentials import redacted, without_secrets
+from tests.drills.jobs import Job
 from tests.launch.test_nodes import free_port
 from tests.samples import TINY_MODEL, encode, picture, write_model, write_shard
 
@@ -79,7 +79,7 @@ def test_a_urls_secrets_reach_its_server_and_nothing_else(guarded, train, dalicl
     assert "32 samples" in said[0].err and "403" in said[2].err and "DALICLIP_URLS" in said[-1].err
     assert "Hush" not in str(said)
     assert not [path for path in tmp_path.rglob("*") if path.is_file() and b"Hush" in path.read_bytes()]
-    monkeypatch.setattr("dali_pipe.credentials._known", {})
+    monkeypatch.setattr("dali_pipe.storage.credentials._known", {})
     monkeypatch.setenv("DALICLIP_URLS", guarded)
     daliclip("train", tmp_path / "run", "--steps", 3)
 

@@ -1,4 +1,4 @@
-"""Two nodes as real processes on this machine. benchmarks/pods.py gives them networks and disks of their own."""
+"""Two nodes as real processes on this machine. tests/drills/pods.py gives them networks and disks of their own."""
 
 import contextlib
 import signal
@@ -9,8 +9,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import trainer
-from benchmarks.jobs import Job, kill_tree
-from launch.environment import node_task
+from launch.supervision.environment import node_task
+from tests.drills.jobs import Job, kill_tree
 from tests.samples import metrics
 from trainer.settings.config import TrainConfig
 

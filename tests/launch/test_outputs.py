@@ -12,7 +12,7 @@ from PIL import Image
 
 import trainer
 from tests.samples import checkpoint_folders, encode, metrics, picture, same_weights, write_jsonl, write_shard
-from trainer.evaluation import embedding_file
+from trainer.features import embedding_file
 
 
 def contents(folder):

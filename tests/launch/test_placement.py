@@ -10,15 +10,16 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dali_pipe import InputError, processes
-from launch.environment import current_task
+from dali_pipe import InputError
+from dali_pipe.base import processes
+from launch.supervision.environment import current_task
 from trainer.runtime import driver, ranks
-from trainer.runtime.place import Place, read_place
-from trainer.runtime.seats import (
-    Seat,
-    check_seats,
+from trainer.runtime.dist_env import DistEnv, read_dist_env
+from trainer.runtime.rank_devices import (
+    RankDevice,
+    check_devices,
     choose_device,
-    describe_seats,
+    describe_devices,
     has_kernels,
     hide_gpus_from_each_other,
     share_of_cores,
@@ -56,7 +57,7 @@ NAMES = [*JOB, "LOCAL_RANK", "LOCAL_WORLD_SIZE", "DALICLIP_CORES", *(f"SLURM_{na
 def test_any_variables_are_read_or_refused(changes):
     environment = JOB | {f"SLURM_{name}": "0" if name == "NODEID" else "2" for name in SRUN} | changes
     try:
-        place, _ = read_place(environment), current_task(environment)
+        place, _ = read_dist_env(environment), current_task(environment)
     except InputError as error:
         assert "environment" in str(error) and changes
     else:
@@ -64,21 +65,21 @@ def test_any_variables_are_read_or_refused(changes):
 
 
 def gpu(host, uuid, visible=4):
-    return Seat(host, 1, "cuda:0", "A100", uuid, visible)
+    return RankDevice(host, 1, "cuda:0", "A100", uuid, visible)
 
 
 def test_more_tasks_than_gpus_are_refused():
     with pytest.raises(InputError, match="ranks 0 and 4 would share a GPU: a has 8 ranks on 4 GPU"):
-        check_seats([gpu("a", f"u{rank % 4}") for rank in range(8)])
+        check_devices([gpu("a", f"u{rank % 4}") for rank in range(8)])
     with pytest.raises(InputError, match="rank 1 on b sees no GPU"):
-        check_seats([gpu("a", "u0"), Seat("b", 1)])
+        check_devices([gpu("a", "u0"), RankDevice("b", 1)])
 
 
 def test_tasks_that_see_only_their_own_gpu_are_told_apart():
-    seats = [gpu("a", "u0", 1), gpu("a", "u1", 1), gpu("b", "u2", 1)]
-    check_seats(seats)
-    assert hide_gpus_from_each_other(seats) and not hide_gpus_from_each_other(seats[1:])
-    assert describe_seats(seats).splitlines() == [
+    devices = [gpu("a", "u0", 1), gpu("a", "u1", 1), gpu("b", "u2", 1)]
+    check_devices(devices)
+    assert hide_gpus_from_each_other(devices) and not hide_gpus_from_each_other(devices[1:])
+    assert describe_devices(devices).splitlines() == [
         "devices on a: rank 0 has cuda:0 (A100, u0), rank 1 has cuda:0 (A100, u1)",
         "devices on b: rank 2 has cuda:0 (A100, u2)",
     ]
@@ -106,8 +107,8 @@ def test_cards_without_kernels_are_known(card, built_for, runs):
 def test_cores_are_divided_only_once(monkeypatch, masks, cores):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(masks[0].bit_count()))
     monkeypatch.setattr(processes, "Path", lambda _: Path(os.devnull))  # no quota
-    seats = [Seat("a", mask) for mask in masks] + [Seat("b", 1 << 20)]
-    assert share_of_cores(seats[0], seats, Place(0, len(seats), 0, len(masks))) == cores
+    devices = [RankDevice("a", mask) for mask in masks] + [RankDevice("b", 1 << 20)]
+    assert share_of_cores(devices[0], devices, DistEnv(0, len(devices), 0, len(masks))) == cores
 
 
 @pytest.mark.parametrize(("visible", "count"), [(None, 3), ("2,0", 2), ("GPU-1f", 1), ("1,-1,2", 1), ("", 1)])

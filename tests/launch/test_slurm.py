@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from launch.environment import current_task, first_host, rank_variables
 from launch.requeue import reason_not_to_requeue
+from launch.supervision.environment import current_task, first_host, rank_variables
 
 
 @pytest.mark.skipif(os.geteuid() or not shutil.which("slurmctld"), reason="needs root and SLURM's daemons")
@@ -88,7 +88,7 @@ def test_a_task_that_sees_one_gpu_uses_it(monkeypatch):
     import torch
 
     from dali_pipe import InputError
-    from trainer.runtime.seats import choose_device
+    from trainer.runtime.rank_devices import choose_device
 
     for name, answer in (("is_available", True), ("device_count", 1), ("set_device", None)):
         monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)

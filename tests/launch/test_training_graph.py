@@ -5,9 +5,9 @@ pytest.importorskip("nvidia.dali")
 
 from nvidia.dali import fn
 
-from dali_pipe import image_graph
-from launch import doctor
-from launch.training_graph import count_decoders, try_training_graph
+from dali_pipe.media import image_graph
+from launch.commands import doctor
+from launch.commands.training_graph import count_decoders, try_training_graph
 
 CPU = torch.device("cpu")
 

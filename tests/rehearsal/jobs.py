@@ -12,8 +12,8 @@ from torch._dynamo.utils import counters
 import trainer
 from benchmarks.null_cuda import inside
 from launch import cli
-from launch.arguments import parse
-from launch.exits import leave
+from launch.parsing.arguments import parse
+from launch.supervision.exits import leave
 from tests.rehearsal import stand_ins
 
 WARM, EVENTFUL, STEPS = 3, 10, 15  # the eventful step logs, validates and saves

@@ -8,8 +8,8 @@ import torch.distributed as dist
 import torch.testing._internal.distributed.fake_pg  # registers the backend
 
 from benchmarks.null_cuda import inside
-from dali_pipe import decoder
-from trainer.evaluation import stored
+from dali_pipe.loading import decoder
+from trainer.features import cache
 from trainer.jobs import teacher
 from trainer.models.rwkv import wkv
 from trainer.store import checkpoint_writer
@@ -65,8 +65,8 @@ def _read_harmless_values():
         write(self, *arguments)
 
     checkpoint_writer.CheckpointWriter._write = write_finite
-    stored.Outputs._checked = lambda self, rows: np.ones_like(rows)
-    stored.weights_digest = teacher.weights_digest = lambda weights: "junk"
+    cache.Outputs._checked = lambda self, rows: np.ones_like(rows)
+    cache.weights_digest = teacher.weights_digest = lambda weights: "junk"
     wkv.checked = lambda load, device, head_size: load()
 
 

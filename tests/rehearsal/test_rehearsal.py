@@ -8,7 +8,7 @@ import time
 import pytest
 
 from benchmarks import null_cuda
-from launch.supervisor import _free_port
+from launch.supervision.supervisor import _free_port
 from tests.families import write_inputs
 from tests.rehearsal.jobs import EVENTFUL
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import dali_pipe
 import trainer
-from dali_pipe.feed import BadSample, SampleInfo
-from launch.arguments import describe_type
+from dali_pipe.feed.feed import BadSample, SampleInfo
 from launch.cli import COMMANDS
-from launch.recipe_files import RECIPES
+from launch.parsing.arguments import describe_type
+from launch.parsing.recipe_files import RECIPES
 from trainer.runtime.outcome import Outcome
 from trainer.settings.setting import flag
 

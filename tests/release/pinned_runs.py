@@ -14,7 +14,7 @@ import tempfile
 from pathlib import Path
 
 from launch import cli
-from launch.exits import leave
+from launch.supervision.exits import leave
 from tests.families import write_inputs
 from tests.processes import torchrun
 from tests.samples import metrics, write_jsonl

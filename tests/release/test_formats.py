@@ -16,8 +16,8 @@ import torch
 
 import trainer
 from dali_pipe import Dataset, Loader
-from dali_pipe.dataset import make_indexer
-from dali_pipe.indexing import Indexer, index_path
+from dali_pipe.index.dataset import make_indexer
+from dali_pipe.index.indexing import Indexer, index_path
 from dali_pipe.sources.discover import discover
 from tests.samples import COLOURS, captions, encode, metrics, picture
 from trainer.store.checkpoint import find_checkpoint

@@ -6,7 +6,7 @@ import sys
 import torch
 from torch._dynamo.utils import counters
 
-from launch.exits import leave
+from launch.supervision.exits import leave
 from tests.trainer import shared_update
 from tests.trainer.reference import gradients, make_stepper, micro_batches
 from trainer.engine import replicated

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from dali_pipe.batch import Batch
+from dali_pipe.loading.batch import Batch
 from trainer.engine.state import TrainingState
 from trainer.engine.step import Stepper
 from trainer.jobs.assembly import build_encoder

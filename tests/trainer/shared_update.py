@@ -7,7 +7,7 @@ from unittest import mock
 
 import torch
 
-from dali_pipe.errors import InputError
+from dali_pipe.base.errors import InputError
 from tests.trainer.reference import assert_close, make_stepper, micro_batches
 from trainer.engine import buckets, transport
 from trainer.optim import muon, orthogonal
@@ -98,8 +98,10 @@ def follows_one_rank_and_resumes(tiny_model, ranks, name):
 
 
 def two_nodes_follow_one(tiny_model, ranks):
-    seats = tuple(seat._replace(host=str(2 * rank // ranks.size)) for rank, seat in enumerate(ranks.seats))
-    apart, job = dataclasses.replace(ranks, seats=seats), {"model": CODE + "Routed", "optimizer": "muon"}
+    devices = tuple(
+        rank_device._replace(host=str(2 * rank // ranks.size)) for rank, rank_device in enumerate(ranks.devices)
+    )
+    apart, job = dataclasses.replace(ranks, devices=devices), {"model": CODE + "Routed", "optimizer": "muon"}
     together, found = train(ranks=ranks, **job), train(ranks=apart, **job)
     with mock.patch.dict(transport.TRANSPORTS, cpu=transport.Collectives):  # NCCL's calls, here on gloo
         collective = [train(ranks=layout, **job) for layout in (ranks, apart)]

@@ -1,6 +1,6 @@
 from types import SimpleNamespace
 
-from dali_pipe.feed import BadSample
+from dali_pipe.feed.feed import BadSample
 from trainer.callbacks.bad_samples import BadSamples
 from trainer.store.run_folder import RunFolder
 

@@ -11,10 +11,11 @@ import numpy as np
 import pytest
 
 import trainer
-from benchmarks.jobs import Job
-from benchmarks.s3_server import SECRET
-from dali_pipe import InputError, storage
+from benchmarks.harness.s3_server import SECRET
+from dali_pipe import InputError
+from dali_pipe.storage import fs
 from launch.requeue import reason_not_to_requeue
+from tests.drills.jobs import Job
 from tests.samples import encode, metrics, picture, same_weights, write_shard
 from trainer.store import lease, mirror
 from trainer.store.bucket import whole_steps
@@ -272,7 +273,7 @@ def test_renewed_credentials_are_read(from_python, proxy, s3, url, short_lease, 
     renew("test")
     monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "login"))
     monkeypatch.delenv("AWS_ACCESS_KEY_ID"), monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
-    assert from_python(At(3, expire), hang_timeout=15).status == 0 and whole_steps(storage.walk(url)) == [6]
+    assert from_python(At(3, expire), hang_timeout=15).status == 0 and whole_steps(fs.walk(url)) == [6]
 
 
 def test_a_server_that_never_answers_is_an_outage(from_python, proxy, url, short_lease):

@@ -11,8 +11,8 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import trainer
-from dali_pipe import storage
-from dali_pipe.errors import InputError
+from dali_pipe.base.errors import InputError
+from dali_pipe.storage import fs
 from tests.samples import checkpoint_folders, encode, metrics, picture, write_shard
 from tests.trainer.hooked import hooks, run_in, stop_after
 from trainer.engine import speed
@@ -99,7 +99,7 @@ def test_a_validation_set_that_goes_away_costs_no_steps(tmp_path, held_out, monk
         if run.step == 2:
             (tmp_path / "0.tar").unlink()
 
-    monkeypatch.setattr(storage, "RETRY_PAUSES", ())
+    monkeypatch.setattr(fs, "RETRY_PAUSES", ())
     outcome = run_in(tmp_path, hooks(on_step=remove), val_data=held_out, val_every=2)
     assert outcome.status == 75 and "0.tar" in outcome.message and max(checkpoint_folders(tmp_path / "run")) == 2
 

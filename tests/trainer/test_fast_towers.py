@@ -9,9 +9,9 @@ import pytest
 import torch
 import transformers
 
-from dali_pipe.batch import packing_to_device
-from dali_pipe.packing import RowPacker
-from dali_pipe.tokens import TokenCodec
+from dali_pipe.feed.packing import RowPacker
+from dali_pipe.index.tokens import TokenCodec
+from dali_pipe.loading.batch import packing_to_device
 from tests.families import write_composed, write_siglip
 from tests.samples import TINY_MODEL, metrics, write_model
 from trainer.export import clip_layouts

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 
 import trainer
-from dali_pipe.tokens import TokenCodec
+from dali_pipe.index.tokens import TokenCodec
 from tests.processes import torchrun
 from tests.samples import TINY_MODEL, metrics, same_weights, weights, write_model
 from tests.trainer.stock import CAPTIONS, ODD, assert_same, in_open_clip, in_transformers, ours, pretrained

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from dali_pipe import InputError
-from launch.arguments import parse
 from launch.cli import COMMANDS
+from launch.parsing.arguments import parse
 from tests.samples import TINY_MODEL, metrics, write_jsonl, write_model
 from trainer import Callback, TrainConfig
 from trainer.jobs import training

@@ -11,7 +11,8 @@ import torch
 import torch.nn.functional as F
 
 import trainer
-from dali_pipe import InputError, SideArray, decoder, memory
+from dali_pipe import InputError, SideArray
+from dali_pipe.loading import decoder, memory
 from tests.samples import TINY_MODEL, encode, metrics, picture, same_weights, write_jsonl, write_model, write_shard
 from trainer import Callback, TrainConfig
 from trainer.models.registry import resolve_model

@@ -10,9 +10,9 @@ from torch._dynamo.utils import counters
 from torch.utils.flop_counter import FlopCounterMode
 
 from dali_pipe import Dataset, ImageTransform, Loader
-from dali_pipe.batch import packing_to_device
-from dali_pipe.packing import RowPacker
-from dali_pipe.tokens import TokenCodec
+from dali_pipe.feed.packing import RowPacker
+from dali_pipe.index.tokens import TokenCodec
+from dali_pipe.loading.batch import packing_to_device
 from tests.samples import TINY_MODEL, metrics, write_model
 from tests.trainer.reference import assert_close, gradients, make_stepper
 from trainer.data.synthetic import caption_lengths, synthetic_batch

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from dali_pipe import InputError
-from launch.from_open_clip import translate
+from launch.commands.from_open_clip import translate
 from tests.families import write_composed, write_siglip
 from tests.samples import TINY_MODEL, metrics, with_weights, write_model
 from trainer.models.registry import resolve_model

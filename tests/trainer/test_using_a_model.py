@@ -17,7 +17,7 @@ from dali_pipe import Dataset, ImageTransform, InputError, Loader
 from launch import cli
 from tests.families import write_inputs
 from tests.samples import COLOURS, encode, picture
-from trainer.evaluation import embedding_search
+from trainer.features import embedding_search
 
 TEXTS = ["red picture 12", "something blue and more and more", "a", "Two  BOATS", "green " * 100]
 

@@ -3,8 +3,8 @@
 import logging
 import math
 
-from dali_pipe.credentials import redacted
-from dali_pipe.feed import BadSample
+from dali_pipe.feed.feed import BadSample
+from dali_pipe.storage.credentials import redacted
 from trainer.engine.run import Callback, Run
 from trainer.evaluation.report import is_too_many
 from trainer.runtime.outcome import WRONG_INPUT

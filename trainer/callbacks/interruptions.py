@@ -6,10 +6,10 @@ import threading
 import time
 from typing import Any
 
-from dali_pipe.processes import handle_stop_signals
+from dali_pipe.base.processes import handle_stop_signals
 from trainer.engine.run import Callback, Run
+from trainer.runtime.dist_env import job_began
 from trainer.runtime.outcome import RUN_AGAIN
-from trainer.runtime.place import job_began
 
 _FIRST_STEP_SECONDS = 15.0
 

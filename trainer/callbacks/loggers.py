@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from dali_pipe.hashing import digest
-from dali_pipe.storage import atomic_write
+from dali_pipe.base.hashing import digest
+from dali_pipe.storage.fs import atomic_write
 from trainer.engine.run import Callback, Run
 from trainer.engine.speed import describe_rates
 from trainer.evaluation.report import Report
 from trainer.runtime.extras import import_extra
-from trainer.runtime.meeting import finish_within
 from trainer.runtime.outcome import NEEDS_ATTENTION
+from trainer.runtime.rendezvous import finish_within
 from trainer.settings.stored import settings_of
 from trainer.store.lines import json_line, read_lines
 
@@ -51,7 +51,7 @@ class Console(Callback):
         ]
         parts += [f"loss scale {record['loss_scale']:g}"] if run.state.scaler.is_enabled() else []
         parts += [f"slow rank {record['slow_rank']}"] if record["slow_rank"] is not None else []
-        parts += [f"{name} {value:.4g}" for name, value in run.figures.beside(()).items()]
+        parts += [f"{name} {value:.4g}" for name, value in run.metrics.beside(()).items()]
         has_bar = self._bar is not None and not self._bar.disable
         if self._bar is not None and has_bar:
             self._bar.set_description_str(" | ".join(parts))

@@ -4,10 +4,10 @@ import math
 import time
 from typing import Any
 
-from dali_pipe.errors import InputError
+from dali_pipe.base.errors import InputError
 from trainer.engine.run import Callback, Run
+from trainer.runtime.dist_env import read_dist_env
 from trainer.runtime.extras import import_extra
-from trainer.runtime.place import read_place
 
 _GAUGES = {
     "step": ("step", "Steps taken"),
@@ -32,7 +32,7 @@ class Prometheus(Callback):
         age = client.Gauge("checkpoint_age_seconds", "Since the last checkpoint was safely stored", **shared)
         age.set_function(lambda: time.time() - _saved_at(run))
         self._gauges["step"].set(run.step)
-        (host, port), place = run.config.metrics_address, read_place()
+        (host, port), place = run.config.metrics_address, read_dist_env()
         host = host or ("127.0.0.1" if place.local_size == place.size else "0.0.0.0")
         try:
             self._server, _ = client.start_http_server(port, host, registry=shared["registry"])

@@ -12,14 +12,14 @@ from dataclasses import replace
 import numpy as np
 from tqdm import tqdm
 
-from dali_pipe import storage
-from dali_pipe.dataset import Dataset, file_of
-from dali_pipe.deadline import in_time
-from dali_pipe.errors import StorageError
-from dali_pipe.reader import MISSING
-from dali_pipe.side_arrays import SideArray
-from dali_pipe.storage import cache_write
-from dali_pipe.transfer import Cache
+from dali_pipe.base.deadline import in_time
+from dali_pipe.base.errors import StorageError
+from dali_pipe.feed.side_arrays import SideArray
+from dali_pipe.index.dataset import Dataset, file_of
+from dali_pipe.index.reader import MISSING
+from dali_pipe.storage import fs
+from dali_pipe.storage.fs import cache_write
+from dali_pipe.storage.transfer import Cache
 from trainer.runtime.outcome import CannotContinue
 from trainer.runtime.ranks import Ranks
 
@@ -31,7 +31,7 @@ _TRIAL = "trial.json"
 
 
 class NoRoom(CannotContinue):
-    """Found before anything was computed."""
+    """SourceFile before anything was computed."""
 
 
 def chunk_by_chunk(compute: Callable[[range, int], Rows]) -> Compute:
@@ -87,7 +87,7 @@ def forget_returned_files(array: SideArray, dataset: Dataset, cache: Cache) -> l
     if not any(part.summary.base for part in dataset.parts):
         return []
     missing = list(_missing_files(array, dataset))
-    found = storage.stat_all([path for _, path in missing])
+    found = fs.stat_all([path for _, path in missing])
     stale = list({chunk for (chunk, _), is_back in zip(missing, found, strict=True) if is_back})
     for chunk in stale:
         cache.remove(array.path(*chunk))

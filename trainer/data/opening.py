@@ -5,15 +5,15 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from dali_pipe.audio_transform import AudioTransform
-from dali_pipe.borrowed_options import fitting_options
-from dali_pipe.dataset import Dataset, Sources
-from dali_pipe.errors import InputError
-from dali_pipe.image_transform import ImageTransform
-from dali_pipe.selection import Selection, select
+from dali_pipe.base.errors import InputError
+from dali_pipe.index.borrowed_options import fitting_options
+from dali_pipe.index.dataset import Dataset, Sources
+from dali_pipe.index.tokens import Tokenizer
+from dali_pipe.media.audio_transform import AudioTransform
+from dali_pipe.media.image_transform import ImageTransform
+from dali_pipe.media.transform import Transform
+from dali_pipe.selection.subsets import Selection, select
 from dali_pipe.sources.record import SourceOptions
-from dali_pipe.tokens import Tokenizer
-from dali_pipe.transform import Transform
 from trainer.models.spec import ModelSpec
 from trainer.runtime.ranks import Ranks
 from trainer.settings.config import AugmentationSettings, SourceSettings

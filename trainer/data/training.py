@@ -6,12 +6,12 @@ from collections.abc import Generator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from dali_pipe.batch import Batch
-from dali_pipe.dataset import Dataset
-from dali_pipe.errors import InputError
-from dali_pipe.loader import Loader
-from dali_pipe.tokens import Tokenizer
-from dali_pipe.transform import Transform
+from dali_pipe.base.errors import InputError
+from dali_pipe.index.dataset import Dataset
+from dali_pipe.index.tokens import Tokenizer
+from dali_pipe.loading.batch import Batch
+from dali_pipe.loading.loader import Loader
+from dali_pipe.media.transform import Transform
 from trainer.data.opening import (
     make_transform,
     open_dataset,
@@ -80,7 +80,7 @@ class TrainData:
     tokenizer: Tokenizer
     ranks: Ranks
     dataset: Dataset | None  # None where it is synthetic
-    is_format_1: bool = False  # see `dali_pipe.format_1`
+    is_format_1: bool = False  # see `dali_pipe.base.format_1`
 
     @property
     def size(self) -> int:

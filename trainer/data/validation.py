@@ -4,12 +4,12 @@ import logging
 import zlib
 from typing import NamedTuple
 
-from dali_pipe.dataset import Dataset
-from dali_pipe.errors import InputError
-from dali_pipe.hashing import digest
-from dali_pipe.overlap import without_overlap
-from dali_pipe.reader import Reader
-from dali_pipe.side_arrays import SideArray
+from dali_pipe.base.errors import InputError
+from dali_pipe.base.hashing import digest
+from dali_pipe.feed.side_arrays import SideArray
+from dali_pipe.index.dataset import Dataset
+from dali_pipe.index.reader import Reader
+from dali_pipe.selection.overlap import without_overlap
 from trainer.data.opening import (
     open_dataset,
     open_with_fitting_options,

@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from dali_pipe.errors import InputError
+from dali_pipe.base.errors import InputError
 from trainer.tasks.task import Task
 
 

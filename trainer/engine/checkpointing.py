@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from dali_pipe import order
+from dali_pipe.feed import order
 from dali_pipe.sources import READING_VERSION
 from trainer.engine.retention import Retention
 from trainer.engine.run import Run

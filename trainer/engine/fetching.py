@@ -6,8 +6,8 @@ import itertools
 import time
 from collections.abc import Generator, Iterator
 
-from dali_pipe.batch import Batch
-from dali_pipe.errors import InputError, StorageError
+from dali_pipe.base.errors import InputError, StorageError
+from dali_pipe.loading.batch import Batch
 from trainer.engine.run import Run
 from trainer.runtime.outcome import RUN_AGAIN, WRONG_INPUT
 

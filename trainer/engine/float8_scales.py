@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from dali_pipe.errors import InputError
+from dali_pipe.base.errors import InputError
 from trainer.models.float8 import ALIGNMENT, FORMATS, Float8Linear, peaks_in, scale_table
 from trainer.models.token_linear import TokenLinear
 from trainer.tasks.task import Task

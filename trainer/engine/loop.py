@@ -10,7 +10,7 @@ from trainer.data.validation import ValidationSet
 from trainer.engine.checkpointing import Checkpointing
 from trainer.engine.fetching import Fetcher, micro_batches
 from trainer.engine.retention import Retention
-from trainer.engine.run import Run, gravity
+from trainer.engine.run import Run, severity
 from trainer.engine.speed import SpeedCallBack
 from trainer.engine.validation import score, sets_due
 from trainer.runtime.outcome import DONE, RUN_AGAIN, Outcome
@@ -47,7 +47,7 @@ def run_loop(run: Run) -> Outcome:
             run.step = run.status["step"] = run.step + 1
             speed.on_step(run)
             if run.is_logging:
-                run.log(**run.stepper.figures)
+                run.log(**run.stepper.metrics)
 
             run.watchdog.progress(run.step, "logging, validating or saving")
             for callback in run.callbacks:
@@ -63,7 +63,7 @@ def run_loop(run: Run) -> Outcome:
         checkpointing.finish()
         for callback in (speed, *run.callbacks):
             callback.on_end(run)
-        if not stop and (unwritten := run.figures.take()):
+        if not stop and (unwritten := run.metrics.take()):
             log.warning(f"run.log: {', '.join(unwritten)} came after the last record, and reached no logger")
         late = _vote(run)
     # A problem found at the very end still counts. A signal does so only if it left work undone.
@@ -78,7 +78,7 @@ def _vote(run: Run) -> Outcome | None:
     run.save_agreed = saves > 0
     if not stops:
         return None
-    return max((request for request in run.ranks.gather(run.stop_request) if request), key=gravity)
+    return max((request for request in run.ranks.gather(run.stop_request) if request), key=severity)
 
 
 def _log(run: Run, speed: SpeedCallBack) -> None:
@@ -97,23 +97,23 @@ def _log(run: Run, speed: SpeedCallBack) -> None:
     speed.on_log(run, record)
     run.status |= {name: record[name] for name in ("loss", "samples_per_s_total", "seconds_left")}
     for callback in run.callbacks:
-        own = record | run.figures.beside(record)  # a copy, so that no callback can spoil the loggers' record
+        own = record | run.metrics.beside(record)  # a copy, so that no callback can spoil the loggers' record
         given = set(own)
         callback.on_log(run, own)
         run.log(**{name: own[name] for name in own if name not in given and isinstance(own[name], Real)})
-    run.figures.take()
+    run.metrics.take()
 
 
 def _validate(run: Run, sets: Sequence[ValidationSet], retention: Retention, speed: SpeedCallBack) -> bool:
     """Returns False, on all ranks, if a stop cut it short."""
     for held_out in sets:
-        with speed.paused(), run.figures.set_aside():
+        with speed.paused(), run.metrics.set_aside():
             if (report := score(run, held_out)) is None:
                 return False
             measured = set(report.metrics)
             for callback in run.callbacks:
                 callback.on_validation(run, held_out.name, report)
-                report.metrics |= run.figures.beside(measured)
+                report.metrics |= run.metrics.beside(measured)
             retention.add_score(held_out, report)
     return True
 

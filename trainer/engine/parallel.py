@@ -4,7 +4,7 @@ import contextlib
 
 from torch import Tensor
 
-from dali_pipe.batch import Batch
+from dali_pipe.loading.batch import Batch
 from trainer.losses.loss import Outputs
 from trainer.optim.norm import gradient_norm
 from trainer.optim.sharding import Sharding

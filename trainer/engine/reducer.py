@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from dali_pipe.errors import InputError
+from dali_pipe.base.errors import InputError
 from trainer.engine.buckets import Bucket
 from trainer.engine.transport import Transport
 from trainer.runtime.ranks import Ranks

@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from dali_pipe.batch import Batch
-from dali_pipe.errors import InputError
+from dali_pipe.base.errors import InputError
+from dali_pipe.loading.batch import Batch
 from trainer.engine.buckets import Bucket, bucket_contents
 from trainer.engine.compiling import chunk_bytes
 from trainer.engine.parallel import OneRank

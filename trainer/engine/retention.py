@@ -5,7 +5,7 @@ import logging
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from dali_pipe.errors import InputError
+from dali_pipe.base.errors import InputError
 from trainer.data.validation import ValidationSet
 from trainer.engine.run import Run
 from trainer.evaluation.report import Report

@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
-from dali_pipe.batch import Batch
+from dali_pipe.loading.batch import Batch
 from trainer.data.training import TrainData
 from trainer.data.validation import ValidationSet
-from trainer.engine.figures import Figures
+from trainer.engine.metrics import Metrics
 from trainer.engine.state import TrainingState
 from trainer.engine.step import Stepper, StepResult
 from trainer.evaluation.report import Report
@@ -53,7 +53,7 @@ class Callback:
         """Also after an error, so no collectives here."""
 
 
-def gravity(stop: Outcome) -> tuple[bool, int]:
+def severity(stop: Outcome) -> tuple[bool, int]:
     """Of several reasons to stop the gravest is reported, so that no trouble hides behind a signal or an early end."""
     return (False, -stop.status) if stop.status in (DONE, RUN_AGAIN) else (True, stop.status)
 
@@ -72,7 +72,7 @@ class Run:
     # Totals that checkpoints carry along. They are logged, unless their name starts with an underscore.
     counts: dict[str, float] = field(default_factory=dict)
     caveats: list[str] = field(default_factory=list)  # what the closing message of a finished run must add
-    figures: Figures = field(default_factory=Figures)
+    metrics: Metrics = field(default_factory=Metrics)
     status: dict[str, Any] = field(default_factory=dict)  # rank 0's goes to status.json
     mirror: Mirror | None = None  # on rank 0, for a run in a bucket
     callbacks: list[Callback] = field(default_factory=list)
@@ -103,8 +103,8 @@ class Run:
 
     def log(self, /, **figures: float | Tensor) -> None:
         """Add figures to the next record, or, from `on_validation`, to that set's scores. Rank 0's are written."""
-        self.figures.add(figures)
+        self.metrics.add(figures)
 
     def request_stop(self, status: int, message: str, deliberate: bool = False) -> None:
         request = Outcome(status, message, deliberate)
-        self.stop_request = max(self.stop_request or request, request, key=gravity)
+        self.stop_request = max(self.stop_request or request, request, key=severity)

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dali_pipe.batch import Batch
-from dali_pipe.hashing import mix
+from dali_pipe.base.hashing import mix
+from dali_pipe.loading.batch import Batch
 from trainer.engine.float8_scales import CALIBRATION_PASSES, Float8Scales
 from trainer.engine.state import TrainingState
 from trainer.losses.loss import BuiltInLoss, Outputs
@@ -44,7 +44,7 @@ class Stepper:
         self.schedule = Schedule(plan.config, plan.steps, plan.schedule_start)
         # Free of collectives, so it tells a slow rank from a waiting one.
         self.first_forward = Stopwatch(self.ranks.device)
-        self.figures: dict[str, Any] = {}  # that a user's loss gave in the latest step
+        self.metrics: dict[str, Any] = {}  # that a user's loss gave in the latest step
         self._is_own = self.task.has_own_forward or not isinstance(self.task.loss, BuiltInLoss)
 
     def step(self, batches: list[Batch], step: int, done: Done = lambda index: None) -> StepResult:
@@ -81,7 +81,7 @@ class Stepper:
         """Leave the gradient of the global batch's loss, times the loss scale, on `state.trained`."""
         if self.plan.config.cuda_graphs:
             torch.compiler.cudagraph_mark_step_begin()
-        self.figures = {}
+        self.metrics = {}
         accumulate = self._replay if needs_whole_batch(self.task.loss) and len(batches) > 1 else self._add_up
 
         def passed_back(index: int) -> None:
@@ -123,7 +123,7 @@ class Stepper:
         share = len(batches) / self.plan.accumulation
         for name, figure in figures.items():
             figure = figure.detach() if isinstance(figure, Tensor) else figure
-            self.figures[name] = self.figures.get(name, 0) + share * figure
+            self.metrics[name] = self.figures.get(name, 0) + share * figure
         return value
 
     def _add_up(self, batches: list[Batch], step: int, done: Done) -> Tensor:

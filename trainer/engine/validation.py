@@ -4,8 +4,8 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from dali_pipe.batch import Batch
-from dali_pipe.errors import InputError, StorageError
+from dali_pipe.base.errors import InputError, StorageError
+from dali_pipe.loading.batch import Batch
 from trainer.data.validation import ValidationSet
 from trainer.engine.run import Run
 from trainer.evaluation.report import Evaluation, Report, TooManyBad, checked_report

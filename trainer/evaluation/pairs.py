@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dali_pipe.batch import Batch
-from dali_pipe.errors import InputError
+from dali_pipe.base.errors import InputError
+from dali_pipe.loading.batch import Batch
 from trainer.evaluation.embedding import embed_shared_texts, gather_rows
 from trainer.evaluation.label_captions import possible_templates
 from trainer.evaluation.picture import matches_picture

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image
 
-from dali_pipe.sheet import Tile, draw_sheet
-from dali_pipe.verify import picture_of
+from dali_pipe.tools.sheet import Tile, draw_sheet
+from dali_pipe.tools.verify import picture_of
 from trainer.data.opening import image_transform
 from trainer.evaluation.report import Evaluation
 from trainer.evaluation.retrieval import Items

@@ -10,13 +10,13 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from dali_pipe.batch import Batch
-from dali_pipe.errors import InputError
-from dali_pipe.identity import SampleNames
-from dali_pipe.outputs import PREDICTION_COLUMNS
-from dali_pipe.sheet import literally
-from dali_pipe.spreadsheet import write_csv
-from dali_pipe.transfer import output_file
+from dali_pipe.base.errors import InputError
+from dali_pipe.index.identity import SampleNames
+from dali_pipe.loading.batch import Batch
+from dali_pipe.storage.spreadsheet import write_csv
+from dali_pipe.storage.transfer import output_file
+from dali_pipe.tools.outputs import PREDICTION_COLUMNS
+from dali_pipe.tools.sheet import literally
 from trainer.evaluation.report import Evaluation
 
 _NAMED_IN_PICTURE = 60

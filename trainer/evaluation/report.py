@@ -10,14 +10,14 @@ from typing import Any
 
 from PIL import Image
 
-from dali_pipe.batch import Batch
-from dali_pipe.dataset import Dataset
-from dali_pipe.errors import InputError
-from dali_pipe.feed import BadSample
-from dali_pipe.loader import Loader
-from dali_pipe.side_arrays import SideArray
-from dali_pipe.tokens import Tokenizer
-from dali_pipe.transform import Transform
+from dali_pipe.base.errors import InputError
+from dali_pipe.feed.feed import BadSample
+from dali_pipe.feed.side_arrays import SideArray
+from dali_pipe.index.dataset import Dataset
+from dali_pipe.index.tokens import Tokenizer
+from dali_pipe.loading.batch import Batch
+from dali_pipe.loading.loader import Loader
+from dali_pipe.media.transform import Transform
 from trainer.data.opening import plain_transform
 from trainer.models.spec import ModelSpec
 from trainer.runtime.precision import Precision

@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
-from dali_pipe.errors import InputError
-from dali_pipe.hashing import permute
-from dali_pipe.image_transform import ImageTransform
-from dali_pipe.sheet import Tile, draw_sheet
+from dali_pipe.base.errors import InputError
+from dali_pipe.base.hashing import permute
+from dali_pipe.media.image_transform import ImageTransform
+from dali_pipe.tools.sheet import Tile, draw_sheet
 from trainer.evaluation.embedding import embed_media, gather_rows
 from trainer.evaluation.pairs import score_embeddings, scored_samples
 from trainer.evaluation.report import Evaluation, Report

@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dali_pipe.errors import InputError
+from dali_pipe.base.errors import InputError
+from dali_pipe.index.tokens import TokenCodec
+from dali_pipe.index.unknown_tokens import encode_known
 from dali_pipe.sources.class_folders import caption_from_label
-from dali_pipe.tokens import TokenCodec
-from dali_pipe.unknown_tokens import encode_known
 from trainer.evaluation.embedding import embed_shared_texts
 from trainer.evaluation.report import Evaluation
 from trainer.evaluation.retrieval import Items, Links, rank_of_first_match

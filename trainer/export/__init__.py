@@ -6,8 +6,8 @@ from pathlib import Path
 
 import torch
 
-from dali_pipe import storage, transfer
-from dali_pipe.errors import InputError
+from dali_pipe.base.errors import InputError
+from dali_pipe.storage import fs, transfer
 from trainer.export.check import Reference
 from trainer.models.registry import Blueprint, adapted_model, open_run
 from trainer.models.spec import ModelSpec
@@ -22,8 +22,8 @@ def export(
     trust_code: bool = False,
 ) -> float:
     """Write, reload and compare; only then does `output` appear. Returns the greatest difference in embeddings."""
-    if storage.is_remote(url := str(output).rstrip("/")):
-        if storage.children(url):
+    if fs.is_remote(url := str(output).rstrip("/")):
+        if fs.children(url):
             raise InputError(f"--output {url}: exists and is not an empty folder")
         with tempfile.TemporaryDirectory() as scratch:
             difference = export(run, format, folder := Path(scratch, "export"), averaged, base, trust_code)

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from dali_pipe.decoder import decode_screened
-from dali_pipe.image_transform import CLIP_STD
-from dali_pipe.tokens import TokenCodec, Tokenizer
+from dali_pipe.index.tokens import TokenCodec, Tokenizer
+from dali_pipe.loading.decoder import decode_checked
+from dali_pipe.media.image_transform import CLIP_STD
 from trainer.data.opening import make_transform
 from trainer.evaluation.embedding import embed_media, embed_tokens
 from trainer.export.tokenizers import probe_captions, tokenizer_difference
@@ -76,7 +76,7 @@ class Reference:
         if reloaded.pixels is not None:
             transform, encoded = make_transform(self.spec, SourceSettings()), io.BytesIO()
             probe_image().save(encoded, "PNG")
-            ours = decode_screened(transform, [transform.screen(encoded.getvalue())])[0]
+            ours = decode_checked(transform, [transform.check(encoded.getvalue())])[0]
             levels = 255 * max(self.spec.preprocess.get("std", CLIP_STD))
             if ours.shape != reloaded.pixels.shape or (ours - reloaded.pixels).abs().mean() * levels > _PIXEL_TOLERANCE:
                 problems.append("it prepares images differently")

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dali_pipe.errors import InputError
+from dali_pipe.base.errors import InputError
 from trainer.models.open_clip.plain import with_defaults
 
 _SAME = {

@@ -12,9 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dali_pipe.errors import InputError
-from dali_pipe.image_transform import ImageTransform
-from dali_pipe.tokens import TokenCodec
+from dali_pipe.base.errors import InputError
+from dali_pipe.index.tokens import TokenCodec
+from dali_pipe.media.image_transform import ImageTransform
 from trainer.export import tokenizer_json
 from trainer.export.check import Reloaded, probe_image
 from trainer.models.encoder import Encoder

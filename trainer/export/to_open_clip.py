@@ -5,7 +5,7 @@ from typing import Any
 
 from safetensors.torch import save_file
 
-from dali_pipe.errors import InputError
+from dali_pipe.base.errors import InputError
 from trainer.export import clip_layouts
 from trainer.export.check import Reloaded, probe_image
 from trainer.export.tokenizers import tokenizer_difference

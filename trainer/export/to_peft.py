@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 
-from dali_pipe.errors import InputError
-from dali_pipe.tokens import TokenCodec
+from dali_pipe.base.errors import InputError
+from dali_pipe.index.tokens import TokenCodec
 from trainer.export.check import Reloaded
 from trainer.export.to_transformers import embed_with
 from trainer.models.encoder import Encoder

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 
-from dali_pipe.image_transform import ImageTransform
+from dali_pipe.media.image_transform import ImageTransform
 from trainer.export.check import Reloaded
 from trainer.models.encoder import Encoder
 from trainer.models.registry import Blueprint

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from dali_pipe.errors import InputError
-from dali_pipe.image_transform import ImageTransform
+from dali_pipe.base.errors import InputError
+from dali_pipe.media.image_transform import ImageTransform
 from trainer.export import clip_layouts
 from trainer.export.check import Reloaded, probe_image
 from trainer.export.tokenizers import CLIP_NAMES

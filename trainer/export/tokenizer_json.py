@@ -5,7 +5,7 @@ import string
 from pathlib import Path
 from typing import Any
 
-from dali_pipe.tokens import TokenCodec
+from dali_pipe.index.tokens import TokenCodec
 from trainer.export.to_transformers import converted_clip_tokenizer
 from trainer.runtime.extras import import_extra
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from dali_pipe.tokens import TokenCodec
+from dali_pipe.index.tokens import TokenCodec
 
 _CAPTIONS = [
     "a harbor full of boats",

@@ -5,7 +5,7 @@ import logging
 
 import torch
 
-from dali_pipe.errors import InputError
+from dali_pipe.base.errors import InputError
 from trainer.engine.run import Run
 from trainer.engine.state import TrainingState
 from trainer.engine.step import Stepper

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from dali_pipe.feed import Feed
+from dali_pipe.feed.feed import Feed
 from trainer.engine.compiling import compiles
 from trainer.engine.host_limit import drain, host_advice, is_host_the_limit
 from trainer.engine.run import Run

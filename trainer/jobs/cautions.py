@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from dali_pipe.identity import may_have_groups
+from dali_pipe.index.identity import may_have_groups
 from trainer.engine.run import Run
 from trainer.jobs.resume import unknown_allowance
 from trainer.models.image_size import smaller_than_patch

@@ -10,28 +10,29 @@ from typing import Any
 
 import numpy as np
 
-from dali_pipe import duplicates, side_arrays
-from dali_pipe.dataset import Dataset
-from dali_pipe.errors import InputError
-from dali_pipe.feed import BadSample
-from dali_pipe.hashing import digest
-from dali_pipe.image_transform import ImageTransform
-from dali_pipe.key_matching import describe_samples
-from dali_pipe.outputs import picture_beside
-from dali_pipe.processes import usable_cores
-from dali_pipe.reader import Reader, Stored
-from dali_pipe.sheet import save_picture, to_picture
-from dali_pipe.side_arrays import SideArray
-from dali_pipe.spreadsheet import write_csv
-from dali_pipe.tokens import TokenCodec
-from dali_pipe.transfer import output_file
-from dali_pipe.unknown_tokens import check_captions_are_known
-from dali_pipe.verify import picture_of, verify
+from dali_pipe.base.errors import InputError
+from dali_pipe.base.hashing import digest
+from dali_pipe.base.processes import usable_cores
+from dali_pipe.feed import side_arrays
+from dali_pipe.feed.feed import BadSample
+from dali_pipe.feed.side_arrays import SideArray
+from dali_pipe.index.dataset import Dataset
+from dali_pipe.index.reader import Reader, Stored
+from dali_pipe.index.tokens import TokenCodec
+from dali_pipe.index.unknown_tokens import check_captions_are_known
+from dali_pipe.media.image_transform import ImageTransform
+from dali_pipe.selection.key_matching import describe_samples
+from dali_pipe.storage.spreadsheet import write_csv
+from dali_pipe.storage.transfer import output_file
+from dali_pipe.tools import duplicates
+from dali_pipe.tools.outputs import picture_beside
+from dali_pipe.tools.sheet import save_picture, to_picture
+from dali_pipe.tools.verdicts import Verdicts, curation_sheet
+from dali_pipe.tools.verify import picture_of, verify
 from trainer.data.filling import chunk_by_chunk, fill
 from trainer.data.opening import image_transform
-from trainer.evaluation.curation_sheet import Verdicts, curation_sheet
 from trainer.evaluation.report import Evaluation
-from trainer.evaluation.stored import Outputs
+from trainer.features.cache import FeatureCache
 from trainer.jobs.evaluating import prepare
 from trainer.settings.passes import CurateSettings
 
@@ -54,7 +55,7 @@ def curate(settings: CurateSettings) -> str | None:
     if settings.model:
         ranks.on_first(lambda: check_captions_are_known(dataset, TokenCodec(evaluation.tokenizer)))
         encoder = blueprint.build().to(ranks.device).eval()
-        outputs = Outputs(encoder, ranks, evaluation.precision, True, "the model", settings.decode_threads)
+        outputs = FeatureCache(encoder, ranks, evaluation.precision, True, "the model", settings.decode_threads)
         embeddings = outputs.of_media(dataset, evaluation.transform), outputs.of_captions(dataset)
 
     def decide() -> str:
@@ -87,7 +88,7 @@ def _store_thumbnails(evaluation: Evaluation, transform: ImageTransform) -> Side
         if isinstance(found := verify(stored, transform, needs_captions=False), BadSample):
             return found.reason
         if found.content is None:
-            raise InputError(f"{stored[0].found.path}: --deduplicate and --min-side are for images, and this is audio")
+            raise InputError(f"{stored[0].file.path}: --deduplicate and --min-side are for images, and this is audio")
         return duplicates.thumbnail(
             to_picture(found.content) if isinstance(found.content, np.ndarray) else found.content
         )

@@ -6,10 +6,10 @@ import logging
 import torch
 from tqdm import tqdm
 
-from dali_pipe import storage
-from dali_pipe.batch import Batch
-from dali_pipe.dataset import split_sources
-from dali_pipe.errors import InputError
+from dali_pipe.base.errors import InputError
+from dali_pipe.index.dataset import split_sources
+from dali_pipe.loading.batch import Batch
+from dali_pipe.storage import fs
 from trainer.data.opening import open_dataset, refuse_mixed_splits, select_samples, selection_of, source_options
 from trainer.evaluation.embedding import embed_media
 from trainer.evaluation.predictions import Classified, classify
@@ -103,7 +103,7 @@ def trained_task(blueprint: Blueprint, settings: PassSettings, ranks: Ranks) -> 
 def evaluate_under_noise(victim: Task, generator: str, settings: PassSettings, evaluation: Evaluation) -> Report:
     """`generator` is a perturbation run, which brings its own encoder, or a published file made for the victim's."""
     ranks = evaluation.ranks
-    if (found := storage.stat(generator)) and found.is_folder:
+    if (found := fs.stat(generator)) and found.is_folder:
         task = trained_task(
             resolve_model(ModelSettings(model=generator, trust_code=settings.trust_code)), settings, ranks
         )

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from dali_pipe.memory import device_bytes
+from dali_pipe.loading.memory import device_bytes
 from trainer.data.training import TrainData, prefetch_for
 from trainer.engine.compiling import compiles
 from trainer.jobs.measuring import leaving_no_trace, trial_batch

@@ -5,11 +5,11 @@ import dataclasses
 import os
 from pathlib import Path
 
-from dali_pipe.errors import InputError
-from dali_pipe.hashing import digest
-from dali_pipe.storage import cache_write
-from dali_pipe.transfer import local_home
-from trainer.runtime.place import read_place
+from dali_pipe.base.errors import InputError
+from dali_pipe.base.hashing import digest
+from dali_pipe.storage.fs import cache_write
+from dali_pipe.storage.transfer import local_home
+from trainer.runtime.dist_env import read_dist_env
 from trainer.runtime.ranks import Ranks
 from trainer.settings.config import TrainConfig
 from trainer.store.checkpoint import Checkpoint, find_checkpoint, latest_checkpoint
@@ -49,7 +49,9 @@ def on_every_node(checkpoint: Checkpoint, ranks: Ranks) -> Checkpoint:
         with contextlib.ExitStack() as stack:
             source = stack.enter_context(open(folder / name, "rb")) if ranks.is_first else None
             target = (
-                stack.enter_context(cache_write(folder / name)) if is_lacking and not read_place().local_rank else None
+                stack.enter_context(cache_write(folder / name))
+                if is_lacking and not read_dist_env().local_rank
+                else None
             )
             while piece := ranks.broadcast(source.read(_PIECE) if source else b"", 0):
                 if target:

@@ -3,12 +3,12 @@
 import logging
 from collections.abc import Callable
 
-from dali_pipe.side_arrays import SideArray
+from dali_pipe.feed.side_arrays import SideArray
 from trainer.data.filling import NoRoom
 from trainer.data.opening import plain_transform
 from trainer.data.training import TrainData
 from trainer.data.validation import ValidationSet
-from trainer.evaluation.stored import Outputs
+from trainer.features.cache import FeatureCache
 from trainer.models.use_order import order_of_use
 from trainer.runtime.precision import Precision
 from trainer.tasks.task import Task
@@ -42,7 +42,7 @@ def store_frozen_towers(
     media, text = (_is_constant(task, tower) for tower in ("media", "text"))
     if not (media or text):
         return sets
-    outputs = Outputs(task.eval().encoder, data.ranks, precision, False, "the frozen tower", config.decode_threads)
+    outputs = FeatureCache(task.eval().encoder, data.ranks, precision, False, "the frozen tower", config.decode_threads)
     if data.size > max(_ALWAYS_STORED, plan.steps * plan.global_batch):
         log.info("frozen towers' outputs are not stored, since this run ends before it has seen every sample")
     elif data.dataset:

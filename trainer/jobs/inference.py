@@ -12,12 +12,12 @@ import torch.nn.functional as F
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from dali_pipe.errors import InputError, Unusable
-from dali_pipe.image_transform import ImageTransform
-from dali_pipe.processes import usable_cores
-from dali_pipe.screening import Bytes
-from dali_pipe.tokens import TokenCodec
-from dali_pipe.unknown_tokens import encode_known
+from dali_pipe.base.errors import InputError, Unusable
+from dali_pipe.base.processes import usable_cores
+from dali_pipe.index.tokens import TokenCodec
+from dali_pipe.index.unknown_tokens import encode_known
+from dali_pipe.media.header_check import Bytes
+from dali_pipe.media.image_transform import ImageTransform
 from trainer.data.opening import make_transform
 from trainer.evaluation.embedding import embed_media, embed_tokens
 from trainer.evaluation.zero_shot import class_prompts
@@ -89,7 +89,7 @@ class Model:
         ).softmax(1)
 
     def _encode_media(self, items: Sequence[Media]) -> Tensor:
-        from dali_pipe.decoder import decode_screened
+        from dali_pipe.loading.decoder import decode_checked
 
         if not items:  # only the model knows how wide its embeddings are
             return self._encode_media([self._transform.good_file()])[:0]
@@ -97,10 +97,10 @@ class Model:
         for start in range(0, len(items), _BATCH):
             chunk = items[start : start + _BATCH]
             try:
-                media = decode_screened(self._transform, [self._screen(item, False) for item in chunk], usable_cores())
+                media = decode_checked(self._transform, [self._check(item, False) for item in chunk], usable_cores())
             except Unusable as reason:
                 for item in chunk:  # only to name it
-                    self._screen(item, True)
+                    self._check(item, True)
                 raise InputError(f"an input: {reason}") from reason
             media = (
                 {name: value.to(device) for name, value in media.items()}
@@ -110,15 +110,15 @@ class Model:
             parts.append(embed_media(self.encoder, media, self._precision).cpu())
         return torch.cat(parts)
 
-    def _screen(self, item: Any, distrust: bool) -> tuple[Bytes, int, int]:
+    def _check(self, item: Any, distrust: bool) -> tuple[Bytes, int, int]:
         try:
             if isinstance(item, Image.Image):
                 encoded = io.BytesIO()
                 ImageOps.exif_transpose(item.convert("RGB") if item.mode in ("CMYK", "YCbCr") else item).save(
                     encoded, "PNG", compress_level=0
                 )
-                return self._transform.screen(encoded.getvalue(), distrust)
-            return self._transform.screen(item if isinstance(item, bytes) else Path(item).read_bytes(), distrust)
+                return self._transform.check(encoded.getvalue(), distrust)
+            return self._transform.check(item if isinstance(item, bytes) else Path(item).read_bytes(), distrust)
         except (Unusable, OSError) as error:
             raise InputError(f"{item if isinstance(item, str | os.PathLike) else 'an input'}: {error}") from error
 

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dali_pipe.batch import Batch, packing_to_device
-from dali_pipe.errors import InputError
-from dali_pipe.feed import describe_sample
-from dali_pipe.packing import Packing, RowPacker
-from dali_pipe.tokens import TokenCodec
+from dali_pipe.base.errors import InputError
+from dali_pipe.feed.feed import describe_sample
+from dali_pipe.feed.packing import Packing, RowPacker
+from dali_pipe.index.tokens import TokenCodec
+from dali_pipe.loading.batch import Batch, packing_to_device
 from trainer.data.synthetic import synthetic_batch
 from trainer.data.training import TrainData
 from trainer.engine.buffers import Buffers

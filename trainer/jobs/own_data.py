@@ -4,13 +4,13 @@ import dataclasses
 import logging
 from typing import Any, TypeVar
 
-from dali_pipe import storage
-from dali_pipe.dataset import Dataset, is_indexed, split_sources
-from dali_pipe.errors import InputError, StorageError
-from dali_pipe.overlap import without_overlap
-from dali_pipe.selection import select
+from dali_pipe.base.errors import InputError, StorageError
+from dali_pipe.index.dataset import Dataset, is_indexed, split_sources
+from dali_pipe.index.tokens import Tokenizer
+from dali_pipe.selection.overlap import without_overlap
+from dali_pipe.selection.subsets import select
 from dali_pipe.sources.discover import cut_split
-from dali_pipe.tokens import Tokenizer
+from dali_pipe.storage import fs
 from trainer.data.opening import selection_of, source_options
 from trainer.models.spec import ModelSpec
 from trainer.settings.data import SourceSettings
@@ -58,9 +58,7 @@ def less_what_was_trained_on(
 ) -> tuple[Dataset, int]:
     run, sources = checkpoint.config, trained_sources(checkpoint)
     options = source_options(run, spec)
-    is_small = checkpoint.metadata.get("epoch_size", 0) <= _INDEXED_FOR_THIS and not any(
-        map(storage.is_remote, sources)
-    )
+    is_small = checkpoint.metadata.get("epoch_size", 0) <= _INDEXED_FOR_THIS and not any(map(fs.is_remote, sources))
     try:
         if not sources or not (is_small or is_indexed(sources, tokenizer, options, index_dir)):
             return dataset, 0

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from dali_pipe.dataset import Dataset
-from dali_pipe.errors import InputError
-from dali_pipe.identity import may_have_groups
-from dali_pipe.tokens import TokenCodec
-from dali_pipe.unknown_tokens import check_captions_are_known
+from dali_pipe.base.errors import InputError
+from dali_pipe.index.dataset import Dataset
+from dali_pipe.index.identity import may_have_groups
+from dali_pipe.index.tokens import TokenCodec
+from dali_pipe.index.unknown_tokens import check_captions_are_known
 from trainer.data.training import TrainData, open_training_set
 from trainer.data.validation import ValidationSet, open_validation_sets
 from trainer.jobs.cautions import micro_batch_effects

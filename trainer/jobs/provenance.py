@@ -10,9 +10,9 @@ from typing import Any
 import torch
 import yaml
 
-from dali_pipe.credentials import without_secrets
-from dali_pipe.dataset import split_sources
-from dali_pipe.storage import absolute
+from dali_pipe.index.dataset import split_sources
+from dali_pipe.storage.credentials import without_secrets
+from dali_pipe.storage.fs import absolute
 from trainer.engine.run import Run
 from trainer.runtime.versions import versions
 from trainer.settings.config import TrainConfig

@@ -6,8 +6,8 @@ import logging
 import math
 import os
 
-from dali_pipe import order
-from dali_pipe.errors import InputError
+from dali_pipe.base.errors import InputError
+from dali_pipe.feed import order
 from trainer.settings.config import LENGTHS, TrainConfig
 from trainer.settings.own_code import OwnCode
 from trainer.settings.plan import Plan

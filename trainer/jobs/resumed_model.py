@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 
 from torch import Tensor
 
-from dali_pipe import storage
-from dali_pipe.errors import InputError
+from dali_pipe.base.errors import InputError
+from dali_pipe.storage import fs
 from trainer.jobs.resume import allowed_changes, refuse_changes
 from trainer.models.own.code import OwnModel
 from trainer.models.registry import Blueprint, absolute_model_name, base_of, recorded_weights, resolve_model
@@ -37,7 +37,7 @@ _NOT_ARCHITECTURE = {
 def resumed_blueprint(config: TrainConfig, checkpoint: Checkpoint, is_fork: bool) -> Blueprint:
     checkpoint = dataclasses.replace(checkpoint, is_trusted=config.trust_code)
     spec, before = ModelSpec.of(checkpoint), checkpoint.config
-    spec.run = spec.run if is_fork else storage.absolute(config.output)  # of which the folder may be only a copy
+    spec.run = spec.run if is_fork else fs.absolute(config.output)  # of which the folder may be only a copy
     now = {"model": absolute_model_name(config.model), "pretrained": config.pretrained}
     renamed = {
         name: f"{flag(name)} was {getattr(before, name)} and is now {value}"

@@ -4,17 +4,17 @@ import logging
 
 import torch
 
-from dali_pipe import storage
-from dali_pipe.dataset import Dataset
-from dali_pipe.errors import InputError
-from dali_pipe.identity import SampleNames
-from dali_pipe.sheet import Tile, draw_sheet, save_picture
+from dali_pipe.base.errors import InputError
+from dali_pipe.index.dataset import Dataset
+from dali_pipe.index.identity import SampleNames
 from dali_pipe.sources.record import SourceOptions
-from dali_pipe.transfer import local_copy
-from dali_pipe.verify import picture_of
+from dali_pipe.storage import fs
+from dali_pipe.storage.transfer import local_copy
+from dali_pipe.tools.sheet import Tile, draw_sheet, save_picture
+from dali_pipe.tools.verify import picture_of
 from trainer.data.opening import image_transform
-from trainer.evaluation.embedding_file import model_digest
-from trainer.evaluation.embedding_search import Embeddings
+from trainer.features.embedding_file import model_digest
+from trainer.features.embedding_search import Embeddings
 from trainer.jobs.inference import Model
 from trainer.models.registry import Blueprint, trained_model
 from trainer.settings.config import SourceSettings
@@ -29,7 +29,7 @@ def search(settings: SearchSettings) -> list[tuple[str, float]]:
     torch.manual_seed(0)  # as `embed` does
     blueprint = trained_model(settings)
     blueprint.averaged = settings.ema
-    with storage.open_file(local_copy(settings.file)) as file:
+    with fs.open_file(local_copy(settings.file)) as file:
         embeddings = Embeddings(settings.file, file, blueprint.spec.modality)
         if pixel_range := embeddings.about.get("pixel_range"):
             blueprint.spec.preprocess["pixel_range"] = pixel_range

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from dali_pipe.errors import InputError
-from dali_pipe.image_transform import ImageTransform
-from dali_pipe.side_arrays import SideArray
+from dali_pipe.base.errors import InputError
+from dali_pipe.feed.side_arrays import SideArray
+from dali_pipe.media.image_transform import ImageTransform
 from trainer.data.opening import plain_transform
 from trainer.data.training import TrainData
-from trainer.evaluation.stored import Outputs, weights_digest
+from trainer.features.cache import FeatureCache, weights_digest
 from trainer.jobs.planning import Job
 from trainer.jobs.resume import allowed_changes, refuse_changes
 from trainer.models.encoder import Encoder
@@ -82,7 +82,9 @@ def open_teacher(job: Job, keep: Keep) -> tuple[Encoder, dict[str, Any]]:
 def store_teacher(teacher: Encoder, data: TrainData, precision: Precision) -> dict[str, SideArray]:
     config, dataset = data.plan.config, data.dataset
     assert dataset
-    outputs = Outputs(teacher.to(data.ranks.device), data.ranks, precision, True, "the teacher", config.decode_threads)
+    outputs = FeatureCache(
+        teacher.to(data.ranks.device), data.ranks, precision, True, "the teacher", config.decode_threads
+    )
     transform = plain_transform(teacher.spec, config, config if config.teacher_views else None)
     if isinstance(transform, ImageTransform):
         transform = dataclasses.replace(transform, pixel_range=data.spec.preprocess.get("pixel_range", ()))

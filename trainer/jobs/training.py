@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from dali_pipe.deadline import ending_at
-from dali_pipe.errors import InputError, OutOfTime
+from dali_pipe.base.deadline import ending_at
+from dali_pipe.base.errors import InputError, OutOfTime
 from trainer.callbacks import standard_callbacks
 from trainer.engine.compiling import compiles
 from trainer.engine.loop import run_loop
@@ -19,12 +19,12 @@ from trainer.engine.run import Callback, Run
 from trainer.jobs.assembly import assemble
 from trainer.jobs.provenance import record_provenance
 from trainer.models.registry import checkpoints_needed
+from trainer.runtime.dist_env import is_supervised, job_began, noting_the_start, read_dist_env
 from trainer.runtime.garbage import making_lasting_objects
 from trainer.runtime.logs import logging_to, outliving_the_console
 from trainer.runtime.outcome import DONE, RUN_AGAIN, WRONG_INPUT, Outcome
-from trainer.runtime.place import is_supervised, job_began, noting_the_start, read_place
+from trainer.runtime.rank_devices import describe_devices
 from trainer.runtime.ranks import Ranks, join_ranks
-from trainer.runtime.seats import describe_seats
 from trainer.runtime.toolchain import check_toolchain
 from trainer.runtime.watchdog import Watchdog
 from trainer.settings.config import TrainConfig
@@ -40,7 +40,7 @@ log = logging.getLogger("daliclip")
 
 def train(config: TrainConfig, callbacks: Sequence[Callback] = ()) -> Outcome:
     """Train, or resume, in this process. Under torchrun every rank calls this. Raises `InputError`."""
-    with noting_the_start(), outliving_the_console(), logging_to(None, read_place().rank):
+    with noting_the_start(), outliving_the_console(), logging_to(None, read_dist_env().rank):
         ranks = join_ranks(config.device, config.hang_timeout)
         if (config.nproc or 1) * (config.nodes or 1) > ranks.size:
             raise InputError(
@@ -102,7 +102,9 @@ def _train_in_folder(config: TrainConfig, callbacks: Sequence[Callback], ranks: 
                 run.callbacks = standard_callbacks(run, callbacks)
             run.watchdog, first_step = watchdog, run.step
             # On GPUs the console has had this since before the ranks connected.
-            log.info(describe_seats(ranks.seats), extra={"file_only": ranks.size == 1 or ranks.device.type == "cuda"})
+            log.info(
+                describe_devices(ranks.devices), extra={"file_only": ranks.size == 1 or ranks.device.type == "cuda"}
+            )
             if held:
                 run.status = held[0].status
                 _prepare_folder(run)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dali_pipe.batch import Batch
+from dali_pipe.loading.batch import Batch
 from trainer.losses.exchange import all_gather, reduce_scatter
 from trainer.losses.loss import BuiltInLoss, Outputs
 from trainer.losses.matches import Matches

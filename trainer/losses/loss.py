@@ -5,7 +5,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from torch import Tensor
 
-from dali_pipe.batch import Batch
+from dali_pipe.loading.batch import Batch
 from trainer.runtime.ranks import Ranks
 
 Outputs = dict[str, Tensor]

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dali_pipe.batch import Batch
-from dali_pipe.errors import InputError
+from dali_pipe.base.errors import InputError
+from dali_pipe.loading.batch import Batch
 from trainer.losses.exchange import gather_with_gradient
 from trainer.losses.loss import Loss, Outputs
 from trainer.runtime.ranks import Ranks

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dali_pipe.batch import Batch
+from dali_pipe.loading.batch import Batch
 from trainer.losses.loss import BuiltInLoss, Outputs
 from trainer.runtime.ranks import Ranks
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dali_pipe.image_transform import ImageTransform
+from dali_pipe.media.image_transform import ImageTransform
 from trainer.models.spec import ModelSpec
 from trainer.models.tower import MediaTower, TextTower, Tower, lineage
 from trainer.models.weights import fit_weights

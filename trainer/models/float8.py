@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dali_pipe.errors import InputError
+from dali_pipe.base.errors import InputError
 from trainer.models.token_linear import TokenLinear, summed_over_tokens
 
 ALIGNMENT = 16  # of the sides of a matrix, for the float8 kernels

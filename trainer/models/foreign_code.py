@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from dali_pipe.errors import InputError
+from dali_pipe.base.errors import InputError
 from trainer.models.spec import flattened
 from trainer.runtime.extras import import_extra
 

@@ -1,6 +1,6 @@
 """Which parameters the --freeze flags mean."""
 
-from dali_pipe.errors import InputError
+from dali_pipe.base.errors import InputError
 from trainer.models.encoder import Encoder
 from trainer.models.tower import lineage
 from trainer.models.use_order import order_of_use

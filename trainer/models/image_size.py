@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from dali_pipe.errors import InputError
+from dali_pipe.base.errors import InputError
 from trainer.models.encoder import Encoder
 from trainer.models.spec import ModelSpec
 

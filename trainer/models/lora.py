@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dali_pipe.errors import InputError
+from dali_pipe.base.errors import InputError
 from trainer.models.encoder import Encoder
 from trainer.models.freezing import frozen_names
 from trainer.models.weights import checksum_of, is_position_table

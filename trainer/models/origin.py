@@ -11,9 +11,9 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from dali_pipe.audio_transform import AudioTransform
-from dali_pipe.errors import InputError
-from dali_pipe.image_transform import ImageTransform
+from dali_pipe.base.errors import InputError
+from dali_pipe.media.audio_transform import AudioTransform
+from dali_pipe.media.image_transform import ImageTransform
 from trainer.models.spec import HEADER_KEY, ModelSpec, flattened
 from trainer.store.checkpoint import Damaged, open_checkpoint
 

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import torch
 
-from dali_pipe import storage
-from dali_pipe.errors import InputError
-from dali_pipe.tokens import Tokenizer
-from dali_pipe.transfer import local_copy
+from dali_pipe.base.errors import InputError
+from dali_pipe.index.tokens import Tokenizer
+from dali_pipe.storage import fs
+from dali_pipe.storage.transfer import local_copy
 from trainer.models.encoder import Encoder
 from trainer.models.image_size import check_image_passes, check_patch_fits
 from trainer.models.origin import adopt_origin
@@ -71,7 +71,7 @@ class Blueprint:
 
 def absolute_model_name(name: str) -> str:
     """The same model from any working directory."""
-    if isinstance(name, OwnCode) or storage.is_remote(name):
+    if isinstance(name, OwnCode) or fs.is_remote(name):
         return name
     if name.startswith("timm:") and "+transformers:" in name:
         image, joined, text = name.partition("+transformers:")
@@ -96,9 +96,9 @@ def _downloaded(name: str) -> str:
     """A model's folder at a URL. A run's checkpoint is fetched when it is opened."""
     scheme = next((own for own in ("local-dir:", "transformers:", "rwkv:") if name.startswith(own)), "")
     place = name.removeprefix(scheme).rstrip("/")
-    if not storage.is_remote(place) or (not scheme and checkpoints_at(place)):
+    if not fs.is_remote(place) or (not scheme and checkpoints_at(place)):
         return name
-    if not scheme and not {"config.json", "open_clip_config.json"} & {*storage.children(place)}:
+    if not scheme and not {"config.json", "open_clip_config.json"} & {*fs.children(place)}:
         raise InputError(f"--model {name}: is neither a run that has a checkpoint nor a model's folder")
     return scheme + local_copy(place)
 
@@ -115,11 +115,9 @@ def resolve_model(settings: ModelSettings) -> Blueprint:
     name, pretrained = absolute_model_name(settings.model), settings.pretrained
     if pretrained and (os.path.isfile(pretrained) or os.path.isdir(_with_scheme(name))):
         pretrained = absolute_model_name(os.fspath(pretrained))
-    urls = {
-        key: value for key, value in (("model", name), ("pretrained", pretrained)) if storage.is_remote(value or "")
-    }
+    urls = {key: value for key, value in (("model", name), ("pretrained", pretrained)) if fs.is_remote(value or "")}
     name = _with_scheme(_downloaded(name))
-    if os.path.isdir(name) or storage.is_remote(name) or names_best(Path(name)):
+    if os.path.isdir(name) or fs.is_remote(name) or names_best(Path(name)):
         checkpoint = open_run(name, pretrained, settings.trust_code)
         blueprint, name = Blueprint(ModelSpec.of(checkpoint), checkpoint), checkpoint.place
         urls.pop("model", None)
@@ -127,7 +125,7 @@ def resolve_model(settings: ModelSettings) -> Blueprint:
     else:
         if pretrained and (
             checkpoints_at(pretrained)
-            if storage.is_remote(pretrained)
+            if fs.is_remote(pretrained)
             else os.sep in pretrained and os.path.isdir(pretrained) or RunFolder(pretrained).checkpoints()
         ):
             raise InputError(
@@ -217,7 +215,7 @@ def _base_weights(model: str, pretrained: str | None, trust_code: bool) -> str |
     # A base that is a LoRA run too passes `pretrained` on to its own base.
     is_lora_run = pretrained and os.path.isdir(_with_scheme(model)) and ModelSpec.of(find_checkpoint(Path(model))).lora
     if pretrained and not is_lora_run:
-        if (found := storage.stat(pretrained)) and not found.is_folder and not pretrained.endswith("/best"):
+        if (found := fs.stat(pretrained)) and not found.is_folder and not pretrained.endswith("/best"):
             return local_copy(pretrained)
         if ":" in pretrained or os.sep in pretrained:  # a tag has neither
             model, pretrained = pretrained, None

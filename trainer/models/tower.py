@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dali_pipe.batch import Batch
-from dali_pipe.errors import InputError
-from dali_pipe.packing import Packing, RowPacker
+from dali_pipe.base.errors import InputError
+from dali_pipe.feed.packing import Packing, RowPacker
+from dali_pipe.loading.batch import Batch
 from trainer.losses.classification import mix_with_mirror
 
 # timm's and Transformers' models say nothing of their blocks, but agree on these names.

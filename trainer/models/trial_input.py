@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from dali_pipe.audio_features import finish_clips
-from dali_pipe.audio_transform import AudioTransform
-from dali_pipe.image_transform import ImageTransform
+from dali_pipe.media.audio_features import finish_clips
+from dali_pipe.media.audio_transform import AudioTransform
+from dali_pipe.media.image_transform import ImageTransform
 from trainer.models.encoder import Encoder
 from trainer.models.spec import ModelSpec
 
@@ -24,5 +24,5 @@ def synthetic_media(spec: ModelSpec, count: int, device: torch.device) -> Any:
 
 @torch.no_grad()
 def feature_width(encoder: Encoder) -> int:
-    """Found by trying, because each library has another name for it. Leaves the encoder in evaluation mode."""
+    """SourceFile by trying, because each library has another name for it. Leaves the encoder in evaluation mode."""
     return encoder.eval().encode_media(synthetic_media(encoder.spec, 1, encoder.logit_scale.device)).shape[-1]

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from dali_pipe.tokens import TokenCodec
+from dali_pipe.index.tokens import TokenCodec
 from trainer.models.encoder import Encoder
 from trainer.models.registry import Blueprint
 from trainer.models.tower import lineage

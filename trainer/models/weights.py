@@ -14,8 +14,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from dali_pipe.errors import InputError
-from dali_pipe.transfer import local_copy
+from dali_pipe.base.errors import InputError
+from dali_pipe.storage.transfer import local_copy
 
 _WRAPPERS = re.compile(r"(^|(?<=\.))_orig_mod\.|^(_orig_mod\.)?module\.")
 _IMAGE_POSITIONS = re.compile(

@@ -5,7 +5,7 @@ import importlib
 from collections.abc import Iterator
 from typing import Any
 
-from dali_pipe.errors import InputError
+from dali_pipe.base.errors import InputError
 
 # As in setup.cfg. The message names these, since an installed copy has no checkout to run pip in.
 EXTRAS = {

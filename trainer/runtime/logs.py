@@ -11,7 +11,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from dali_pipe.credentials import redacted
+from dali_pipe.storage.credentials import redacted
 
 STANDARD_OUTPUT = "standard output"
 

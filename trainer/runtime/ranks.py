@@ -1,4 +1,4 @@
-"""This process's place among the ranks, and the exchanges between hosts that never touch a device."""
+"""This process's dist_env among the ranks, and the exchanges between hosts that never touch a device."""
 
 import logging
 import os
@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from dali_pipe.errors import InputError, OutOfTime, StorageError, is_disk_full
-from trainer.runtime.meeting import Meeting
+from dali_pipe.base.errors import InputError, OutOfTime, StorageError, is_disk_full
+from trainer.runtime.dist_env import read_dist_env
 from trainer.runtime.outcome import CannotContinue
-from trainer.runtime.place import read_place
-from trainer.runtime.seats import Seat, check_seats, describe_seats, share_of_cores, take_seat
+from trainer.runtime.rank_devices import RankDevice, check_devices, claim_device, describe_devices, share_of_cores
+from trainer.runtime.rendezvous import Rendezvous
 
 log = logging.getLogger("daliclip")
 T = TypeVar("T")
@@ -34,7 +34,7 @@ class Ranks:
     cores: int = 1
     hosts: Any = None  # a gloo group
     store: Any = None
-    seats: tuple[Seat, ...] = ()  # of all ranks
+    devices: tuple[RankDevice, ...] = ()  # of all ranks
 
     def __deepcopy__(self, memo: dict) -> "Ranks":
         return self
@@ -116,12 +116,12 @@ class Ranks:
         if self.store is None:
             return True
         try:
-            place, patience = self.store.add(f"said/{message}", 1), time.monotonic() + 3
+            dist_env, patience = self.store.add(f"said/{message}", 1), time.monotonic() + 3
             # Rank 0 holds the store. If it left now, a rank that asks after it would print a C++ trace.
             while self.is_first and self.store.add(f"said/{message}", 0) < self.size and time.monotonic() < patience:
                 time.sleep(0.02)
             time.sleep(0.1)  # for the store's last answer
-            return place == 1
+            return dist_env == 1
         except RuntimeError:  # rank 0 has said it and gone
             return False
 
@@ -147,16 +147,16 @@ def join_ranks(device: str = "auto", timeout: float = 600) -> Ranks:
     global _joined
     if _joined is not None and _joined.size > 1:
         return _joined
-    place = read_place()
-    own = take_seat(device, place)
-    meeting = Meeting(place, timeout)
-    seats = meeting.exchange(own) if place.size > 1 else [own]
-    check_seats(seats)
+    dist_env = read_dist_env()
+    own = claim_device(device, dist_env)
+    rendezvous = Rendezvous(dist_env, timeout)
+    devices = rendezvous.exchange(own) if dist_env.size > 1 else [own]
+    check_devices(devices)
     chosen = torch.device(own.device)
-    if chosen.type == "cuda" and place.rank == 0 and (_joined is None or _joined.device != chosen):
-        log.info(describe_seats(seats))
-    cores = share_of_cores(own, seats, place)
+    if chosen.type == "cuda" and dist_env.rank == 0 and (_joined is None or _joined.device != chosen):
+        log.info(describe_devices(devices))
+    cores = share_of_cores(own, devices, dist_env)
     torch.set_num_threads(_threads_asked_for() or (cores if chosen.type == "cpu" else min(cores, 4)))
-    hosts = meeting.connect(seats) if place.size > 1 else None
-    _joined = Ranks(place.rank, place.size, chosen, cores, hosts, meeting.store, tuple(seats))
+    hosts = rendezvous.connect(devices) if dist_env.size > 1 else None
+    _joined = Ranks(dist_env.rank, dist_env.size, chosen, cores, hosts, rendezvous.store, tuple(devices))
     return _joined

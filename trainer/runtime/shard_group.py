@@ -31,7 +31,7 @@ def whole_job(ranks: Ranks) -> ShardGroup:
 
 def ranks_per_node(ranks: Ranks) -> int:
     """Where nodes differ, the most ranks that divide each of them evenly."""
-    runs = [len(list(run)) for _, run in itertools.groupby(seat.host for seat in ranks.seats)]
+    runs = [len(list(run)) for _, run in itertools.groupby(rank_device.host for rank_device in ranks.devices)]
     return math.gcd(*runs) if runs else ranks.size
 
 

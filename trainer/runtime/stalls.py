@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from trainer.runtime.meeting import finish_within
+from trainer.runtime.rendezvous import finish_within
 
 GATHER_SECONDS = 3.0
 _WAITING_IN = ("torch/distributed/", "torch/autograd/graph.py", "torch/cuda/", "trainer/engine/transport.py")

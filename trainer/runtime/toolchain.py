@@ -7,7 +7,7 @@ import sysconfig
 
 import torch
 
-from dali_pipe.errors import InputError
+from dali_pipe.base.errors import InputError
 
 
 def check_toolchain(device: torch.device) -> str:

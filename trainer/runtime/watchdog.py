@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from dali_pipe.processes import AwakeClock, stop_signals_blocked
+from dali_pipe.base.processes import AwakeClock, stop_signals_blocked
 from trainer.runtime import sentinel
 from trainer.runtime.activity import HOUSEKEEPING, Activity
 from trainer.runtime.outcome import CRASHED

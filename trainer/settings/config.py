@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from dali_pipe.errors import InputError
+from dali_pipe.base.errors import InputError
 from trainer.settings import conditions as when
 from trainer.settings.conditions import (
     CONTRASTIVE,

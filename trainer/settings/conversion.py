@@ -8,7 +8,7 @@ import types
 import typing
 from typing import Any, Literal
 
-from dali_pipe.errors import InputError
+from dali_pipe.base.errors import InputError
 from trainer.settings.own_code import PREFIX, OwnCode
 
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}

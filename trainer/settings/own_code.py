@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from dali_pipe.errors import InputError
+from dali_pipe.base.errors import InputError
 
 PREFIX = "py:"
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from dali_pipe.errors import InputError
+from dali_pipe.base.errors import InputError
 from trainer.settings.config import DeviceSettings, ModelSettings, SourceSettings
 from trainer.settings.data import SelectionSettings
 from trainer.settings.own_code import OwnCode

@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from dali_pipe.errors import InputError
+from dali_pipe.base.errors import InputError
 from trainer.settings.config import TrainConfig
 
 DEFAULT_BATCH = 64

@@ -6,8 +6,8 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from dali_pipe import credentials
-from dali_pipe.errors import InputError
+from dali_pipe.base.errors import InputError
+from dali_pipe.storage import credentials
 from trainer.settings.conversion import convert
 
 
@@ -59,7 +59,7 @@ def setting(
 ) -> Any:
     """A dataclass field. A resumed run may change only what does not shape the result.
 
-    It `writes` a file of a kind that `dali_pipe.outputs` knows. Unless it `is_prose`, its text may name an input.
+    It `writes` a file of a kind that `dali_pipe.tools.outputs` knows. Unless it `is_prose`, its text may name an input.
     """
     idle = (idle,) if isinstance(idle, Idle) else idle
     rules = {"help": help, "within": within, "needs": needs, "idle": idle, "count": count}

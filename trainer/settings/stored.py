@@ -4,7 +4,7 @@ import dataclasses
 import json
 from typing import Any
 
-from dali_pipe.errors import InputError
+from dali_pipe.base.errors import InputError
 from trainer.settings.config import TrainConfig
 from trainer.settings.setting import typed_value
 

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 
-from dali_pipe.errors import InputError
+from dali_pipe.base.errors import InputError
 
 
 def given_sets(val_data: Sequence[str], val_split: float | None) -> list[str]:

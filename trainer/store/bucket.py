@@ -5,7 +5,7 @@ import posixpath
 import re
 from pathlib import Path
 
-from dali_pipe import storage, transfer
+from dali_pipe.storage import fs, transfer
 from trainer.store.run_folder import STATE, RunFolder, step_of
 
 LONGEST_ROUND_SECONDS = 60.0  # between two uploads of a live run's records
@@ -25,24 +25,24 @@ def fetch_checkpoint(url: str, folder: Path, for_training: bool) -> None:
         return  # opening it says that it is damaged
     for name in names:
         is_wanted = (for_training or not name.startswith("optimizer")) and ".." not in name and name[0] != "/"
-        if is_wanted and not (folder / name).exists() and storage.stat(f"{url}/{name}"):
+        if is_wanted and not (folder / name).exists() and fs.stat(f"{url}/{name}"):
             transfer.download(f"{url}/{name}", folder / name)
 
 
 def checkpoints_at(url: str) -> list[str]:
     """What a URL may mean, newest first: a checkpoint, a run's `best`, or all those of a run."""
-    if storage.stat(f"{url}/{STATE}"):
+    if fs.stat(f"{url}/{STATE}"):
         return [url]
     run, name = posixpath.split(url)
-    if name == "best" and (found := storage.stat(url)) and not found.is_folder:
-        return [f"{run}/{storage.read_whole(url, 4096).decode(errors='replace').strip()}"]
+    if name == "best" and (found := fs.stat(url)) and not found.is_folder:
+        return [f"{run}/{fs.read_whole(url, 4096).decode(errors='replace').strip()}"]
     return [folder for folder in _whole_checkpoints(url) if step_of(Path(folder))]
 
 
 def _whole_checkpoints(url: str) -> list[str]:
-    names = storage.children(f"{url}/checkpoints")
+    names = fs.children(f"{url}/checkpoints")
     folders = [f"{url}/checkpoints/{name}" for name in names if step_of(Path(name)) is not None]
-    states = storage.stat_all([f"{folder}/{STATE}" for folder in folders])
+    states = fs.stat_all([f"{folder}/{STATE}" for folder in folders])
     return [folder for folder, state in zip(folders, states, strict=True) if state][::-1]
 
 
@@ -54,11 +54,11 @@ def local_checkpoint(url: str, for_training: bool) -> Path:
 
 def looked_at(place: str, scratch: Path) -> RunFolder:
     """A run as it is now, for reading. Of one in a bucket, `scratch` gets the records, and the checkpoints' names."""
-    if not storage.is_remote(place):
+    if not fs.is_remote(place):
         return RunFolder(place)
-    url, run = storage.absolute(place), RunFolder(scratch)
+    url, run = fs.absolute(place), RunFolder(scratch)
     for file in (run.status, run.metrics, run.validation, run.resolved, run.retention, run.best):
-        if (found := storage.stat(f"{url}/{file.name}")) and not found.is_folder:
+        if (found := fs.stat(f"{url}/{file.name}")) and not found.is_folder:
             transfer.download(f"{url}/{file.name}", file)
     for checkpoint in _whole_checkpoints(url):
         (run.checkpoint_root / posixpath.basename(checkpoint)).mkdir(parents=True)

@@ -15,8 +15,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from dali_pipe import storage
-from dali_pipe.errors import InputError
+from dali_pipe.base.errors import InputError
+from dali_pipe.storage import fs
 from trainer.runtime.outcome import CannotContinue
 from trainer.settings.config import TrainConfig
 from trainer.settings.stored import config_of
@@ -65,7 +65,7 @@ class Checkpoint:
 
     @property
     def has_format_1_rules(self) -> bool:
-        """See `dali_pipe.format_1`."""
+        """See `dali_pipe.base.format_1`."""
         return self.state.get("rules_version", 1) == 1
 
     @property
@@ -174,8 +174,8 @@ def _from_bucket(url: str, for_training: bool) -> Checkpoint:
 
 def find_checkpoint(path: Path | str, for_training: bool = False) -> Checkpoint:
     """`path` is a checkpoint, or a run folder."""
-    if storage.is_remote(str(path)):
-        return _from_bucket(storage.absolute(str(path)), for_training)
+    if fs.is_remote(str(path)):
+        return _from_bucket(fs.absolute(str(path)), for_training)
     if names_best(path := Path(path)):
         path = RunFolder(path.parent).best_checkpoint() or path
     if (path / STATE).exists() or step_of(path) is not None and path.is_dir():

@@ -4,8 +4,8 @@ import os
 import shutil
 from pathlib import Path
 
-from dali_pipe import storage, transfer
-from dali_pipe.hashing import digest
+from dali_pipe.base.hashing import digest
+from dali_pipe.storage import fs, transfer
 from trainer.runtime.outcome import CannotContinue
 from trainer.store.checkpoint import Checkpoint
 from trainer.store.run_folder import STATE, RunFolder
@@ -18,7 +18,7 @@ def _copy_of(name: str) -> Path:
 def kept_copy(run: str | None, name: str) -> str | None:
     """The path or URL of the checkpoint that `name` stood for when the run began."""
     copy = f"{run}/{_copy_of(name)}"
-    return copy if run and storage.stat(f"{copy}/{STATE}") else None
+    return copy if run and fs.stat(f"{copy}/{STATE}") else None
 
 
 def _link_or_copy(source: Path, target: Path) -> None:
@@ -33,8 +33,8 @@ def keep_copy(run: RunFolder, name: str, checkpoint: Checkpoint) -> None:
     """Without the optimizer's state. As in any checkpoint, state.json comes last."""
     source, copy = checkpoint.folder, run.path / _copy_of(name)
     state = run.url_of(copy / STATE) if run.url else str(copy / STATE)
-    if storage.stat(state):
-        if storage.patiently(state, lambda: storage.read_whole(state)) == (source / STATE).read_bytes():
+    if fs.stat(state):
+        if fs.retry_or_refuse(state, lambda: fs.read_whole(state)) == (source / STATE).read_bytes():
             return
         transfer.remove(state)
     try:

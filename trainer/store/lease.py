@@ -14,9 +14,9 @@ import time
 import uuid
 from typing import Any
 
-from dali_pipe import storage
-from dali_pipe.errors import InputError
-from dali_pipe.remote import filesystem_of, http_status, with_current_credentials
+from dali_pipe.base.errors import InputError
+from dali_pipe.storage import fs
+from dali_pipe.storage.remote import filesystem_of, http_status, with_current_credentials
 from trainer.runtime.activity import HOUSEKEEPING
 from trainer.runtime.outcome import CannotContinue
 
@@ -34,7 +34,7 @@ class Lease:
         """`dead_holder` is the token of one that is known to have ended. It lives on, if nobody has come since."""
         self._url, self._attempt, self.is_lost = url, uuid.uuid4().hex, False
         self._renewing, self._released = threading.Lock(), threading.Event()
-        earlier = storage.patiently(url, self._numbers)
+        earlier = fs.retry_or_refuse(url, self._numbers)
         last = max(earlier, default=0)
         seen = self._wait_for(last, dead_holder) if last else {}
         self.token = dead_holder if seen.get("token") == dead_holder else self._attempt
@@ -43,14 +43,14 @@ class Lease:
         if not self._create():
             raise self._taken(self._read(self._number))
         # Its holder may have written between the last look and now, and would not know of this lease yet.
-        if (last and self._read(last) != seen) or max(storage.patiently(url, self._numbers)) != self._number:
+        if (last and self._read(last) != seen) or max(fs.retry_or_refuse(url, self._numbers)) != self._number:
             self._remove(self._number)
             raise self._taken(seen)
         try:
             self._knock()
             for number in {_KNOCK, *earlier}:  # which also shows now that old checkpoints can be removed later
                 self._remove(number)
-            storage.patiently(url, lambda: self._renew(answer=True))  # in case that was another job's knock too
+            fs.retry_or_refuse(url, lambda: self._renew(answer=True))  # in case that was another job's knock too
         except InputError:
             self.release()
             raise
@@ -73,21 +73,21 @@ class Lease:
 
     def _read_once(self, number: int) -> dict[str, Any]:
         with contextlib.suppress(FileNotFoundError, ValueError):
-            return json.loads(storage.read_whole(self._path(number)))
+            return json.loads(fs.read_whole(self._path(number)))
         return {}
 
     def _read(self, number: int) -> dict[str, Any]:
-        return storage.patiently(self._url, lambda: self._read_once(number))
+        return fs.retry_or_refuse(self._url, lambda: self._read_once(number))
 
     def _remove_once(self, number: int) -> None:
         with contextlib.suppress(FileNotFoundError):
             self._filesystem.rm_file(self._path(number))
 
     def _remove(self, number: int) -> None:
-        storage.patiently(self._url, lambda: self._remove_once(number))
+        fs.retry_or_refuse(self._url, lambda: self._remove_once(number))
 
     def _knock(self) -> None:
-        storage.patiently(self._url, lambda: self._filesystem.pipe_file(self._path(_KNOCK), b"{}"))
+        fs.retry_or_refuse(self._url, lambda: self._filesystem.pipe_file(self._path(_KNOCK), b"{}"))
 
     def _write(self, released: bool = False, **mode: str) -> None:
         holder = {"token": self.token, "attempt": self._attempt, "host": socket.gethostname(), "pid": os.getpid()}
@@ -113,9 +113,9 @@ class Lease:
             return self._read(self._number).get("attempt") == self._attempt
 
         began = time.monotonic()
-        if not (storage.patiently(self._url, attempt) or is_ours()):  # an attempt's answer may have been lost
+        if not (fs.retry_or_refuse(self._url, attempt) or is_ours()):  # an attempt's answer may have been lost
             return False
-        self._is_exclusive = self._is_exclusive and not storage.patiently(self._url, attempt)
+        self._is_exclusive = self._is_exclusive and not fs.retry_or_refuse(self._url, attempt)
         if not self._is_exclusive:  # then of jobs that start together the last writer wins
             is_late = time.monotonic() - began > SECONDS / 10  # another may have begun, and needs time to notice
             time.sleep(SECONDS if is_late else SECONDS / 10)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from dali_pipe.storage import atomic_write
+from dali_pipe.storage.fs import atomic_write
 
 
 def read_lines(path: Path) -> Iterator[dict[str, Any]]:

@@ -12,10 +12,10 @@ from typing import Any
 
 from fsspec.callbacks import Callback
 
-from dali_pipe import hub, s3, storage
-from dali_pipe.errors import InputError
-from dali_pipe.processes import AwakeClock
-from dali_pipe.remote import filesystem_of, with_current_credentials
+from dali_pipe.base.errors import InputError
+from dali_pipe.base.processes import AwakeClock
+from dali_pipe.storage import fs, hub, s3
+from dali_pipe.storage.remote import filesystem_of, with_current_credentials
 from trainer.runtime.activity import HOUSEKEEPING
 from trainer.runtime.outcome import CannotContinue
 from trainer.store import lease
@@ -68,10 +68,10 @@ class _Progress:
 def _check_place(url: str) -> None:
     if hub.is_repository(url):
         raise InputError(f"--output {url}: a repository cannot hold a run. Give a bucket or a folder.")
-    if (found := storage.stat(url)) and not found.is_folder:
+    if (found := fs.stat(url)) and not found.is_folder:
         raise InputError(f"--output {url}: is a file")
     bucket = "/".join(url.split("/")[:3])
-    if not found and s3.is_s3(url) and not storage.patiently(url, lambda: s3.exists(filesystem_of(url), bucket)):
+    if not found and s3.is_s3(url) and not fs.retry_or_refuse(url, lambda: s3.exists(filesystem_of(url), bucket)):
         raise InputError(f"--output {url}: there is no bucket {bucket}")  # some stores would make it
     check_run_may_write(url)
 
@@ -94,7 +94,7 @@ class Mirror:
         token = run.path / ".lease"  # whoever wrote it has ended, since the caller holds the folder's lock
         self._lease = lease.Lease(run.url, earlier := token.read_text() if token.exists() else "")
         try:
-            names = storage.walk(run.url)
+            names = fs.walk(run.url)
             self._lasting = pull(run, names, is_unbroken=self._lease.token == earlier)
             token.write_text(self._lease.token)
         except BaseException:
@@ -262,6 +262,6 @@ class Mirror:
 
     def _remove_checkpoint(self, step: int) -> None:
         url = self._run.url_of(self._run.checkpoint(step))
-        for name in dict.fromkeys([STATE, *storage.walk(url)]):
+        for name in dict.fromkeys([STATE, *fs.walk(url)]):
             self._remove(f"{url}/{name}")
         self._uploaded.clear()

@@ -6,7 +6,7 @@ import shutil
 import time
 from pathlib import Path
 
-from dali_pipe import transfer
+from dali_pipe.storage import transfer
 from trainer.store.bucket import fetch_checkpoint, whole_steps
 from trainer.store.checkpoint import Damaged, open_checkpoint
 from trainer.store.run_folder import STATE, RunFolder

@@ -8,10 +8,10 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from dali_pipe.dataset import split_sources
-from dali_pipe.errors import InputError
-from dali_pipe.hashing import digest
-from dali_pipe.storage import atomic_write
+from dali_pipe.base.errors import InputError
+from dali_pipe.base.hashing import digest
+from dali_pipe.index.dataset import split_sources
+from dali_pipe.storage.fs import atomic_write
 from trainer.settings.validation_names import named_sources, ranking_set
 from trainer.store.checkpoint import unverified_settings
 from trainer.store.lines import read_lines

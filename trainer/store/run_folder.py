@@ -7,8 +7,8 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from dali_pipe import storage
-from dali_pipe.transfer import local_home
+from dali_pipe.storage import fs
+from dali_pipe.storage.transfer import local_home
 from trainer.store.lines import forget_after, read_lines
 
 STATE = "state.json"
@@ -18,7 +18,7 @@ class RunFolder:
     """For a run in a bucket, `path` is the folder on this machine that `Mirror` keeps in step with it."""
 
     def __init__(self, path: str | os.PathLike) -> None:
-        self.url = storage.absolute(path) if isinstance(path, str) and storage.is_remote(path) else None
+        self.url = fs.absolute(path) if isinstance(path, str) and fs.is_remote(path) else None
         path = self.path = local_home("runs", self.url) / Path(self.url).name if self.url else Path(path)
         self.checkpoint_root = path / "checkpoints"
         self.dependencies = path / "dependencies"

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dali_pipe.errors import InputError
+from dali_pipe.base.errors import InputError
 from dali_pipe.sources import text
-from dali_pipe.transfer import local_copy
+from dali_pipe.storage.transfer import local_copy
 
 
 def read_classes(path: str, encoding: str | None) -> list[str]:

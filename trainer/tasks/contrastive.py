@@ -8,8 +8,8 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from dali_pipe.batch import Batch
-from dali_pipe.image_transform import ImageTransform
+from dali_pipe.loading.batch import Batch
+from dali_pipe.media.image_transform import ImageTransform
 from trainer.evaluation.pairs import evaluate_pairs
 from trainer.evaluation.report import Evaluation, Report
 from trainer.losses.contrastive import CONTRASTIVE_LOSSES, ClipLoss, SigLipLoss

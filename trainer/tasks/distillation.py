@@ -5,7 +5,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import nn
 
-from dali_pipe.batch import Batch
+from dali_pipe.loading.batch import Batch
 from trainer.losses.contrastive import ClipLoss
 from trainer.losses.distillation import DistillationLoss
 from trainer.losses.loss import Outputs

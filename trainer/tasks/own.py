@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 
-from dali_pipe.errors import InputError
+from dali_pipe.base.errors import InputError
 from trainer.losses.own import refuse_parameters
 from trainer.settings.config import TrainConfig
 from trainer.settings.own_code import OwnCode

@@ -5,8 +5,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from dali_pipe.batch import Batch
-from dali_pipe.errors import InputError
+from dali_pipe.base.errors import InputError
+from dali_pipe.loading.batch import Batch
 from trainer.evaluation.report import Evaluation, Report
 from trainer.evaluation.robustness import Pixels, evaluate_robustness
 from trainer.losses.contrastive import CONTRASTIVE_LOSSES

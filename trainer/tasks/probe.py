@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dali_pipe.batch import Batch, to_device
-from dali_pipe.dataset import Dataset
-from dali_pipe.errors import InputError
+from dali_pipe.base.errors import InputError
+from dali_pipe.index.dataset import Dataset
+from dali_pipe.loading.batch import Batch, to_device
 from trainer.evaluation.classification import classification_metrics
 from trainer.evaluation.embedding import gather_rows
 from trainer.evaluation.report import Evaluation, Report

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dali_pipe.batch import Batch
-from dali_pipe.dataset import Dataset
-from dali_pipe.side_arrays import SideArray
+from dali_pipe.feed.side_arrays import SideArray
+from dali_pipe.index.dataset import Dataset
+from dali_pipe.loading.batch import Batch
 from trainer.data.training import TrainData
 from trainer.evaluation.report import Evaluation, Report
 from trainer.losses.loss import Loss, Outputs
@@ -97,7 +97,7 @@ class Task(nn.Module):
         """Called after each update, without gradient."""
 
     def observations(self) -> dict[str, float]:
-        """Figures to log beside the loss."""
+        """Metrics to log beside the loss."""
         return {}
 
     def flops(self, spec: ModelSpec) -> Flops | None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from dali_pipe.errors import InputError
+from dali_pipe.base.errors import InputError
 from trainer.models.composed.sentence_transformers import pooling_of
 from trainer.models.composed.towers import PROJECTIONS, Composed, image_trunk, text_config, text_trunk
 from trainer.models.encoder import Encoder

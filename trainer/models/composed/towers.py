@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from dali_pipe.errors import InputError
+from dali_pipe.base.errors import InputError
 from trainer.models.encoder import Encoder
 from trainer.models.fast.masked_text import MaskedText, mean_of
 from trainer.models.positions import allow_other_sizes

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dali_pipe.batch import packing_to_device
-from dali_pipe.packing import ROW_TOKENS, Packing, RowPacker
-from dali_pipe.tokens import TokenCodec, Tokenizer
+from dali_pipe.feed.packing import ROW_TOKENS, Packing, RowPacker
+from dali_pipe.index.tokens import TokenCodec, Tokenizer
+from dali_pipe.loading.batch import packing_to_device
 from trainer.models.fast.block import Pooled, blocks_flops, in_product_type, run_blocks
 from trainer.models.tower import Captions, Flops, TextTower
 

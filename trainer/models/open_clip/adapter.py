@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from dali_pipe.errors import InputError
+from dali_pipe.base.errors import InputError
 from trainer.models.encoder import Encoder
 from trainer.models.open_clip.plain import PlainClip
 from trainer.models.open_clip.towers import SelfAttention

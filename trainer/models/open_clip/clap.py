@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from timm.layers import RotaryEmbeddingCat
 from torch import Tensor
 
-from dali_pipe.audio_features import log_mel
-from dali_pipe.audio_transform import AudioTransform
+from dali_pipe.media.audio_features import log_mel
+from dali_pipe.media.audio_transform import AudioTransform
 from trainer.losses.classification import mix_with_mirror
 from trainer.models.tower import MediaTower
 

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dali_pipe.audio_transform import AudioTransform
-from dali_pipe.errors import InputError
-from dali_pipe.tokens import Tokenizer
+from dali_pipe.base.errors import InputError
+from dali_pipe.index.tokens import Tokenizer
+from dali_pipe.media.audio_transform import AudioTransform
 from trainer.models.encoder import Encoder
 from trainer.models.foreign_code import check_config
 from trainer.models.open_clip import files

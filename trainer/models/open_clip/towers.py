@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dali_pipe.tokens import Tokenizer
+from dali_pipe.index.tokens import Tokenizer
 from trainer.models.fast.block import Block
 from trainer.models.fast.image import Stem, VisionTower
 from trainer.models.fast.masked_text import MaskedText, mean_of

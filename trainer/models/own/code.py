@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from dali_pipe.errors import InputError
-from dali_pipe.hashing import digest
-from dali_pipe.tokens import Tokenizer
+from dali_pipe.base.errors import InputError
+from dali_pipe.base.hashing import digest
+from dali_pipe.index.tokens import Tokenizer
 from trainer.models.open_clip.files import clip_tokenizer
 from trainer.settings.own_code import OwnCode
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from dali_pipe.errors import InputError
-from dali_pipe.tokens import Tokenizer
+from dali_pipe.base.errors import InputError
+from dali_pipe.index.tokens import Tokenizer
 from trainer.models.encoder import Encoder
 from trainer.models.open_clip.files import clip_tokenizer
 from trainer.models.rwkv.clip import RwkvClip

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dali_pipe.errors import InputError
-from dali_pipe.hashing import digest
+from dali_pipe.base.errors import InputError
+from dali_pipe.base.hashing import digest
 from trainer.models.encoder import Encoder
 from trainer.models.foreign_code import without_foreign_code
 from trainer.models.spec import ModelSpec, saved_files

@@ -6,7 +6,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dali_pipe.tokens import Tokenizer
+from dali_pipe.index.tokens import Tokenizer
 from trainer.models.fast.block import Block, attend_from, in_product_type
 from trainer.models.fast.image import Stem, VisionTower
 from trainer.models.fast.text import Pooling, TextTransformer

@@ -1,0 +1,123 @@
+"""How reading and indexing behave at scale."""
+
+import functools
+import itertools
+import json
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.harness.bench import Bench, Result, resident_mb, seconds
+from benchmarks.harness.photos import captions, photo, write_shards
+from benchmarks.harness.sides import in_fresh_process
+from dali_pipe import Dataset, Loader
+from dali_pipe.feed.feed import Feed
+from dali_pipe.index.dataset import make_indexer
+from dali_pipe.index.indexing import index_path
+from dali_pipe.sources.discover import discover
+from dali_pipe.storage import fs
+from trainer.models.open_clip.files import clip_tokenizer
+
+
+def _linked_shards(bench: Bench, shards: int, samples: int, side: int) -> Path:
+    """Many names for one shard, which takes neither time nor room."""
+    folder = Path(tempfile.mkdtemp(dir=bench.scratch))
+    original = write_shards(folder / "original", samples, side, samples) / "00000.tar"
+    (folder / "shards").mkdir()
+    for number in range(shards):
+        (folder / f"shards/{number:06d}.tar").symlink_to(original)
+    return folder / "shards"
+
+
+def measure_reads(bench: Bench) -> Iterator[Result]:
+    """One epoch on 64 simulated ranks, and then one of those ranks with 20 ms added to every read."""
+    dataset = Dataset(_linked_shards(bench, 128, 1000, 256), clip_tokenizer(), index_dir=bench.scratch)
+    sizes, read, latency = [], fs.read, 0.0
+
+    def watched(path: str, offset: int = 0, size: Any = None) -> bytes:
+        sizes.append(size)
+        if latency:
+            time.sleep(latency)
+        return read(path, offset, size)
+
+    def draw(rank: int, batch_size: int, count: int) -> None:
+        batches = Feed(Loader(dataset, batch_size, rank=rank, world_size=64, device="cpu").plan).batches(0)
+        sum(1 for _ in itertools.islice(batches, count))
+
+    fs.read = watched
+    try:
+        for rank in range(64):
+            draw(rank, 16, len(dataset) // 1024)
+        stored = sum(part.file.size for part in dataset.parts)
+        yield Result(
+            "64 ranks: bytes read in an epoch over bytes stored",
+            "x",
+            sum(sizes) / stored,
+            details={"global_batch": 1024},
+        )
+        yield Result("64 ranks: samples per read", "samples", len(dataset) / len(sizes))
+        latency = 0.02
+        for size in (16, 256):
+            rate = 200 * size / seconds(lambda size=size: draw(0, size, 200))  # type: ignore[misc]
+            yield Result(f"one of 64 ranks at 20 ms a read, batch {size}", "samples/s", rate)
+    finally:
+        fs.read = read
+
+
+def _index(source: Path, cache: Path) -> tuple[float, float]:
+    tokenizer = clip_tokenizer()
+    before = resident_mb()
+    return seconds(lambda: Dataset(source, tokenizer, index_dir=cache)), resident_mb() - before
+
+
+def measure_indexing(bench: Bench) -> Iterator[Result]:
+    """One large table, the hardest case for memory, since a set of shards is indexed a shard at a time."""
+    folder = Path(tempfile.mkdtemp(dir=bench.scratch))
+    (folder / "0.jpg").write_bytes(photo(0, 32))
+    texts = captions(20_000)
+    for count in (100_000, 1_000_000):
+        with open(folder / f"{count}.jsonl", "w") as file:
+            file.writelines(
+                json.dumps({"image": f"{n}.jpg", "caption": f"{texts[n % len(texts)]} {n}"}) + "\n"
+                for n in range(count)
+            )
+        elapsed, memory = in_fresh_process(_index, folder / f"{count}.jsonl", folder / "cache")
+        yield Result(f"indexing {count:,} samples", "s", elapsed, details={"added_peak_mb": round(memory)})
+
+
+def _open_and_seek(source: Path, cache: Path, fingerprint: str | None) -> dict[str, Any]:
+    tokenizer = clip_tokenizer()
+    before, started = resident_mb("VmRSS"), time.perf_counter()
+    dataset = Dataset(source, tokenizer, index_dir=cache, fingerprint=fingerprint)
+    feed = Feed(Loader(dataset, 256, world_size=64, device="cpu").plan)
+    found = {
+        "seconds": time.perf_counter() - started,
+        "added_peak_mb": round(resident_mb() - before),
+        "samples": len(dataset),
+    }
+    seeks = {
+        step: round(float(np.median([seconds(functools.partial(feed.batch, step)) for _ in range(5)])), 4)
+        for step in (0, 10**6)
+    }
+    return found | {"seconds_to_seek_to_step": seeks, "fingerprint": dataset.fingerprint}
+
+
+def measure_opening(bench: Bench) -> Iterator[Result]:
+    """100,000 shards of 10,000 samples, whose indexes are links to one real index."""
+    source, cache = _linked_shards(bench, 100_000, 10_000, 16), Path(tempfile.mkdtemp(dir=bench.scratch))
+    indexer, parts = make_indexer(clip_tokenizer(), None, cache), discover(str(source)).parts
+    indexer.build(parts[0])
+    real, *others = (index_path(cache, indexer.cache_key, part) for part in parts)
+    for path in others:
+        path.parent.mkdir(exist_ok=True)
+        os.symlink(real, path)
+    fingerprint = Dataset(source, clip_tokenizer(), index_dir=cache).fingerprint
+    for who, known in (("the rank that checks the files", None), ("other ranks", fingerprint)):
+        found = in_fresh_process(_open_and_seek, source, cache, known)
+        assert found.pop("fingerprint") == fingerprint
+        yield Result(f"opening a billion samples, {who}", "s", found.pop("seconds"), details=found)

@@ -1,0 +1,275 @@
+"""Choosing, reading and checking the samples of each batch. Imports neither DALI nor torch."""
+
+import copy
+import itertools
+from collections.abc import Generator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, cast
+
+import numpy as np
+
+from dali_pipe.base.errors import InputError, Unusable
+from dali_pipe.base.hashing import below, mix
+from dali_pipe.feed.order import Draws, Order
+from dali_pipe.feed.packing import Packing, RowPacker
+from dali_pipe.feed.side_arrays import SideArray, view_keys
+from dali_pipe.index.dataset import Dataset, Part
+from dali_pipe.index.index_file import Entry
+from dali_pipe.index.reader import DEFAULT_BUFFER, Reader, Stored
+from dali_pipe.media.header_check import Bytes
+from dali_pipe.media.transform import Transform
+
+_MAX_ATTEMPTS = 200
+_PLANNED_AT_ONCE = 8192
+_AUGMENTATION, _CAPTION, _VIEW = 101, 102, 104
+
+
+class BadSample(NamedTuple):
+    file: str
+    key: str
+    reason: str
+
+
+class SampleInfo(NamedTuple):
+    number: int
+    key: str
+    captions: list[str]
+    labels: list[str]
+    tokens: list[list[int]]
+    media_id: int
+    pair_id: int
+
+
+@dataclass
+class EncodedBatch:
+    number: int
+    samples: np.ndarray
+    encoded: list[Bytes]  # the media of the rows in `encoded_rows`
+    encoded_rows: np.ndarray
+    extents: np.ndarray  # of those rows, as checked
+    parameters: dict[str, np.ndarray]  # for those rows
+    ready: dict[int, np.ndarray]  # the other rows, which were stored as floats
+    tokens: np.ndarray
+    lengths: np.ndarray
+    identities: np.ndarray  # [3, rows]: of each one's positives, its image and its caption
+    slots: list[int]  # each row's place in the batch as planned; evaluation leaves gaps where it drops a sample
+    info: list[SampleInfo]
+    bad: list[BadSample]
+    packing: Packing | None = None
+    arrays: dict[str, np.ndarray] = field(default_factory=dict)
+
+    def nbytes(self) -> int:
+        return sum(map(len, self.encoded)) + sum(pixels.nbytes for pixels in self.ready.values())
+
+
+@dataclass(frozen=True)
+class FeedPlan:
+    """One rank's share. Without an `order`, that is the samples in `span`, once, as they are stored."""
+
+    dataset: Dataset
+    transform: Transform
+    batch_size: int
+    order: Order | None = None
+    span: range = range(0)  # with an order: this rank's slots of the global batch
+    augment: bool = True
+    needs_captions: bool = True
+    describe: bool = False
+    buffer_bytes: int = DEFAULT_BUFFER
+    packer: RowPacker | None = None  # for training
+    arrays: Mapping[str, SideArray] = field(default_factory=dict)
+    needs_media: bool = True  # without it, the arrays say which samples are usable
+    view: int | None = None  # without an order: this stored view of each sample
+
+    @property
+    def is_augmented(self) -> bool:
+        return self.view is not None if self.order is None else self.augment
+
+    @property
+    def views(self) -> int:
+        """Above 0, training shows only the views that the arrays were made from."""
+        return max((array.views for array in self.arrays.values()), default=0)
+
+
+# sample number, part, entry, and what the header check gave: bytes (or ready-made pixels) and their extent
+_Row = tuple[int, Part, Entry, Bytes | np.ndarray, int, int]
+_Beside = dict[int, tuple[bytes | str, ...]]  # by slot: what each side array has for the sample
+
+
+@dataclass
+class Feed:
+    plan: FeedPlan
+    reader: Reader = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.reader = Reader(self.plan.dataset, self.plan.buffer_bytes, self.plan.needs_media)
+
+    def batches(self, first: int) -> Generator[EncodedBatch, None, None]:
+        plan = self.plan
+        if plan.order is None:
+            yield from map(self.batch, range(first, -(-len(plan.span) // plan.batch_size)))
+            return
+        count, packer = _PLANNED_AT_ONCE // plan.batch_size + 1, copy.copy(plan.packer)
+        for start in itertools.count(first, count):
+            positions = self._positions(plan.order, np.arange(start, start + count))
+            draws = [column.reshape(positions.shape) for column in plan.order.draw(positions.ravel())]
+            for at in range(count):
+                planned = Draws(*(column[at] for column in draws))
+                batch = self._draw(plan.order, start + at, positions[at], planned, frozenset())
+                batch.packing = packer(batch.lengths) if packer else None
+                yield batch
+
+    def batch(self, number: int, distrusted: frozenset[int] = frozenset()) -> EncodedBatch:
+        """Any one batch. `distrusted` are slots whose sample DALI failed on."""
+        plan = self.plan
+        if plan.order is not None:
+            positions = self._positions(plan.order, np.array([number]))[0]
+            samples = plan.order.draw(positions).samples
+            draws = Draws(samples, samples, samples + 1, np.ones(len(samples), bool))
+            return self._draw(plan.order, number, positions, draws, distrusted)
+        wanted = plan.span[number * plan.batch_size : (number + 1) * plan.batch_size]
+        bad: list[BadSample] = []
+        stored = self.reader.read_range(wanted.start, wanted.stop)
+        beside = self._read_arrays(range(len(wanted)), wanted, None)
+        rows = {
+            slot: self._check(wanted[slot], item, slot in distrusted, bad, beside.get(slot, ()))
+            for slot, item in enumerate(stored)
+        }
+        return self._assemble(number, {slot: row for slot, row in rows.items() if row}, None, bad, beside)
+
+    def _views(self, keys: np.ndarray) -> np.ndarray:
+        return below(self.plan.views or 1, keys, _VIEW)
+
+    def _read_arrays(self, slots: Sequence[int], samples: Sequence[int], keys: np.ndarray | None) -> _Beside:
+        if not self.plan.arrays:
+            return {}
+        views = None if keys is None else self._views(keys[slots]).tolist()
+        columns = [array.read(samples, views) for array in self.plan.arrays.values()]
+        return dict(zip(slots, zip(*columns, strict=True), strict=True))
+
+    def _positions(self, order: Order, numbers: np.ndarray) -> np.ndarray:
+        size, slots = self.plan.batch_size, self.plan.span
+        steps, micro_batches = np.divmod(numbers, len(slots) // size)
+        return (steps * order.slots + slots.start + micro_batches * size)[:, None] + np.arange(size)
+
+    def _draw(
+        self, order: Order, number: int, positions: np.ndarray, draws: Draws, distrusted: frozenset[int]
+    ) -> EncodedBatch:
+        rows: dict[int, _Row] = {}
+        bad: list[BadSample] = []
+        beside: _Beside = {}
+        pending, keys = list(range(len(positions))), mix(order.seed, _AUGMENTATION, positions)
+        for attempt in range(1, _MAX_ATTEMPTS):
+            # Only planned draws are reported, so that the bad share is the data's own.
+            found = bad if attempt == 1 else []
+            samples = draws.samples.tolist()
+            beside |= self._read_arrays(pending, samples, keys)
+            for slot, sample, stored in zip(pending, samples, self.reader.read(draws), strict=True):
+                if row := self._check(sample, stored, slot in distrusted, found, beside.get(slot, ())):
+                    rows[slot] = row
+            pending = [slot for slot in pending if slot not in rows]
+            if not pending:
+                return self._assemble(number, dict(sorted(rows.items())), keys, bad, beside)
+            if not rows and attempt * len(pending) > 2000:
+                break
+            draws = order.replace(positions[pending], attempt)
+        raise InputError(f"{bad[0].file}: found almost no usable samples. For example {bad[0].key}: {bad[0].reason}.")
+
+    def _check(
+        self, sample: int, stored: Stored, distrust: bool, bad: list[BadSample], beside: tuple[bytes | str, ...]
+    ) -> _Row | None:
+        part, entry, data = stored
+        try:
+            for content in (data, *beside):
+                if isinstance(content, str):
+                    raise Unusable(content)
+            assert not isinstance(data, str)
+            if self.plan.needs_captions and not entry.caption_count:
+                raise Unusable("no caption")
+            if not self.plan.needs_media:
+                return sample, part, entry, data, 0, 0
+            if shape := part.summary.pixel_shape:
+                return sample, part, entry, ready_pixels(data, shape), shape[1], shape[2]
+            return sample, part, entry, *self.plan.transform.check(data, distrust)
+        except Unusable as reason:
+            bad.append(BadSample(part.file.path, entry.texts().key, str(reason)))
+            return None
+
+    def _assemble(
+        self, number: int, by_slot: dict[int, _Row], keys: np.ndarray | None, bad: list[BadSample], beside: _Beside
+    ) -> EncodedBatch:
+        plan, dataset = self.plan, self.plan.dataset
+        samples, parts, entries, media, heights, widths = zip(*by_slot.values(), strict=True) if by_slot else [()] * 6
+        choices = _choose_captions(entries, keys)
+        tokens, lengths = _padded_tokens(dataset, entries, choices)
+        ready = {at: pixels for at, pixels in enumerate(media) if type(pixels) is np.ndarray}
+        encoded_rows = np.delete(np.arange(len(samples) * plan.needs_media), list(ready))
+        extents = np.array([heights, widths], np.int64).T[encoded_rows]
+        numbers = np.array(samples, np.int64)
+        named = np.array(list(map(dataset.identities, samples, parts, entries)), np.int64).reshape(-1, 2)
+        if plan.view is not None:
+            keys = view_keys(numbers, plan.view)
+        elif keys is not None and plan.views:
+            keys = view_keys(numbers, self._views(keys))
+        keys = keys[encoded_rows] if keys is not None and plan.is_augmented else None
+        return EncodedBatch(
+            number=number,
+            samples=numbers,
+            encoded=[media[at] for at in encoded_rows.tolist()],
+            encoded_rows=encoded_rows,
+            extents=extents,
+            parameters=plan.transform.parameters(extents, keys) if len(extents) else {},
+            ready=ready,
+            tokens=tokens,
+            lengths=lengths,
+            identities=np.stack([named[:, 1], named[:, 0], caption_ids(tokens)]),
+            slots=list(by_slot),
+            info=[describe_sample(dataset, *row[:3]) for row in by_slot.values()] if plan.describe else [],
+            bad=bad,
+            arrays={
+                name: array.stack([cast(bytes, beside[slot][at]) for slot in by_slot], choices)
+                for at, (name, array) in enumerate(plan.arrays.items())
+            },
+        )
+
+
+def caption_ids(tokens: np.ndarray) -> np.ndarray:
+    """Equal for equal rows."""
+    return tokens @ mix(_CAPTION, np.arange(tokens.shape[1])).view(np.int64)
+
+
+def _choose_captions(entries: Sequence[Entry], keys: np.ndarray | None) -> list[int]:
+    """Each sample's first, or the one that its key picks."""
+    counts = [entry.caption_count for entry in entries]
+    if keys is None or max(counts) < 2:
+        return [0] * len(entries)
+    return below(np.maximum(counts, 1), keys, _CAPTION).tolist()
+
+
+def _padded_tokens(dataset: Dataset, entries: Sequence[Entry], choices: list[int]) -> tuple[np.ndarray, np.ndarray]:
+    if all(entry.token_bytes == 2 for entry in entries):
+        stored = list(map(Entry.stored_tokens, entries, choices))
+        ids, lengths = np.frombuffer(b"".join(stored), "<u2"), np.fromiter(map(len, stored), np.int64) // 2
+    else:
+        chosen = list(map(Entry.tokens, entries, choices))
+        ids, lengths = np.concatenate(chosen), np.fromiter(map(len, chosen), np.int64)
+    tokens = np.full((len(entries), dataset.context_length), dataset.pad_id, np.int64)
+    tokens[np.arange(dataset.context_length) < lengths[:, None]] = ids
+    return tokens, lengths
+
+
+def ready_pixels(data: Bytes, shape: tuple[int, ...]) -> np.ndarray:
+    pixels = np.frombuffer(data, "<f4").reshape(shape)
+    if not np.isfinite(pixels).all():
+        raise Unusable("its pixels are not finite")
+    return pixels
+
+
+def describe_rescue(dataset: Dataset, number: int) -> BadSample:
+    ((part, entries),) = dataset.entries(number, number + 1)
+    return BadSample(part.file.path, entries[0].texts().key, "DALI cannot decode it")
+
+
+def describe_sample(dataset: Dataset, number: int, part: Part, entry: Entry) -> SampleInfo:
+    texts = entry.texts()
+    tokens = [entry.tokens(caption).tolist() for caption in range(entry.caption_count)]
+    return SampleInfo(number, texts.key, texts.captions, texts.labels, tokens, *dataset.identities(number, part, entry))

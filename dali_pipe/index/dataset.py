@@ -1,0 +1,365 @@
+"""An indexed set: the parts of one or more sources, with their samples numbered straight through."""
+
+import bisect
+import contextlib
+import copy
+import dataclasses
+import fcntl
+import functools
+import itertools
+import json
+import logging
+import os
+import posixpath
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dali_pipe.base.errors import InputError
+from dali_pipe.base.hashing import digest
+from dali_pipe.index import index_file
+from dali_pipe.index.index_file import ID_BITS, Entries, Entry, Findings, Summary
+from dali_pipe.index.indexing import Indexer, index_path
+from dali_pipe.index.metadata import metadata_path
+from dali_pipe.index.option_checks import check_options, chosen_options, report_options
+from dali_pipe.index.scan_report import ScanReport, report_on
+from dali_pipe.index.tokens import TokenCodec, Tokenizer
+from dali_pipe.sources import READING_VERSION
+from dali_pipe.sources.caption_json import usual_folders
+from dali_pipe.sources.discover import Listing, SourceFile, cut_split, discover
+from dali_pipe.sources.paths import ROWS_SEEN, find_base
+from dali_pipe.sources.record import SourceOptions, suffix
+from dali_pipe.sources.splits import wanted_splits
+from dali_pipe.storage import credentials, fs, hub
+from dali_pipe.storage.transfer import Cache
+
+Sources = str | os.PathLike | Sequence[str | os.PathLike]
+log = logging.getLogger("daliclip")
+_PROBLEMS_SHOWN = 30
+_WORTH_SKIPPING = 64  # entries of an index
+_MAX_SOURCES = 1 << (62 - ID_BITS)
+
+
+class Part(NamedTuple):
+    source: int
+    file: SourceFile
+    summary: Summary
+
+
+def file_of(part: Part, entry: Entry) -> str | None:
+    """The path of a sample's media, if that is a file of its own."""
+    path = entry.texts().path if entry.place == index_file.OWN_FILE else None
+    return path and fs.join(part.summary.base, path)
+
+
+def split_sources(sources: Sources) -> list[str]:
+    """Several sources come as a list, or joined by '::' as open_clip takes them."""
+    given = [sources] if isinstance(sources, str | os.PathLike) else sources
+    split = [source for joined in given for source in os.fspath(joined).split("::")]
+    if piped := next((source for source in split if source.startswith("pipe:")), None):
+        url = fs.url_in_pipe(piped)
+        raise InputError(
+            f"{piped}: commands are not run, since shards are read by byte ranges. Give {url or 'its URL'}"
+        )
+    credentials.remember(split, "the data")
+    return [fs.absolute(credentials.without_secrets(source)) for source in split]
+
+
+def make_indexer(tokenizer: Tokenizer, options: SourceOptions | None, index_dir: str | os.PathLike | None) -> Indexer:
+    options = options or SourceOptions()
+    check_options(options)
+    if options.media_root:
+        options = dataclasses.replace(options, media_root=split_sources(options.media_root)[0])
+    cache = Cache.at(index_dir)
+    return Indexer(cache.folder, options, TokenCodec(tokenizer), cache.url)
+
+
+def _catalogue_path(indexer: Indexer, sources: list[str]) -> Path:
+    return indexer.folder / f"{digest(indexer.cache_key, sources, Summary._fields, READING_VERSION)}.catalogue"
+
+
+def is_indexed(sources: Sources, tokenizer: Tokenizer, options: SourceOptions, index_dir: str | None) -> bool:
+    return _catalogue_path(make_indexer(tokenizer, options, index_dir), split_sources(sources)).exists()
+
+
+def report_problems(problems: list[str]) -> None:
+    problems = list(dict.fromkeys(problems))
+    if len(problems) == 1:
+        raise InputError(problems[0])
+    if problems:
+        more = [f"and {len(problems) - _PROBLEMS_SHOWN} more"] if len(problems) > _PROBLEMS_SHOWN else []
+        raise InputError("\n  ".join([f"{len(problems)} files cannot be used:", *problems[:_PROBLEMS_SHOWN], *more]))
+
+
+def _findings_of(part: Part) -> Findings:
+    return part.summary.findings or Findings([], {}, [], "")
+
+
+def _with_findings(indexer: Indexer, parts: list[Part]) -> list[Part]:
+    """The first release's indexes hold none. Survey a source's first such part, and more while a column is missing."""
+    if not chosen_options(indexer.options):
+        return parts
+    settled, result = set(), []
+    for part in parts:
+        findings = part.summary.findings
+        if findings is None and part.source not in settled:
+            findings = indexer.survey(part.file)
+            part = part._replace(summary=part.summary._replace(findings=findings))
+        if findings and set(findings.lacking) <= set(findings.used):
+            settled.add(part.source)
+        result.append(part)
+    return result
+
+
+class Dataset:
+    """Finds, indexes and tokenizes `sources`, or opens what the cache already has for them.
+
+    A process that was told the `fingerprint` by another, which has just checked the files, skips that check.
+    With `borrowed_options`, as for validation data, a column that the samples lack is no error.
+    """
+
+    def __init__(
+        self,
+        sources: Sources,
+        tokenizer: Tokenizer,
+        options: SourceOptions | None = None,
+        index_dir: str | os.PathLike | None = None,
+        *,
+        workers: int | None = None,
+        fingerprint: str | None = None,
+        borrowed_options: bool = False,
+    ) -> None:
+        self.sources = split_sources(sources)
+        if not 0 < len(self.sources) <= _MAX_SOURCES:
+            raise InputError(f"give between 1 and {_MAX_SOURCES} sources; a pattern or folder counts as one")
+        indexer = make_indexer(tokenizer, options, index_dir)
+        self.context_length, self.pad_id = indexer.codec.context_length, indexer.codec.pad_id
+        self.tokenizer_fingerprint = indexer.codec.fingerprint
+        self._folder, self._cache_key = indexer.folder, indexer.cache_key
+        # The catalogue lists all parts' summaries in one file, which spares opening every index.
+        self._catalogue = _catalogue_path(indexer, self.sources)
+        self.options, self.shared = indexer.options, Cache(indexer.folder, indexer.url)
+        self.selection: Path | None = None  # holds the numbers that this view's samples have in the whole
+        self.understood: list[ScanReport] = []  # of each source, if this process has looked at the files
+        self._adopt(self._read_catalogue())
+        self.is_checked = fingerprint != self.fingerprint  # whether this process has looked at the files itself
+        if self.is_checked:
+            with self._building():
+                self._refresh(indexer, workers)
+        if not indexer.options.media_root:
+            self._adopt([self._located(part) for part in self.parts])
+        report_options(indexer.options, self._findings(), borrowed_options)
+
+    def __len__(self) -> int:
+        return self._firsts[-1] if self.selection is None else len(self.numbers)
+
+    def __getstate__(self) -> dict[str, object]:
+        """A child process must reach the same files."""
+        access = credentials.known(), hub.commits
+        return {name: value for name, value in vars(self).items() if name != "numbers"} | {"access": access}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        secrets, commits = state.pop("access")
+        credentials.adopt(secrets)
+        hub.commits.update(commits)
+        vars(self).update(state)
+
+    @functools.cached_property
+    def numbers(self) -> np.ndarray:
+        assert self.selection
+        return np.asarray(np.load(self.selection, mmap_mode="r"))
+
+    def view(self, selection: Path | None, name: str = "") -> "Dataset":
+        """Some of the samples, or with None all of them again. See `dali_pipe.selection.subsets`."""
+        view = copy.copy(self)
+        view.selection = selection
+        view._adopt(self.parts)
+        view.fingerprint = digest(view.fingerprint, name) if selection else view.fingerprint
+        return view
+
+    def metadata_files(self, tokenizer: Tokenizer) -> list[Path]:
+        for part in self.parts:
+            if not metadata_path(self.index_of(part)).exists():
+                make_indexer(tokenizer, self.options, self._folder).add_metadata(part.file, self.index_of(part))
+        return [metadata_path(self.index_of(part)) for part in self.parts]
+
+    def source_sizes(self) -> list[int]:
+        sizes = [0] * len(self.sources)
+        firsts = self._firsts if self.selection is None else self.numbers.searchsorted(self._firsts).tolist()
+        for part, (first, end) in zip(self.parts, itertools.pairwise(firsts), strict=True):
+            sizes[part.source] += end - first
+        return sizes
+
+    def total(self, count: str) -> int:
+        """The sum of one of `Summary`'s counts, before any selection."""
+        return sum(getattr(part.summary, count) for part in self.parts)
+
+    def labels(self) -> list[str]:
+        summaries = (index_file.read_summary(self.index_of(part)) for part in self.parts)
+        labels = {label for summary in summaries if summary for label in summary[1]}
+        unseen = set(labels if self.selection else ())
+        for start in range(0, len(self), ROWS_SEEN):
+            if not unseen:
+                break
+            stretches = self.entries(start, min(start + ROWS_SEEN, len(self)))
+            unseen -= {label for _, entries in stretches for entry in entries for label in entry.texts().labels}
+        return sorted(labels - unseen)
+
+    @property
+    def cache(self) -> Path:
+        return self._folder
+
+    def index_of(self, part: Part) -> Path:
+        return index_path(self._folder, self._cache_key, part.file, part.summary.revision)
+
+    def entries(self, start: int, stop: int) -> Iterator[tuple[Part, Entries]]:
+        """The index entries of a range of samples, part by part."""
+        if self.selection is None:
+            yield from self._entries_of_whole(start, stop)
+            return
+        numbers, done = self.numbers[start:stop].tolist(), 0
+        while done < len(numbers):
+            first = numbers[done]
+            end = bisect.bisect_left(numbers, self._firsts[bisect.bisect_right(self._firsts, first)], done)
+            if numbers[end - 1] - first > _WORTH_SKIPPING * (end - done - 1):
+                end = done + 1
+            ((part, entries),) = self._entries_of_whole(first, numbers[end - 1] + 1)
+            yield part, entries.keep([number - first for number in numbers[done:end]])
+            done = end
+
+    def _entries_of_whole(self, start: int, stop: int) -> Iterator[tuple[Part, Entries]]:
+        while start < stop:
+            number = bisect.bisect_right(self._firsts, start) - 1
+            part, first, end = self.parts[number], self._firsts[number], min(stop, self._firsts[number + 1])
+            path = str(self.index_of(part))
+            read = functools.partial(Entries, path, part.summary.records_at, start - first, end - first)
+            yield part, fs.with_retries(path, read)
+            start = end
+
+    def identities(self, number: int, part: Part, entry: Entry) -> tuple[int, int]:
+        """Ids of a sample's image and of its positives. The source's number in the top bits keeps sources apart."""
+        scope = part.source << (ID_BITS + 1)
+        if not (entry.media_id or entry.pair_id):
+            return scope | number, scope | number
+        named = scope | 1 << ID_BITS
+        folder = self._bases[part.summary.base] if entry.place == index_file.OWN_FILE else 0
+        media = named | entry.media_id ^ folder if entry.media_id else scope | number
+        return media, named | entry.pair_id if entry.pair_id else media
+
+    def media_stamp(self) -> str:
+        """Changes when any of the media may have, unlike `fingerprint`. Looks at every loose file."""
+        stamps = [digest(_findings_of(part).content or self.index_of(part).name) for part in self.parts]
+        return digest(stamps, [digest(paths, fs.stat_all(paths)) for paths in self._loose_files()])
+
+    def count_missing_files(self) -> int:
+        return sum(fs.stat_all(paths).count(None) for paths in self._loose_files())
+
+    def _loose_files(self) -> Iterator[list[str]]:
+        for part in self.parts:
+            for start in range(0, part.summary.samples if part.summary.base else 0, ROWS_SEEN):
+                yield [fs.join(part.summary.base, name) for name in dict.fromkeys(self._own_files(part, start))]
+
+    def lacking(self, option: str) -> bool:
+        """Whether no sample has the field that this option names."""
+        findings = list(map(_findings_of, self.parts))
+        return any(option in own.lacking for own in findings) and not any(option in own.used for own in findings)
+
+    def mixed_splits(self) -> str | None:
+        """The complaint, if held-out and other samples came together unasked."""
+        return next(filter(None, (own.mixed_splits for own in self.understood)), None)
+
+    def spread(self, count: int) -> Iterator[tuple[Part, Entry]]:
+        """About so many samples, from all over the set."""
+        for start in range(0, len(self), 16)[:: len(self) // count + 1]:
+            for part, entries in self.entries(start, min(start + 16, len(self))):
+                yield from ((part, entry) for entry in entries)
+
+    def _own_files(self, part: Part, start: int) -> list[str]:
+        """The paths in a stretch of a part's rows."""
+        stop = min(start + ROWS_SEEN, part.summary.samples)
+        entries = Entries(str(self.index_of(part)), part.summary.records_at, start, stop)
+        return [entry.texts().path or "" for entry in entries if entry.place == index_file.OWN_FILE]
+
+    def _located(self, part: Part) -> Part:
+        """Unless a table's files lie beside it, where they are depends on the working directory, so look again."""
+        table = part.file.path
+        if part.summary.base in ("", table, posixpath.dirname(table)) or not part.summary.samples:
+            return part
+        more_folders = usual_folders(table) if suffix(table.removesuffix(".gz")) == "json" else []
+        base, _ = find_base(table, self._own_files(part, 0), None, more_folders)
+        return part._replace(summary=part.summary._replace(base=base))
+
+    def _findings(self) -> dict[str, dict[str, Findings]]:
+        found: dict[str, dict[str, Findings]] = {}
+        for part in self.parts:
+            if part.summary.findings:
+                found.setdefault(self.sources[part.source], {})[part.file.path] = part.summary.findings
+        return found
+
+    def _adopt(self, parts: list[Part]) -> None:
+        self.parts = parts
+        self._firsts = list(itertools.accumulate((part.summary.samples for part in parts), initial=0))
+        self._bases = {base: number for number, base in enumerate(dict.fromkeys(part.summary.base for part in parts))}
+        self.fingerprint = digest(self.tokenizer_fingerprint, [(part.source, part.summary.digest) for part in parts])
+
+    def _read_catalogue(self) -> list[Part]:
+        try:
+            with open(self._catalogue, encoding="ascii") as file:
+                if json.loads(file.readline()) != {"version": index_file.VERSION}:
+                    return []
+                rows = map(json.loads, file)
+                return [Part(row[0], SourceFile(*row[1]), Summary.from_json(row[2])) for row in rows]
+        except (OSError, ValueError):
+            return []
+
+    @contextlib.contextmanager
+    def _building(self) -> Iterator[None]:
+        """Processes that share a cache take turns, so that only the first one builds."""
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError):  # a read-only cache, or one without locks, still works
+                self._folder.mkdir(parents=True, exist_ok=True)
+                fcntl.lockf(stack.enter_context(open(self._catalogue.with_suffix(".lock"), "w")), fcntl.LOCK_EX)
+            yield
+
+    def _refresh(self, indexer: Indexer, workers: int | None) -> None:
+        listings = list(map(discover, self.sources))
+        parts = self._indexed(listings, indexer, workers)
+        for number, listing in enumerate(listings):
+            stated = {name for own in parts if own.source == number for name in _findings_of(own).stated_splits}
+            wanted = wanted_splits(cut_split(self.sources[number])[1]) or set()
+            if listing.every_part and stated - wanted and not indexer.options.is_format_1:  # a field outranks a path
+                listings[number] = listing._replace(parts=listing.every_part)
+                parts = self._indexed(listings, indexer, workers)
+        for number, (source, listing) in enumerate(zip(self.sources, listings, strict=True)):
+            self.understood.append(
+                report_on(source, listing, [part.summary for part in parts if part.source == number])
+            )
+        if parts != self.parts:
+            self._adopt(parts)
+            with contextlib.suppress(OSError), fs.cache_write(self._catalogue) as file:
+                for row in ({"version": index_file.VERSION}, *parts):
+                    file.write(json.dumps(row).encode() + b"\n")
+
+    def _indexed(self, listings: list[Listing], indexer: Indexer, workers: int | None) -> list[Part]:
+        listed = [(number, part) for number, listing in enumerate(listings) for part in listing.parts]
+        indexer.part_count = max(1, len(listed))
+        problems = [problem for listing in listings for problem in listing.problems]
+        present = {path.name for path in self._folder.glob("*/*.index")} if len(listed) > 1000 else None
+
+        def is_intact(part: Part) -> bool:
+            path = self.index_of(part)
+            if present is not None:
+                is_there = path.name in present
+            else:
+                is_there = bool((stored := index_file.read_summary(path)) and stored[0].digest == part.summary.digest)
+            return is_there and indexer.has_current_tokens(path, part.summary)
+
+        known: dict[SourceFile, Summary | str] = {part.file: part.summary for part in self.parts if is_intact(part)}
+        known |= indexer.build_missing([found for _, found in listed if found not in known], workers)
+        report_problems(problems + [result for _, found in listed if isinstance(result := known[found], str)])
+        parts = [
+            Part(number, found, summary) for number, found in listed if isinstance(summary := known[found], Summary)
+        ]
+        return _with_findings(indexer, parts)

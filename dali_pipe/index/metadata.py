@@ -1,0 +1,185 @@
+"""The columns or JSON fields of a part's samples, kept beside its index so that samples can be selected by them.
+
+    for each stretch of samples: its length | an Arrow stream of text columns
+
+Cells are stored as they were typed. A stream's schema notes which of its columns hold only numbers.
+"""
+
+import contextlib
+import json
+import os
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from dali_pipe.index.index_file import name_to_id
+from dali_pipe.sources.record import Sample, Span
+
+# Ours, under names that no table has: the key, the split, and hashes of the image's name, its bytes and its group.
+KEY, SPLIT, IMAGE, CONTENT, GROUP = OURS = "\tkey", "\tsplit", "\timage", "\tcontent", "\tgroup"
+_NUMBERS = ("int64", "decimal", "float64")
+_LISTS = ("list of numbers", "list of texts")
+MIXED = "mixed"  # text, of which much is numbers
+_MISSING = ["", "NA", "N/A", "NaN", "nan", "null", "NULL", "None"]
+_LENGTH = struct.Struct("<Q")
+_STRETCH, _MOST_COLUMNS = 16_384, 256
+
+
+def metadata_path(index: Path) -> Path:
+    return index.with_suffix(".metadata-2")
+
+
+def _as_text(value: Any) -> str | None:
+    if value is None or isinstance(value, bytes):
+        return None
+    try:
+        text = (
+            json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, list | dict | bool) else str(value)
+        )
+    except RecursionError:
+        return None
+    return text if text.isascii() else text.encode(errors="replace").decode()
+
+
+def arrow_type(kind: str) -> Any:
+    import pyarrow as pa
+
+    special = dict(zip(_LISTS, (pa.list_(pa.float64()), pa.list_(pa.string())), strict=True))
+    special |= {"decimal": pa.decimal128(38, 0), "null": pa.string(), MIXED: pa.string()}
+    return special[kind] if kind in special else pa.type_for_alias(kind)
+
+
+def _as_list(cell: str | None) -> list[str | None] | None:
+    items = json.loads(cell) if cell else None
+    if items is not None and not isinstance(items, list):
+        raise ValueError
+    return items and list(map(_as_text, items))
+
+
+def typed(column: Any, kind: str) -> Any:
+    """A column of text as that kind. Raises `ValueError`."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    if kind in ("string", "null", MIXED):
+        return column
+    column = pc.utf8_trim_whitespace(column)
+    column = pc.if_else(pc.is_in(column, pa.array(_MISSING)), pa.scalar(None, pa.string()), column)
+    if kind in _LISTS:
+        column = pa.array(list(map(_as_list, column.to_pylist())), pa.list_(pa.string()))
+    return column.cast(arrow_type(kind))
+
+
+def _kind_of(column: Any) -> str:
+    import pyarrow.compute as pc
+
+    def count(pattern: str) -> int:
+        return pc.sum(pc.match_substring_regex(column, pattern)).as_py() or 0
+
+    for kind in () if count(r"^0\d") else (*_NUMBERS, "bool", *_LISTS):  # 007 is a name
+        with contextlib.suppress(ValueError, RecursionError):
+            typed(column[:16], kind)  # a cast goes on to the end after it has failed
+            if not (kind == "decimal" and count(r"[.eE]") > count("None")):
+                return kind if typed(column, kind).null_count < len(column) else "null"
+    return MIXED if 2 * count(r"^\s*[-+]?\d[\d,. ]*$") >= len(column) - column.null_count else "string"
+
+
+def common_kind(first: str, second: str) -> str:
+    if len(kinds := {first, second} - {"null"}) < 2:
+        return min(kinds, default="null")
+    for family in (_NUMBERS, _LISTS):
+        if kinds <= {*family}:
+            return max(kinds, key=family.index)
+    return MIXED if kinds & {*_NUMBERS, MIXED} else "string"
+
+
+class MetadataWriter:
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._rows: list[dict[str, Any]] = []
+        self._own: list[tuple[str | None, str, int, int, int]] = []
+
+    def add(self, samples: Sequence[Sample]) -> None:
+        """Takes their fields away."""
+        for sample in samples:
+            content = sample.media.content if isinstance(sample.media, Span) else 0
+            hashes = sample.origin or (name_to_id(sample.image_name), content)
+            self._own.append((_as_text(sample.key), sample.split or "", *hashes, name_to_id(sample.pair_name)))
+            usual = {"caption": next(iter(sample.captions), None), "label": next(iter(sample.labels), None)}
+            self._rows.append({name: value for name, value in usual.items() if value} | sample.fields)
+            sample.fields = {}
+        if len(self._rows) >= _STRETCH:
+            self.flush()
+
+    def flush(self) -> None:
+        import pyarrow as pa
+
+        if not self._rows:
+            return
+        columns = {}
+        for name in list(dict.fromkeys(name for row in self._rows for name in row))[:_MOST_COLUMNS]:
+            cells = [row.get(name) for row in self._rows]
+            cells = [cell if type(cell) is str and cell.isascii() else _as_text(cell) for cell in cells]
+            columns[_as_text(name)] = pa.array(cells, pa.string())
+        kinds = {"kinds": json.dumps({name: _kind_of(column) for name, column in columns.items() if name})}
+        own = dict(zip(OURS, map(pa.array, zip(*self._own, strict=True)), strict=True))
+        batch, stream = pa.record_batch(own | columns, metadata=kinds), pa.BufferOutputStream()
+        options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
+        with pa.ipc.new_stream(stream, batch.schema, options=options) as writer:
+            writer.write_batch(batch)
+        content = stream.getvalue()
+        self._file.write(_LENGTH.pack(len(content)) + content.to_pybytes())
+        self._rows, self._own = [], []
+
+
+def _streams(path: Path) -> Iterator[tuple[Any, Callable[[list[int]], Any]]]:
+    """Each stream's schema, and a function that reads some of its columns."""
+    import pyarrow as pa
+
+    with open(path, "rb") as file:
+        while head := file.read(_LENGTH.size):
+            start = file.tell()
+
+            def read(columns: list[int], start: int = start) -> Any:
+                file.seek(start)
+                options = pa.ipc.IpcReadOptions(included_fields=columns, use_threads=False)
+                return pa.ipc.open_stream(file, options=options).read_next_batch()
+
+            yield pa.ipc.open_stream(file).schema, read
+            file.seek(start + _LENGTH.unpack(head)[0], os.SEEK_SET)
+
+
+def column_kinds(paths: Sequence[Path]) -> dict[str, str]:
+    kinds: dict[str, str] = {}
+    for schema, _ in (stream for path in paths for stream in _streams(path)):
+        for name, kind in json.loads(schema.metadata[b"kinds"]).items():
+            kinds[name] = common_kind(kinds.get(name, kind), kind)
+    return kinds
+
+
+def read_columns(paths: Sequence[Path], names: Sequence[str]) -> Iterator[dict[str, Any]]:
+    """Stretch by stretch. A column that a stretch lacks is empty."""
+    import pyarrow as pa
+
+    for schema, read in (stream for path in paths for stream in _streams(path)):
+        batch = read([at for at, name in enumerate(schema.names) if name in names or name == IMAGE])
+        yield {name: batch[name] if name in schema.names else pa.nulls(len(batch), pa.string()) for name in names}
+
+
+def read_rows(path: Path, start: int, stop: int) -> list[dict[str, Any]]:
+    """Every column of some of a part's samples."""
+    rows, first = [], 0
+    for schema, read in _streams(path):
+        count = len(read([schema.get_field_index(IMAGE)]))
+        if first < stop and start < first + count:
+            rows += read(list(range(len(schema))))[max(0, start - first) : stop - first].to_pylist()
+        first += count
+    return rows
+
+
+def whole_columns(paths: Sequence[Path], names: Sequence[str]) -> list[np.ndarray]:
+    stretches = [[columns[name].to_numpy() for name in names] for columns in read_columns(paths, names)]
+    return [np.concatenate(column) for column in zip(*stretches, strict=True)]

@@ -1,0 +1,132 @@
+"""How images are cropped, resized and augmented: the settings, and each sample's parameters."""
+
+import io
+import math
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+from PIL import Image
+
+from dali_pipe.base.hashing import below, uniform
+from dali_pipe.media.header_check import MAX_PIXELS, Bytes, PixelRange, check_image
+from dali_pipe.media.transform import PART_PIXELS
+
+CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
+CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
+_CROP_ATTEMPTS = 10
+_AREA, _RATIO, _TOP, _LEFT, _FLIP, _JITTER, _COLOUR, _GREY, _ANGLE = range(9)
+
+
+@dataclass(frozen=True)
+class ImageTransform:
+    """The defaults are open_clip's. Training takes a random crop; evaluation follows `resize_mode`."""
+
+    size: int | tuple[int, int] = 224
+    _: KW_ONLY
+    mean: tuple[float, ...] = CLIP_MEAN
+    std: tuple[float, ...] = CLIP_STD
+    interpolation: Literal["bicubic", "bilinear"] = "bicubic"
+    resize_mode: Literal["shortest", "longest", "squash"] = "shortest"
+    fill_color: int = 0
+    crop_scale: tuple[float, ...] = (0.9, 1.0)
+    crop_ratio: tuple[float, ...] = (3 / 4, 4 / 3)
+    flip: float = 0.0
+    color_jitter: tuple[float, ...] = ()  # brightness, contrast, saturation, hue
+    color_jitter_prob: float = 0.8
+    grayscale: float = 0.0
+    rotate: float = 0.0
+    max_pixels: int = MAX_PIXELS
+    pixel_range: PixelRange = ()
+    has_image_headers: ClassVar[bool] = True
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return (self.size, self.size) if isinstance(self.size, int) else (self.size[0], self.size[1])
+
+    def check(self, data: Bytes, distrust: bool = False) -> tuple[Bytes, int, int]:
+        return check_image(data, self.max_pixels, distrust, self.pixel_range)
+
+    def parameters(self, extents: np.ndarray, keys: np.ndarray | None) -> dict[str, np.ndarray]:
+        if keys is None:
+            return self._fit(extents)
+        values = self._random_crop(extents, keys)
+        if self.flip:
+            values["mirror"] = (uniform(keys, _FLIP) < self.flip).astype(np.int32)
+        if self.color_jitter or self.grayscale:
+            jittered = uniform(keys, _JITTER) < self.color_jitter_prob
+            spread = np.array(self.color_jitter or (0, 0, 0, 0)) * jittered[:, None]
+            change = (2 * uniform(keys[:, None], _COLOUR, np.arange(4)) - 1) * spread
+            brightness, contrast, saturation = np.maximum(1 + change[:, :3], 0).T
+            saturation = saturation * (uniform(keys, _GREY) >= self.grayscale)
+            colour = {
+                "brightness": brightness,
+                "contrast": contrast,
+                "saturation": saturation,
+                "hue": 360 * change[:, 3],
+            }
+            values |= {name: value.astype(np.float32) for name, value in colour.items()}
+        if self.rotate:
+            values["angle"] = ((2 * uniform(keys, _ANGLE) - 1) * self.rotate).astype(np.float32)
+        return values
+
+    def define_graph(
+        self, encoded: Any, on_gpu: bool, train: bool, hardware_share: float, normalize: bool = True
+    ) -> Any:
+        from dali_pipe.media.image_graph import define_image_graph
+
+        return define_image_graph(self, encoded, on_gpu, train, hardware_share, normalize)
+
+    def finish(self, decoded: Any, parameters: dict[str, np.ndarray]) -> Any:
+        return decoded.permute(0, 3, 1, 2)
+
+    def good_file(self) -> bytes:
+        encoded = io.BytesIO()
+        Image.radial_gradient("L").convert("RGB").resize((64, 48)).save(encoded, "JPEG")
+        return encoded.getvalue()
+
+    def decoded_sizes(self, extents: np.ndarray) -> np.ndarray:
+        return extents.prod(axis=1)
+
+    def sample_bytes(self, normalize: bool) -> int:
+        return 3 * math.prod(self.shape) * (4 if normalize else 1)
+
+    def working_bytes(self, batch_size: int) -> int:
+        whole = min(batch_size * self.max_pixels, max(PART_PIXELS, self.max_pixels))
+        resized = batch_size * math.prod(self.shape)
+        # For each pixel, the file (3 bytes at worst) or nvJPEG's coefficients (6), the image (3) and its crop (3).
+        # Then floats between resizing's two passes, and an 8-bit image before and after an augmentation.
+        return 12 * whole + 12 * math.isqrt(whole * resized) + 6 * resized
+
+    def _random_crop(self, extents: np.ndarray, keys: np.ndarray) -> dict[str, np.ndarray]:
+        """The distribution of torchvision's RandomResizedCrop, with all attempts drawn at once."""
+        attempts = np.arange(_CROP_ATTEMPTS)
+        (smallest, largest), (narrowest, widest) = self.crop_scale, self.crop_ratio
+        area = extents.prod(axis=1)[:, None] * (
+            smallest + (largest - smallest) * uniform(keys[:, None], _AREA, attempts)
+        )
+        ratio = narrowest * (widest / narrowest) ** uniform(keys[:, None], _RATIO, attempts)
+        shapes = np.rint(np.sqrt(np.stack([area / ratio, area * ratio], axis=2))).astype(np.int64)
+        fits = ((shapes > 0) & (shapes <= extents[:, None])).all(axis=2)
+        found = fits.any(axis=1)[:, None]
+        central = np.minimum(extents, np.rint(extents[:, ::-1] * [1 / narrowest, widest]).clip(1)).astype(np.int64)
+        shape = np.where(found, shapes[np.arange(len(keys)), fits.argmax(axis=1)], central)
+        start = np.where(found, below(extents - shape + 1, keys[:, None], [_TOP, _LEFT]), (extents - shape) // 2)
+        return {"crop_start": start.astype(np.int32), "crop_shape": shape.astype(np.int32)}
+
+    def _fit(self, extents: np.ndarray) -> dict[str, np.ndarray]:
+        """open_clip's resize and centre crop as one region to resample, so that a thin image cannot blow up."""
+        target = np.array(self.shape)
+        ratios = extents / target
+        if self.resize_mode == "squash":
+            resized = np.broadcast_to(target, extents.shape)
+        elif self.resize_mode == "longest":
+            resized = np.rint(extents / ratios.max(axis=1, keepdims=True)).clip(1)
+        elif target[0] == target[1]:
+            resized = extents * target // extents.min(axis=1, keepdims=True)
+        else:
+            resized = np.rint(extents / ratios.min(axis=1, keepdims=True))
+        size = np.minimum(resized, target)
+        start = np.rint((resized - size) / 2)
+        region = {"roi_start": start * extents / resized, "roi_end": (start + size) * extents / resized, "size": size}
+        return {name: value.astype(np.float32) for name, value in region.items()}

@@ -1,0 +1,105 @@
+"""Whether a file may be written: it must replace nothing but an earlier output of its kind, and never an input."""
+
+import contextlib
+import csv
+import itertools
+import os
+import posixpath
+import zipfile
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import BinaryIO
+
+from PIL import ExifTags, Image
+
+from dali_pipe.base.errors import InputError
+from dali_pipe.sources.discover import cut_split, paths_of
+from dali_pipe.sources.record import suffix
+from dali_pipe.storage import fs
+
+SIGNATURE = "daliclip"  # a picture's EXIF names its software
+VERDICT_COLUMNS = ("key", "keep", "score", "reason", "duplicate_of", "occurrence")  # more may follow
+PREDICTION_COLUMNS = ("key", "prediction", "probability", "label")
+_KEY_LIST = "txt"
+
+
+def _is_signed(file: BinaryIO) -> bool:
+    return Image.open(file).getexif().get(ExifTags.Base.Software) == SIGNATURE
+
+
+def _has_columns(file: BinaryIO, wanted: Sequence[str]) -> bool:
+    import pyarrow.parquet
+
+    head = file.read(4096)
+    if head.startswith(b"PAR1"):
+        return {*wanted} <= {*pyarrow.parquet.read_schema(file).names}
+    return {*wanted} <= {*next(csv.reader(head.decode(errors="replace").splitlines()))}
+
+
+_RECOGNISERS: dict[str, Callable[[BinaryIO], bool]] = {
+    "picture": _is_signed,
+    "verdicts": lambda file: _has_columns(file, VERDICT_COLUMNS),
+    "predictions": lambda file: _has_columns(file, PREDICTION_COLUMNS),
+    "embeddings": lambda file: {"key.npy", "text.npy"} < {*zipfile.ZipFile(file).namelist()},
+    "report": lambda file: b"| daliclip | peer |" in file.read(4096),
+}
+
+
+def _is_ours(path: str, kind: str) -> bool:
+    with fs.open_file(path) as file, contextlib.suppress(Exception):  # whatever a reader makes of another format
+        return _RECOGNISERS[kind](file)
+    return False
+
+
+def _place(path: str) -> str:
+    if fs.is_remote(path := fs.absolute(path)):
+        return posixpath.normpath(path.replace("s3a://", "s3://", 1))
+    return os.path.realpath(path)
+
+
+def _is_same(first: str, second: str) -> bool:
+    with contextlib.suppress(OSError, ValueError):  # hard links, and disks that ignore case
+        return os.path.samefile(first, second)
+    return first == second
+
+
+def _places_read(inputs: Iterable[str]) -> list[str]:
+    places: list[str] = []
+    for text in inputs:
+        with contextlib.suppress(InputError):  # the command will say what is wrong with it
+            places += map(_place, paths_of(cut_split(text)[0])[0])
+    return places
+
+
+def check_outputs(outputs: Mapping[str, tuple[str, str]], inputs: Iterable[str]) -> None:
+    """`outputs` has a path and its kind for each flag. `inputs` may be files, folders and patterns."""
+    for (one, (first, _)), (other, (second, _)) in itertools.combinations(outputs.items(), 2):
+        if _is_same(_place(first), _place(second)):
+            raise InputError(f"{other} {second}: is also the file for {one}. Give each its own name.")
+    found = {flag: own for flag, (path, _) in outputs.items() if (own := fs.stat(fs.absolute(path)))}
+    read = _places_read(inputs) if found else []
+    for flag, stat in found.items():
+        path, kind = outputs[flag]
+        if stat.is_folder or stat.is_special:
+            raise InputError(f"{flag} {path}: is {'a folder' if stat.is_folder else fs.NOT_REGULAR}. Name a file.")
+        if any(_is_same(_place(path), place) for place in read):
+            raise InputError(f"{flag} {path}: is an input of this command, and would be lost. Choose another name.")
+        if stat.size and not _may_replace(fs.absolute(path), kind, read):
+            raise InputError(
+                f"{flag} {path}: exists, and is no earlier output of this kind. Choose another name, or delete it."
+            )
+
+
+def _may_replace(path: str, kind: str, read: Sequence[str]) -> bool:
+    if (kind, suffix(path)) != ("verdicts", _KEY_LIST):
+        return _is_ours(path, kind)
+    # A list of keys has no header. Among the data it could be a caption, unless our sheet lies beside it.
+    sheet = f"{posixpath.splitext(path)[0]}.png"
+    is_among_data = any(_place(path).startswith(f"{place}/") for place in read)
+    return not is_among_data or bool(fs.stat(sheet) and _is_ours(sheet, "picture"))
+
+
+def picture_beside(output: str) -> str:
+    """A name that nobody chose: the output's, unless a file of the user's has that."""
+    stem = posixpath.splitext(output)[0]
+    names = (f"{stem}{f'-sheet{number}' if number else ''}.png" for number in itertools.count())
+    return next(name for name in names if not fs.stat(place := fs.absolute(name)) or _is_ours(place, "picture"))

@@ -1,0 +1,22 @@
+"""Asking, before a command does any work, whether it may write the files that its settings name."""
+
+import dataclasses
+import re
+from typing import Any
+
+from dali_pipe.tools.outputs import check_outputs
+from dali_pipe.tools.sheet import picture_format
+from trainer.settings.setting import flag, named_places
+
+_BEFORE_A_PATH = re.compile(r"::|\+?(?:local-dir|transformers|timm|rwkv):")
+
+
+def check_outputs_of(settings: Any) -> None:
+    kinds = {field.name: kind for field in dataclasses.fields(settings) if (kind := field.metadata["writes"])}
+    places = named_places(settings)
+    outputs = {flag(name): (path, kind) for name, kind in kinds.items() if (path := getattr(settings, name))}
+    for path, kind in outputs.values():
+        if kind == "picture":
+            picture_format(path)
+    texts = (text for name, own in places.items() if name not in kinds for text in own)
+    check_outputs(outputs, (path for text in texts for path in _BEFORE_A_PATH.split(text) if path))
