@@ -17,14 +17,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from benchmarks.harness.models import TINY_VIT
 from trainer.store.lines import json_line, read_lines
 from trainer.store.run_folder import RunFolder
 
-MODEL = {
-    "embed_dim": 128,
-    "vision_cfg": {"image_size": 64, "patch_size": 8, "width": 128, "head_width": 32, "layers": 4},
-    "text_cfg": {"context_length": 77, "vocab_size": 49408, "width": 128, "heads": 4, "layers": 3},
-}
 TEACHER = "timm:resnet18.a1_in1k+transformers:sentence-transformers/all-MiniLM-L6-v2"
 BATCH, STEPS_PER_EPOCH, CAPTIONS, SHARD = 64, 93, 5, 250
 METRIC = "text_to_image_r10"
@@ -39,7 +35,7 @@ class Study:
     @functools.cached_property
     def model(self) -> str:
         (self.folder / "model").mkdir(parents=True, exist_ok=True)
-        (self.folder / "model/open_clip_config.json").write_text(json.dumps({"model_cfg": MODEL}))
+        (self.folder / "model/open_clip_config.json").write_text(json.dumps({"model_cfg": TINY_VIT}))
         return f"local-dir:{self.folder / 'model'}"
 
     @functools.cached_property

@@ -20,7 +20,7 @@ from launch.supervision.supervisor import supervise_if_needed
 from trainer.runtime.dist_env import noting_the_start
 from trainer.runtime.logs import end_with_the_reader, outliving_the_console
 from trainer.settings.config import TrainConfig
-from trainer.settings.passes import CurateSettings, SearchSettings
+from trainer.settings.passes import CurateSettings, EvalSettings, SearchSettings
 
 
 class Command(NamedTuple):
@@ -32,22 +32,22 @@ class Command(NamedTuple):
 
 
 COMMANDS = {
-    "demo": Command(settings.DemoSettings, "demo:run_demo"),
-    "train": Command(TrainConfig, "model_commands:run_train", on_ranks=True),
-    "inspect": Command(settings.InspectSettings, "data_commands:run_inspect", "source"),
-    "index": Command(settings.IndexSettings, "data_commands:run_index", "source"),
-    "pack": Command(settings.PackSettings, "data_commands:run_pack", "source"),
-    "curate": Command(CurateSettings, "model_commands:run_curate", "data", on_ranks=True),
-    "eval": Command(settings.EvalSettings, "model_commands:run_eval", on_ranks=True),
-    "embed": Command(settings.EmbedSettings, "model_commands:run_embed", on_ranks=True),
-    "search": Command(SearchSettings, "model_commands:run_search", "file text"),
-    "export": Command(settings.ExportSettings, "model_commands:run_export", "run"),
-    "status": Command(settings.StatusSettings, "status:run_status", "run"),
+    "demo": Command(settings.DemoSettings, "commands.demo:run_demo"),
+    "train": Command(TrainConfig, "commands.model_commands:run_train", on_ranks=True),
+    "inspect": Command(settings.InspectSettings, "commands.data_commands:run_inspect", "source"),
+    "index": Command(settings.IndexSettings, "commands.data_commands:run_index", "source"),
+    "pack": Command(settings.PackSettings, "commands.data_commands:run_pack", "source"),
+    "curate": Command(CurateSettings, "commands.model_commands:run_curate", "data", on_ranks=True),
+    "eval": Command(EvalSettings, "commands.model_commands:run_eval", on_ranks=True),
+    "embed": Command(settings.EmbedSettings, "commands.model_commands:run_embed", on_ranks=True),
+    "search": Command(SearchSettings, "commands.model_commands:run_search", "file text"),
+    "export": Command(settings.ExportSettings, "commands.model_commands:run_export", "run"),
+    "status": Command(settings.StatusSettings, "commands.status:run_status", "run"),
     "submit": Command(settings.SubmitSettings, "schedulers:run_submit"),
-    "from-open-clip": Command(settings.FromOpenClipSettings, "from_open_clip:run_from_open_clip"),
-    "benchmark": Command(settings.BenchmarkSettings, "benchmark:run_benchmark", "measures"),
-    "bottleneck": Command(settings.BottleneckSettings, "model_commands:run_bottleneck", on_ranks=True),
-    "doctor": Command(settings.DoctorSettings, "doctor:run_doctor", on_ranks=True, hang_timeout=120),
+    "from-open-clip": Command(settings.FromOpenClipSettings, "commands.from_open_clip:run_from_open_clip"),
+    "benchmark": Command(settings.BenchmarkSettings, "commands.benchmark:run_benchmark", "measures"),
+    "bottleneck": Command(settings.BottleneckSettings, "commands.model_commands:run_bottleneck", on_ranks=True),
+    "doctor": Command(settings.DoctorSettings, "commands.doctor:run_doctor", on_ranks=True, hang_timeout=120),
 }
 
 

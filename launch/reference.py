@@ -8,15 +8,17 @@ from trainer.settings.setting import flag
 
 def reference() -> str:
     lines = ["# Flags", "", "Made by `python -m launch.reference`. A YAML file takes the same names with underscores."]
-    seen: dict[str, str] = {}
+    seen: dict[object, str] = {}
     for name, command in COMMANDS.items():
         lines += ["", f"## {name}", "", command.settings.__doc__ or ""]
         shared = []
         for title, fields in sections(command.settings):
-            if title != "Options" and title in seen:
-                shared.append(f"{title.partition(' (')[0].lower()} (`{seen[title]}`)")
+            # A flag of one command may be another's first argument.
+            group = title, tuple(field.name for field in fields if field.name in (command.positional or "").split())
+            if title != "Options" and group in seen:
+                shared.append(f"{title.partition(' (')[0].lower()} (`{seen[group]}`)")
                 continue
-            seen[title] = name
+            seen[group] = name
             lines += ["", f"| {title} | takes | default | |", "|---|---|---|---|"]
             for field in fields:
                 shown = field.name.upper() if field.name in (command.positional or "").split() else flag(field.name)

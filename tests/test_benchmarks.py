@@ -46,3 +46,9 @@ def test_an_estimate_is_bound_by_arithmetic_or_by_memory():
     product, copy = Kernel("product", "mm", 798 * 10**12, 0, "bf16"), Kernel("other", "add", 0, 3 * 10**12)
     rates = Rates(product=1, memory=1, float8=2, product_us=0, kernel_us=0)
     assert rates.milliseconds({product: 2, product._replace(form="fp8"): 1, copy: 1}) == pytest.approx(3500)
+
+
+def test_a_benchmark_runs_to_its_end(tmp_path):
+    subprocess.run([sys.executable, "-m", "benchmarks", "duplicates", "--output", tmp_path / "out"], check=True)
+    found = json.loads((tmp_path / "out/results.json").read_text())
+    assert found["results"] and not found["not_measured"] and all(row["ours"] > 0 for row in found["results"])

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from trainer.evaluation.report import Report
     from trainer.jobs.inference import Model, load
     from trainer.jobs.training import train
-    from trainer.losses.loss import Loss
+    from trainer.losses.own import Loss
     from trainer.settings.config import TrainConfig
     from trainer.tasks.contrastive import Contrastive
     from trainer.tasks.task import Task
@@ -30,7 +30,7 @@ __all__ = [
 _HOMES = {
     "Callback": "engine.run",
     "Contrastive": "tasks.contrastive",
-    "Loss": "losses.loss",
+    "Loss": "losses.own",
     "Model": "jobs.inference",
     "Report": "evaluation.report",
     "SpeedCallBack": "engine.speed",

@@ -5,6 +5,11 @@ from pathlib import Path
 from typing import Any
 
 _CLIP_VOCABULARY = 49408
+TINY_VIT = {
+    "embed_dim": 128,
+    "vision_cfg": {"image_size": 64, "patch_size": 8, "width": 128, "head_width": 32, "layers": 4},
+    "text_cfg": {"context_length": 77, "vocab_size": 49408, "width": 128, "heads": 4, "layers": 3},
+}
 
 
 def model_config(name: str, reads_ids: bool = True) -> dict[str, Any]:

@@ -19,7 +19,7 @@ import trainer
 from benchmarks.harness.bench import Bench, Result, alternate, resident_mb, seconds
 from benchmarks.harness.sides import in_fresh_process
 from trainer.engine.checkpointing import describe_state
-from trainer.evaluation.retrieval import Items, rank_of_first_match
+from trainer.evaluation.ranking import Items, rank_of_first_match
 from trainer.jobs.assembly import assemble
 from trainer.losses import tiles
 from trainer.losses.contrastive import ClipLoss

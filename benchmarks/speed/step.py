@@ -12,9 +12,10 @@ from benchmarks.harness.models import model_config, save_model
 from benchmarks.harness.photos import captions as made_up_captions
 from benchmarks.harness.sides import all_at_once, started
 from dali_pipe import Batch, Dataset
+from dali_pipe.base.device import to_device
 from dali_pipe.base.hashing import below
 from dali_pipe.index.tokens import TokenCodec
-from dali_pipe.loading.batch import packing_to_device, to_device
+from dali_pipe.loading.batch import packing_to_device
 from trainer.data.synthetic import synthetic_loader_media
 from trainer.jobs.assembly import assemble
 from trainer.models.open_clip.files import clip_tokenizer

@@ -3,13 +3,18 @@
 import contextlib
 import ctypes
 import math
+import multiprocessing
 import os
 import signal
+import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+T = TypeVar("T")
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 _PR_SET_PDEATHSIG = 1
 # glibc's variables, each with its number for mallopt and our value
@@ -60,6 +65,47 @@ def die_with_parent(parent: int) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         os._exit(1)
+
+
+_inherited: Any = None
+
+
+def _start_worker(inherited: object, parent: int) -> None:
+    global _inherited
+    _inherited = inherited
+    die_with_parent(parent)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)  # the parent's OpenMP pool did not survive the fork
+
+
+def on_inherited(method: Callable[..., T], *arguments: Any) -> T:
+    return method(_inherited, *arguments)
+
+
+@contextlib.contextmanager
+def forked_pool(workers: int, inherited: object) -> Iterator[ProcessPoolExecutor]:
+    """Its workers inherit an object for `on_inherited`, such as a tokenizer, which may be impossible to pickle."""
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (inherited, os.getpid()))
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def in_daemon_thread(work: Callable[[], T], name: str | None = None) -> Future[T]:
+    """For work that may never end. Python would wait for an executor's thread when it exits."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name=name, daemon=True).start()
+    return future
 
 
 def tune_allocator() -> None:

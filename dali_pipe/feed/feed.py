@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, cast
 
@@ -10,16 +10,16 @@ import numpy as np
 
 from dali_pipe.base.errors import InputError, Unusable
 from dali_pipe.base.hashing import below, mix
-from dali_pipe.feed.order import Draws, Order
+from dali_pipe.feed.order import Order
 from dali_pipe.feed.packing import Packing, RowPacker
 from dali_pipe.feed.side_arrays import SideArray, view_keys
 from dali_pipe.index.dataset import Dataset, Part
 from dali_pipe.index.index_file import Entry
-from dali_pipe.index.reader import DEFAULT_BUFFER, Reader, Stored
+from dali_pipe.index.reader import DEFAULT_BUFFER, Draws, Reader, Stored
 from dali_pipe.media.header_check import Bytes
 from dali_pipe.media.transform import Transform
 
-_MAX_ATTEMPTS = 200
+_MAX_ATTEMPTS, _MOST_LINKED = 200, 8
 _PLANNED_AT_ONCE = 8192
 _AUGMENTATION, _CAPTION, _VIEW = 101, 102, 104
 
@@ -51,7 +51,7 @@ class EncodedBatch:
     ready: dict[int, np.ndarray]  # the other rows, which were stored as floats
     tokens: np.ndarray
     lengths: np.ndarray
-    identities: np.ndarray  # [3, rows]: of each one's positives, its image and its caption
+    identities: np.ndarray  # [3 or more, rows]: of each one's group, image, drawn caption and other captions
     slots: list[int]  # each row's place in the batch as planned; evaluation leaves gaps where it drops a sample
     info: list[SampleInfo]
     bad: list[BadSample]
@@ -102,6 +102,8 @@ class Feed:
 
     def __post_init__(self) -> None:
         self.reader = Reader(self.plan.dataset, self.plan.buffer_bytes, self.plan.needs_media)
+        usual = -(-self.plan.dataset.total("captions") // (self.plan.dataset.total("captioned") or 1))
+        self._linked_captions = min(usual, _MOST_LINKED) if usual > 1 and self.plan.order else 0
 
     def batches(self, first: int) -> Generator[EncodedBatch, None, None]:
         plan = self.plan
@@ -177,14 +179,9 @@ class Feed:
     def _check(
         self, sample: int, stored: Stored, distrust: bool, bad: list[BadSample], beside: tuple[bytes | str, ...]
     ) -> _Row | None:
-        part, entry, data = stored
+        part, entry, _ = stored
         try:
-            for content in (data, *beside):
-                if isinstance(content, str):
-                    raise Unusable(content)
-            assert not isinstance(data, str)
-            if self.plan.needs_captions and not entry.caption_count:
-                raise Unusable("no caption")
+            data = usable_bytes(stored, self.plan.needs_captions, beside)
             if not self.plan.needs_media:
                 return sample, part, entry, data, 0, 0
             if shape := part.summary.pixel_shape:
@@ -221,7 +218,7 @@ class Feed:
             ready=ready,
             tokens=tokens,
             lengths=lengths,
-            identities=np.stack([named[:, 1], named[:, 0], caption_ids(tokens)]),
+            identities=np.stack([named[:, 1], named[:, 0], caption_ids(tokens), *self._all_captions(entries)]),
             slots=list(by_slot),
             info=[describe_sample(dataset, *row[:3]) for row in by_slot.values()] if plan.describe else [],
             bad=bad,
@@ -230,6 +227,12 @@ class Feed:
                 for at, (name, array) in enumerate(plan.arrays.items())
             },
         )
+
+    def _all_captions(self, entries: Sequence[Entry]) -> Iterator[np.ndarray]:
+        """A caption that was not drawn is still no negative. Those of a sample with fewer come round again."""
+        for at in range(self._linked_captions if entries else 0):
+            choices = [at % (entry.caption_count or 1) for entry in entries]
+            yield caption_ids(_padded_tokens(self.plan.dataset, entries, choices)[0])
 
 
 def caption_ids(tokens: np.ndarray) -> np.ndarray:
@@ -255,6 +258,16 @@ def _padded_tokens(dataset: Dataset, entries: Sequence[Entry], choices: list[int
     tokens = np.full((len(entries), dataset.context_length), dataset.pad_id, np.int64)
     tokens[np.arange(dataset.context_length) < lengths[:, None]] = ids
     return tokens, lengths
+
+
+def usable_bytes(stored: Stored, needs_captions: bool, cached: Sequence[bytes | str] = ()) -> Bytes:
+    """A text in the place of bytes says why there are none."""
+    _, entry, data = stored
+    if reason := next((content for content in (data, *cached) if isinstance(content, str)), None):
+        raise Unusable(reason)
+    if needs_captions and not entry.caption_count:
+        raise Unusable("no caption")
+    return cast(Bytes, data)
 
 
 def ready_pixels(data: Bytes, shape: tuple[int, ...]) -> np.ndarray:

@@ -6,11 +6,11 @@ however the slots are divided among ranks, each block is read by one rank, once.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from dali_pipe.base.hashing import below, mix, permute
+from dali_pipe.index.reader import Draws
 
 # Checkpoints record this. Any change to the samples, crops or captions drawn needs a new version beside the old one.
 VERSION = 1
@@ -21,15 +21,6 @@ WANTED_LANES = 1024
 SMALL_SET = 8192
 _WEIGHT_UNITS = 1 << 20
 _EPOCH, _TURN, _LEAD, _ITEM, _ROTATION, _SOURCE, _REPLACEMENT, _BLOCK_TURN = range(8)
-
-
-class Draws(NamedTuple):
-    """Samples, each with the run of neighbours that the same slot draws around the same time."""
-
-    samples: np.ndarray
-    run_starts: np.ndarray
-    run_stops: np.ndarray
-    ends_run: np.ndarray
 
 
 class Order:

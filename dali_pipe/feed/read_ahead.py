@@ -5,6 +5,7 @@ from collections.abc import Callable, Generator
 from concurrent.futures import CancelledError, Future
 from contextlib import closing
 
+from dali_pipe.base.processes import in_daemon_thread
 from dali_pipe.feed.feed import EncodedBatch
 
 ENCODED_BYTES = 256 << 20
@@ -59,16 +60,9 @@ class ReadAhead:
                     self._wait(lambda: len(self._sizes) < count and sum(self._sizes.values()) < ENCODED_BYTES)
 
     def _start(self, function: Callable[[], EncodedBatch | None]) -> Future:
-        future: Future = Future()
-
-        def run() -> None:
-            try:
-                future.set_result(function())
-            except BaseException as error:
-                future.set_exception(error)
+        def notify(_: Future) -> None:
             with self._changed:
                 self._changed.notify_all()
 
-        # Not an executor's thread, which Python waits for when it exits.
-        threading.Thread(target=run, name="feed", daemon=True).start()
+        (future := in_daemon_thread(function, "feed")).add_done_callback(notify)
         return future

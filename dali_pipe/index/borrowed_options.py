@@ -45,7 +45,9 @@ def _fitting(options: SourceOptions, read: Callable[[SourceOptions], Dataset]) -
     errors = []
     for dropped in (["encoding"], ["encoding", "separator"], [], ["separator"]):
         try:
-            return _less_what_fails(_without(options, *dropped), read) if chosen_options(options) else options
+            fitting = _less_what_fails(_without(options, *dropped), read) if chosen_options(options) else options
+            is_garbled = options.encoding and any(part.summary.findings.undecoded for part in read(fitting).parts)
+            return dataclasses.replace(fitting, encoding=options.encoding) if is_garbled else fitting
         except InputError as error:
             errors.append(error)
     raise errors[1]

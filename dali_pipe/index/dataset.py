@@ -4,7 +4,6 @@ import bisect
 import contextlib
 import copy
 import dataclasses
-import fcntl
 import functools
 import itertools
 import json
@@ -16,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from filelock import FileLock
 
 from dali_pipe.base.errors import InputError
 from dali_pipe.base.hashing import digest
@@ -23,10 +23,9 @@ from dali_pipe.index import index_file
 from dali_pipe.index.index_file import ID_BITS, Entries, Entry, Findings, Summary
 from dali_pipe.index.indexing import Indexer, index_path
 from dali_pipe.index.metadata import metadata_path
-from dali_pipe.index.option_checks import check_options, chosen_options, report_options
+from dali_pipe.index.option_checks import check_options, report_options
 from dali_pipe.index.scan_report import ScanReport, report_on
 from dali_pipe.index.tokens import TokenCodec, Tokenizer
-from dali_pipe.sources import READING_VERSION
 from dali_pipe.sources.caption_json import usual_folders
 from dali_pipe.sources.discover import Listing, SourceFile, cut_split, discover
 from dali_pipe.sources.paths import ROWS_SEEN, find_base
@@ -77,7 +76,7 @@ def make_indexer(tokenizer: Tokenizer, options: SourceOptions | None, index_dir:
 
 
 def _catalogue_path(indexer: Indexer, sources: list[str]) -> Path:
-    return indexer.folder / f"{digest(indexer.cache_key, sources, Summary._fields, READING_VERSION)}.catalogue"
+    return indexer.folder / f"{digest(indexer.cache_key, sources)}.catalogue"
 
 
 def is_indexed(sources: Sources, tokenizer: Tokenizer, options: SourceOptions, index_dir: str | None) -> bool:
@@ -91,26 +90,6 @@ def report_problems(problems: list[str]) -> None:
     if problems:
         more = [f"and {len(problems) - _PROBLEMS_SHOWN} more"] if len(problems) > _PROBLEMS_SHOWN else []
         raise InputError("\n  ".join([f"{len(problems)} files cannot be used:", *problems[:_PROBLEMS_SHOWN], *more]))
-
-
-def _findings_of(part: Part) -> Findings:
-    return part.summary.findings or Findings([], {}, [], "")
-
-
-def _with_findings(indexer: Indexer, parts: list[Part]) -> list[Part]:
-    """The first release's indexes hold none. Survey a source's first such part, and more while a column is missing."""
-    if not chosen_options(indexer.options):
-        return parts
-    settled, result = set(), []
-    for part in parts:
-        findings = part.summary.findings
-        if findings is None and part.source not in settled:
-            findings = indexer.survey(part.file)
-            part = part._replace(summary=part.summary._replace(findings=findings))
-        if findings and set(findings.lacking) <= set(findings.used):
-            settled.add(part.source)
-        result.append(part)
-    return result
 
 
 class Dataset:
@@ -170,6 +149,10 @@ class Dataset:
     def numbers(self) -> np.ndarray:
         assert self.selection
         return np.asarray(np.load(self.selection, mmap_mode="r"))
+
+    def in_whole(self, start: int = 0, stop: int | None = None) -> np.ndarray:
+        """The numbers that these samples have before any selection."""
+        return self.numbers[start:stop] if self.selection else np.arange(start, len(self) if stop is None else stop)
 
     def view(self, selection: Path | None, name: str = "") -> "Dataset":
         """Some of the samples, or with None all of them again. See `dali_pipe.selection.subsets`."""
@@ -250,7 +233,7 @@ class Dataset:
 
     def media_stamp(self) -> str:
         """Changes when any of the media may have, unlike `fingerprint`. Looks at every loose file."""
-        stamps = [digest(_findings_of(part).content or self.index_of(part).name) for part in self.parts]
+        stamps = [digest(part.summary.findings.content or self.index_of(part).name) for part in self.parts]
         return digest(stamps, [digest(paths, fs.stat_all(paths)) for paths in self._loose_files()])
 
     def count_missing_files(self) -> int:
@@ -263,7 +246,7 @@ class Dataset:
 
     def lacking(self, option: str) -> bool:
         """Whether no sample has the field that this option names."""
-        findings = list(map(_findings_of, self.parts))
+        findings = [part.summary.findings for part in self.parts]
         return any(option in own.lacking for own in findings) and not any(option in own.used for own in findings)
 
     def mixed_splits(self) -> str | None:
@@ -294,8 +277,7 @@ class Dataset:
     def _findings(self) -> dict[str, dict[str, Findings]]:
         found: dict[str, dict[str, Findings]] = {}
         for part in self.parts:
-            if part.summary.findings:
-                found.setdefault(self.sources[part.source], {})[part.file.path] = part.summary.findings
+            found.setdefault(self.sources[part.source], {})[part.file.path] = part.summary.findings
         return found
 
     def _adopt(self, parts: list[Part]) -> None:
@@ -318,16 +300,17 @@ class Dataset:
     def _building(self) -> Iterator[None]:
         """Processes that share a cache take turns, so that only the first one builds."""
         with contextlib.ExitStack() as stack:
-            with contextlib.suppress(OSError):  # a read-only cache, or one without locks, still works
-                self._folder.mkdir(parents=True, exist_ok=True)
-                fcntl.lockf(stack.enter_context(open(self._catalogue.with_suffix(".lock"), "w")), fcntl.LOCK_EX)
+            with contextlib.suppress(
+                OSError, NotImplementedError
+            ):  # a read-only cache, or one without locks, still works
+                stack.enter_context(FileLock(self._catalogue.with_suffix(".lock")))
             yield
 
     def _refresh(self, indexer: Indexer, workers: int | None) -> None:
         listings = list(map(discover, self.sources))
         parts = self._indexed(listings, indexer, workers)
         for number, listing in enumerate(listings):
-            stated = {name for own in parts if own.source == number for name in _findings_of(own).stated_splits}
+            stated = {name for own in parts if own.source == number for name in own.summary.findings.stated_splits}
             wanted = wanted_splits(cut_split(self.sources[number])[1]) or set()
             if listing.every_part and stated - wanted and not indexer.options.is_format_1:  # a field outranks a path
                 listings[number] = listing._replace(parts=listing.every_part)
@@ -359,7 +342,4 @@ class Dataset:
         known: dict[SourceFile, Summary | str] = {part.file: part.summary for part in self.parts if is_intact(part)}
         known |= indexer.build_missing([found for _, found in listed if found not in known], workers)
         report_problems(problems + [result for _, found in listed if isinstance(result := known[found], str)])
-        parts = [
-            Part(number, found, summary) for number, found in listed if isinstance(summary := known[found], Summary)
-        ]
-        return _with_findings(indexer, parts)
+        return [Part(number, file, summary) for number, file in listed if isinstance(summary := known[file], Summary)]

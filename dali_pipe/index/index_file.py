@@ -1,11 +1,9 @@
 """The index of one part, on disk.
 
-    magic, version | one entry per sample | one record per sample | appendix | summary (JSON) | the summary's length
+    magic, version | one entry per sample | one record per sample | checksums | summary (JSON) | the summary's length
 
 Records have a fixed size, so any run of samples takes two reads: its records, then its entries. An entry holds the
 token count of each caption (uint16), their ids (uint16 or uint32), and then a JSON list of the sample's texts.
-
-The appendix is: checksums | JSON | its length | magic. The first release's indexes have none.
 """
 
 import hashlib
@@ -17,16 +15,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from dali_pipe.sources import READING_VERSION
 from dali_pipe.sources.record import Sample, Scan, Span
 
-VERSION = 1
+VERSION = 2
 _PREFIX = b"DCLIPIDX" + struct.pack("<I", VERSION)
 # entry offset, entry size, media offset, media size, media id, pair id, caption count, bytes per token id, place
 _RECORD = struct.Struct("<QIQIQQHBB")
 _MEDIA = struct.Struct("<12xQI19xB")
-_APPENDIX_END = struct.Struct("<Q8s")
-_APPENDIX_MAGIC = b"DCLIPAPP"
 IN_PART, UNPACKED, OWN_FILE, NOWHERE = range(4)
 ID_BITS = 52
 MAX_CAPTIONS = 0xFFFF
@@ -38,22 +33,22 @@ class Findings(NamedTuple):
     used: list[str]
     lacking: dict[str, int]
     fields: list[str]
-    assumed_encoding: str  # only in stored indexes
-    understood: str = ""
-    unused: dict[str, int] = {}
-    splits: dict[str, int] = {}
-    reading_version: int = 0
-    stated_splits: list[str] = []
-    brings_tokens: bool = False
-    content: str = ""  # a digest of a local file's checksums
+    understood: str
+    unused: dict[str, int]
+    splits: dict[str, int]
+    stated_splits: list[str]
+    brings_tokens: bool
+    undecoded: int  # captions that are not Unicode
+    content: str  # a digest of a local file's checksums
 
     @classmethod
-    def of(cls, scan: Scan, checksums: bytes = b"") -> "Findings":
+    def of(cls, scan: Scan, checksums: bytes) -> "Findings":
         used = sorted(name for name in scan.used if getattr(scan.options, name))
-        seen = scan.understood, dict(scan.unused.most_common(30)), dict(scan.splits), READING_VERSION
+        seen = scan.understood, dict(scan.unused.most_common(30)), dict(scan.splits), sorted(scan.stated_splits)
         content = hashlib.blake2b(checksums, digest_size=12).hexdigest() if checksums else ""
-        lacking, stated = dict(scan.lacking), sorted(scan.stated_splits)
-        return cls(used, lacking, sorted(scan.fields), "", *seen, stated, scan.brings_tokens, content)
+        return cls(
+            used, dict(scan.lacking), sorted(scan.fields), *seen, scan.brings_tokens, scan.texts["other"], content
+        )
 
 
 class Summary(NamedTuple):
@@ -65,20 +60,15 @@ class Summary(NamedTuple):
     digest: str  # of the content alone, so that a copy elsewhere has the same one
     base: str
     pixel_shape: tuple[int, ...]
-    # From the appendix
-    changed: int = 0  # the part's ctime when it was indexed
-    checksums_at: int = 0
-    findings: Findings | None = None
-    # From the index's name
-    revision: int = 0
+    changed: int  # the part's ctime when it was indexed
+    checksums_at: int  # 0 if there are none
+    findings: Findings
+    revision: int = 0  # from the index's name
 
     @classmethod
     def from_json(cls, values: list[Any]) -> "Summary":
         *plain, shape, changed, checksums_at, findings, revision = values
-        return cls._make([*plain, tuple(shape), changed, checksums_at, findings and Findings(*findings), revision])
-
-
-_FOOTER_FIELDS = Summary._fields[: Summary._fields.index("changed")]
+        return cls._make([*plain, tuple(shape), changed, checksums_at, Findings(*findings), revision])
 
 
 class Texts(NamedTuple):
@@ -161,14 +151,10 @@ class IndexWriter:
     def finish(self, scan: Scan, changed: int, checksums: bytes) -> Summary:
         self.hash.update(self.records)
         origin = changed, self.position + len(self.records) if checksums else 0, Findings.of(scan, checksums)
-        appendix = json.dumps(origin).encode()
         counts = len(self.records) // _RECORD.size, self.captioned, self.captions, self.cut_captions
         summary = Summary(*counts, self.position, self.hash.hexdigest(), scan.base, scan.pixel_shape, *origin)
-        fields = dict(zip(_FOOTER_FIELDS, summary, strict=False))
-        footer = json.dumps(fields | {"labels": sorted(self.labels)}).encode()
-        self.file.write(self.records)
-        self.file.write(checksums + appendix + _APPENDIX_END.pack(len(appendix), _APPENDIX_MAGIC))
-        self.file.write(footer + struct.pack("<Q", len(footer)))
+        footer = json.dumps([summary, sorted(self.labels)]).encode()
+        self.file.writelines([self.records, checksums, footer, struct.pack("<Q", len(footer))])
         return summary
 
 
@@ -180,19 +166,11 @@ def read_summary(path: Path) -> tuple[Summary, list[str]] | None:
                 return None
             end = file.seek(-8, os.SEEK_END)
             start = file.seek(end - struct.unpack("<Q", file.read(8))[0])
-            fields = json.loads(file.read(end - start))
-            origin = [0, 0, None]
-            if start != (records_end := fields["records_at"] + fields["samples"] * _RECORD.size):
-                end = file.seek(start - _APPENDIX_END.size)
-                length, magic = _APPENDIX_END.unpack(file.read(_APPENDIX_END.size))
-                if magic != _APPENDIX_MAGIC or file.seek(end - length) < records_end:
-                    return None
-                origin = json.loads(file.read(length))
-        labels = fields["labels"]
-        summary = Summary.from_json([*(fields[name] for name in _FOOTER_FIELDS), *origin, 0])
-    except (OSError, ValueError, OverflowError, KeyError, TypeError, struct.error):
+            values, labels = json.loads(file.read(end - start))
+        summary = Summary.from_json(values)
+        return (summary, labels) if start >= summary.records_at + summary.samples * _RECORD.size else None
+    except (OSError, ValueError, OverflowError, TypeError, struct.error):
         return None
-    return summary, labels
 
 
 class Entries(Sequence[Entry]):

@@ -5,15 +5,11 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import multiprocessing
 import os
-import posixpath
-import signal
-import sys
 import tempfile
 from collections.abc import Iterator
-from concurrent.futures import Executor, Future, ProcessPoolExecutor, as_completed
-from dataclasses import dataclass, field
+from concurrent.futures import Executor, Future, as_completed
+from dataclasses import dataclass
 from pathlib import Path
 
 from tqdm import tqdm
@@ -21,12 +17,12 @@ from tqdm import tqdm
 from dali_pipe.base.deadline import in_time
 from dali_pipe.base.errors import InputError
 from dali_pipe.base.hashing import digest
-from dali_pipe.base.processes import die_with_parent, usable_cores
+from dali_pipe.base.processes import forked_pool, on_inherited, usable_cores
 from dali_pipe.index import index_file
-from dali_pipe.index.index_file import MAX_CAPTIONS, Entries, Findings, IndexWriter, Summary
+from dali_pipe.index.index_file import MAX_CAPTIONS, Entries, IndexWriter, Summary
 from dali_pipe.index.metadata import MetadataWriter, metadata_path
 from dali_pipe.index.tokens import TokenCodec
-from dali_pipe.sources import READING_VERSION, has_sidecars, is_shard, scan_samples
+from dali_pipe.sources import READING_VERSION, scan_samples
 from dali_pipe.sources.discover import SourceFile
 from dali_pipe.sources.record import Sample, Scan, SourceOptions
 from dali_pipe.storage import checksums, fs
@@ -58,34 +54,29 @@ class Indexer:
     codec: TokenCodec
     url: str | None = None  # of the cache, if `folder` is only this machine's copy
     part_count: int = 1  # of the set, over which the check of its tokens is spread
-    _verdicts: dict[str, bool] = field(default_factory=dict)  # by folder: whether its shards read as they used to
 
     @property
     def cache_key(self) -> str:
         chosen = {name: value for name, value in dataclasses.asdict(self.options).items() if value not in (None, False)}
-        return digest(index_file.VERSION, chosen, self.codec.fingerprint)
+        return digest(index_file.VERSION, READING_VERSION, chosen, self.codec.fingerprint)
 
     def _look_up(self, part: SourceFile, cache_key: str) -> tuple[int, Summary | None]:
         """The revision that indexes the part as it is now, or else the first that is free."""
         revision, present = 0, functools.cache(lambda: checksums.of_file(part.path))
         while existing := index_file.read_summary(path := index_path(self.folder, cache_key, part, revision)):
             summary = existing[0]
-            if summary.findings is None:  # by the first release, which kept no ctime and misread these two choices
-                misread = self.options.caption_column == "none" or self.options.label_column == "cls"
-                is_current = part.changed <= path.stat().st_ctime_ns and not (misread and has_sidecars(part.path))
-            elif summary.changed != part.changed and summary.checksums_at:
+            if summary.changed != part.changed and summary.checksums_at:
                 is_current = checksums.stored(path, summary.checksums_at, 0, part.size) == present()
             else:
                 is_current = summary.changed == part.changed
-            confirmed = self._confirmed(part, path, summary) if is_current else None
-            if confirmed and self.has_current_tokens(path, confirmed):
-                return revision, confirmed._replace(revision=revision)
+            if is_current and self.has_current_tokens(path, summary):
+                return revision, summary._replace(revision=revision)
             revision += 1
         return revision, None
 
     def has_current_tokens(self, path: Path, summary: Summary) -> bool:
         """A tokenizer of the user's may have changed where the fingerprint does not look, so it is asked again."""
-        if self.codec.is_identified or (summary.findings and summary.findings.brings_tokens):
+        if self.codec.is_identified or summary.findings.brings_tokens:
             return True
         starts = range(0, summary.samples, _STRETCH)
         starts = starts[:: len(starts) * _STRETCH // max(_STRETCH, _RETOKENIZED // self.part_count) + 1]
@@ -96,43 +87,13 @@ class Indexer:
         # One that draws at random gives other ids every time.
         return (now := self.codec.encode(captions)) == stored or now != self.codec.encode(captions)
 
-    def _confirmed(self, part: SourceFile, path: Path, summary: Summary) -> Summary | None:
-        """None for an index of what an earlier release misread. The first shard of a folder speaks for the rest."""
-        if summary.findings and summary.findings.reading_version == READING_VERSION:
-            return summary
-        folder = posixpath.dirname(part.path)
-        try:
-            was_guessed = bool(summary.findings and summary.findings.assumed_encoding)
-            if (sampled := is_shard(part.path) and not was_guessed) and folder in self._verdicts:
-                return summary if self._verdicts[folder] else None
-            with tempfile.TemporaryFile() as unpacked:
-                scan, count = Scan(part.path, self.options, unpacked, part.split, part.named_split), summary.samples
-                starts = range(0, count, _CHUNK)
-                stored = (
-                    e for at in starts for e in Entries(str(path), summary.records_at, at, min(at + _CHUNK, count))
-                )
-                pairs = itertools.zip_longest(scan_samples(scan), stored)
-                is_same = all(sample and entry and _is_entry_of(sample, entry.texts()) for sample, entry in pairs)
-        except InputError:
-            return None
-        # Where fields name the splits, or tokens come along, each shard's findings must say so.
-        self._verdicts |= {folder: is_same} if sampled and not scan.stated_splits and not scan.brings_tokens else {}
-        return summary._replace(findings=Findings.of(scan)) if is_same else None
-
     def add_metadata(self, part: SourceFile, index: Path) -> None:
-        """For an index that has none in today's form."""
+        """For an index that has lost it."""
         with tempfile.TemporaryFile() as unpacked, fs.cache_write(metadata_path(index)) as file:
             writer = MetadataWriter(file)
             for sample in scan_samples(Scan(part.path, self.options, unpacked, part.split, part.named_split)):
                 writer.add([sample])
             writer.flush()
-
-    def survey(self, part: SourceFile) -> Findings:
-        """The findings that an index by the first release lacks. A table shows them in its first rows."""
-        with tempfile.TemporaryFile() as unpacked:
-            scan = Scan(part.path, self.options, unpacked, part.split, part.named_split)
-            collections.deque(itertools.islice(scan_samples(scan), None if has_sidecars(part.path) else _CHUNK), 0)
-        return Findings.of(scan)
 
     def build_missing(self, parts: list[SourceFile], workers: int | None = None) -> dict[SourceFile, Summary | str]:
         """The summary of each part, or what is wrong with it."""
@@ -156,12 +117,9 @@ class Indexer:
             stack.callback(shared.push, *files)
             pool = None
             if workers > 1 and sum(part.size for part in missing) > _WORTH_A_POOL:
-                # Forked workers inherit the tokenizer, which may be slow to import and impossible to pickle.
-                fork = multiprocessing.get_context("fork")
-                pool = ProcessPoolExecutor(workers, fork, _start_worker, (self, os.getpid()))
-                stack.callback(pool.shutdown, cancel_futures=True)
+                pool = stack.enter_context(forked_pool(workers, self))
             if pool and len(missing) >= min(workers, 4):
-                futures = {pool.submit(_build_in_worker, part, missing[part]): part for part in missing}
+                futures = {pool.submit(on_inherited, Indexer.build, part, missing[part]): part for part in missing}
                 done = in_time(as_completed(futures), "indexing")
                 for future in tqdm(done, "indexing", len(futures), unit=" files", disable=None, delay=1):
                     results[futures[future]] = future.result()
@@ -211,7 +169,7 @@ class Indexer:
             if pool is None:
                 yield self.tokenize(scan.path, chunk)
                 continue
-            pending.append(pool.submit(_tokenize_in_worker, scan.path, chunk))
+            pending.append(pool.submit(on_inherited, Indexer.tokenize, scan.path, chunk))
             if len(pending) > 2 * usable_cores():
                 yield pending.popleft().result()
         metadata.flush()
@@ -238,12 +196,6 @@ class Indexer:
         return chunk, codec.count_cut([caption for caption, ids in pairs if len(ids) == codec.context_length])
 
 
-def _is_entry_of(sample: Sample, texts: index_file.Texts) -> bool:
-    path = sample.media if isinstance(sample.media, str) else None
-    has_captions = bool(sample.tokens) or sample.captions[:MAX_CAPTIONS] == texts.captions
-    return has_captions and (sample.key, path, sample.labels, sample.problem) == (*texts[:2], *texts[3:])
-
-
 def _checksums_as_scanned(part: SourceFile) -> bytes:
     """None for a folder, whose media are read afresh, or for a remote file, whose version follows its content."""
     found = fs.stat(part.path)
@@ -254,24 +206,3 @@ def _checksums_as_scanned(part: SourceFile) -> bytes:
     if not found or (found.stamp, found.changed) != (part.stamp, part.changed):
         raise InputError(f"{part.path}: changed while it was being indexed. Try again when nothing is writing to it.")
     return sums
-
-
-_worker_indexer: Indexer
-
-
-def _start_worker(indexer: Indexer, parent: int) -> None:
-    global _worker_indexer
-    _worker_indexer = indexer
-    die_with_parent(parent)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    if torch := sys.modules.get("torch"):
-        torch.set_num_threads(1)  # the parent's OpenMP pool did not survive the fork
-
-
-def _build_in_worker(part: SourceFile, revision: int) -> Summary | str:
-    return _worker_indexer.build(part, revision)
-
-
-def _tokenize_in_worker(path: str, chunk: list[Sample]) -> tuple[list[Sample], int]:
-    return _worker_indexer.tokenize(path, chunk)

@@ -84,7 +84,8 @@ def _kind_of(column: Any) -> str:
             typed(column[:16], kind)  # a cast goes on to the end after it has failed
             if not (kind == "decimal" and count(r"[.eE]") > count("None")):
                 return kind if typed(column, kind).null_count < len(column) else "null"
-    return MIXED if 2 * count(r"^\s*[-+]?\d[\d,. ]*$") >= len(column) - column.null_count else "string"
+    column = column.unique().drop_null()  # a mark for what is unknown counts once
+    return MIXED if 2 * count(r"^\s*[-+]?\d[\d,. ]*$") >= len(column) - count(r"^\W*$") > 0 else "string"
 
 
 def common_kind(first: str, second: str) -> str:

@@ -13,25 +13,17 @@ class PartReader:
     def __init__(self, dataset: Dataset) -> None:
         self._dataset = dataset
         self._doubted: set[str] = set()
-        self._first_seen: dict[str, tuple[str, int]] = {}
 
     def read(self, part: Part, pieces: Sequence[tuple[int, int]]) -> list[bytes]:
         path = part.file.path
         if path not in self._doubted:
             data, now = fs.read_pieces_and_stat(path, pieces, part.file.size)
-            if (now.stamp, now.changed) == self._expected(part, now):
+            if (now.stamp, now.changed) == (part.file.stamp, part.file.changed):
                 return data
             if not part.summary.checksums_at:
                 raise _replaced(path)
             self._doubted.add(path)
         return [self._read_verified(part, *piece) for piece in pieces]
-
-    def _expected(self, part: Part, now: fs.Stat) -> tuple[str, int]:
-        found = part.file
-        if self._dataset.is_checked or part.summary.checksums_at or not found.changed or now.size != found.size:
-            return found.stamp, found.changed
-        # The times are those that another rank saw, perhaps on its node's own copy, and there are no checksums.
-        return self._first_seen.setdefault(found.path, (now.stamp, now.changed))
 
     def _read_verified(self, part: Part, start: int, stop: int) -> bytes:
         path, size = part.file.path, part.file.size

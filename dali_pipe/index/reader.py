@@ -6,10 +6,11 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
+
+import numpy as np
 
 from dali_pipe.base.errors import Unusable
-from dali_pipe.feed.order import Draws
 from dali_pipe.index.dataset import Dataset, Part
 from dali_pipe.index.index_file import IN_PART, NOWHERE, UNPACKED, Entries, Entry
 from dali_pipe.index.part_reader import PartReader
@@ -33,6 +34,15 @@ _CONCURRENT_READS = 64
 _SLOW_CALL = 2e-4  # seconds off the processor
 _PROBE_EVERY = 8
 _NO_SUCH_FILE = (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError)
+
+
+class Draws(NamedTuple):
+    """Samples, each with the run of neighbours that the same slot draws around the same time."""
+
+    samples: np.ndarray
+    run_starts: np.ndarray
+    run_stops: np.ndarray
+    ends_run: np.ndarray
 
 
 class Spreader:

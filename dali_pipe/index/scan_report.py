@@ -23,7 +23,7 @@ class ScanReport(NamedTuple):
 
 
 def report_on(source: str, listing: Listing, summaries: Sequence[Summary]) -> ScanReport:
-    findings = [summary.findings for summary in summaries if summary.findings]
+    findings = [summary.findings for summary in summaries]
     splits = {name for own in findings for name in own.splits}
     if wanted := next((wanted_splits(part.split) for part in listing.parts), None):
         if not splits - {NONE}:
@@ -32,7 +32,7 @@ def report_on(source: str, listing: Listing, summaries: Sequence[Summary]) -> Sc
             raise InputError(how_to_choose(cut_split(source)[0], splits))
     splits = listing.splits if is_mixed(listing.splits) else splits
     is_unasked = is_mixed(splits) and not cut_split(source)[1]
-    ways = list(dict.fromkeys(own.understood for own in findings if own.understood)) or ["before"]
+    ways = list(dict.fromkeys(own.understood for own in findings if own.understood))
     parts = listing.parts
     table = f"{posixpath.basename(parts[0].path)}, " if len(parts) == 1 and not source.startswith(parts[0].path) else ""
     unused = _files(listing.unused) + [

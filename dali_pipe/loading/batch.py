@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from dali_pipe.base.device import to_device
 from dali_pipe.feed.feed import BadSample, SampleInfo
 from dali_pipe.feed.packing import Packing
 
@@ -24,7 +25,7 @@ class Batch:
     packing: Packing | None = None  # the captions end to end in rows, if the loader has a packer
     rescued: list[BadSample] = field(default_factory=list)  # DALI failed on them; Pillow or soundfile did not
     arrays: dict[str, torch.Tensor] = field(default_factory=dict)  # each side array's row for each sample
-    identities: torch.Tensor | None = None  # [2, batch]: equal for equal images, and for equal captions
+    identities: torch.Tensor | None = None  # [2 or more, batch]: of each image, caption and other captions
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -33,16 +34,6 @@ class Batch:
         media = self.media.values() if isinstance(self.media, dict) else [self.media]
         # `identities` share their memory with `pair_ids`.
         return [*media, self.tokens, self.pair_ids, *(self.packing or ()), *self.arrays.values()]
-
-
-def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
-    """Copy from the host without waiting for the device's queue, as a copy from unpinned memory would."""
-    tensor = torch.from_numpy(array)
-    if device.type != "cuda":
-        return tensor
-    pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
-    pinned.numpy()[...] = array  # torch would wake its threads for the copy, and they spin for milliseconds after it
-    return pinned.to(device, non_blocking=True)
 
 
 def packing_to_device(packing: Packing, device: torch.device) -> Packing:

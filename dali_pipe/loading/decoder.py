@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from nvidia.dali import Pipeline, fn, types
 
+from dali_pipe.base.device import to_device
 from dali_pipe.base.errors import StorageError
 from dali_pipe.feed.feed import EncodedBatch, FeedPlan, describe_rescue
-from dali_pipe.loading.batch import Batch, packing_to_device, to_device
+from dali_pipe.loading.batch import Batch, packing_to_device
 from dali_pipe.loading.pipelines import Inputs, Pipelines, Rejected
 from dali_pipe.media.header_check import Bytes
 from dali_pipe.media.transform import Transform

@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dali_pipe.loading.batch import to_device
-from dali_pipe.media.audio_transform import AudioTransform
+from dali_pipe.base.device import to_device
+from dali_pipe.media.settings import AudioSettings
 
 
 @functools.cache
-def _filter_bank(transform: AudioTransform) -> np.ndarray:
+def _filter_bank(transform: AudioSettings) -> np.ndarray:
     """Triangles on the HTK mel scale, not normalised: [frequencies, mel bins]."""
     low, high = np.log1p(np.array([transform.fmin, transform.fmax]) / 700)
     corners = 700 * np.expm1(np.linspace(low, high, transform.mel_bins + 2))
@@ -21,7 +21,7 @@ def _filter_bank(transform: AudioTransform) -> np.ndarray:
     return np.stack(bank, axis=1).astype(np.float32)
 
 
-def log_mel(transform: AudioTransform, sound: Tensor) -> Tensor:
+def log_mel(transform: AudioSettings, sound: Tensor) -> Tensor:
     """Decibels [..., frames, mel bins], in float32 under any autocast."""
     with torch.autocast(sound.device.type, enabled=False):
         window = torch.hann_window(transform.window_size, device=sound.device)
@@ -34,7 +34,7 @@ def log_mel(transform: AudioTransform, sound: Tensor) -> Tensor:
 
 
 def finish_clips(
-    transform: AudioTransform, decoded: Tensor, lengths: np.ndarray, places: np.ndarray
+    transform: AudioSettings, decoded: Tensor, lengths: np.ndarray, places: np.ndarray
 ) -> dict[str, Tensor]:
     device, size = decoded.device, transform.clip_samples
     heard = np.minimum(lengths, size)

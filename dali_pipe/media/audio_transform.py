@@ -1,38 +1,29 @@
-"""How clips are brought to one rate and length: the settings, each sample's parameters, and the DALI graph."""
+"""How clips are brought to one rate and length: each sample's parameters, and the DALI graph."""
 
 import io
 import wave
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 import numpy as np
 
 from dali_pipe.base.errors import Unusable
 from dali_pipe.base.hashing import below, uniform
 from dali_pipe.media.header_check import MAX_PIXELS, Bytes
+from dali_pipe.media.settings import AudioSettings
 
 _WINDOW, _FUSION = range(2)
 _FUSED_WINDOWS = 6  # the longest clip that the memory estimate allows for with fusion: a minute, for CLAP
 
 
 @dataclass(frozen=True, kw_only=True)
-class AudioTransform:
+class AudioTransform(AudioSettings):
     """The defaults are CLAP's. Training takes a seeded window of a long clip, and evaluation its beginning.
 
     A batch's media is a dict: `waveform` [batch, clip_samples], `filled` (how much of that is not padding), `longer`,
     and with `fusion` also `mel_fusion` [batch, 4, frames, mel_bins].
     """
 
-    sample_rate: int = 48_000
-    clip_samples: int = 480_000
-    audio_fill: Literal["pad", "repeatpad", "repeat"] = "repeatpad"
-    fusion: bool = False
-    window_size: int = 1024
-    hop_size: int = 480
-    mel_bins: int = 64
-    fmin: float = 50
-    fmax: float = 14_000
-    max_pixels: int = MAX_PIXELS  # here: samples in all channels
     has_image_headers: ClassVar[bool] = False
 
     def check(self, data: Bytes, distrust: bool = False) -> tuple[Bytes, int, int]:

@@ -178,7 +178,8 @@ def _to_8_bits(values: np.ndarray, pixel_range: PixelRange) -> np.ndarray:
         black, white = 0, 1 if values.dtype.kind == "f" else 65535
         known = values[np.isfinite(values)]
         least, most = (known.min(), known.max()) if known.size else (0, 0)
-        if least < -0.01 * white or most > 1.01 * white or 0 < most < _DARKEST * white:
+        is_dark = most > 0 and np.percentile(known[known > 0], 90) < _DARKEST * white  # whatever a few hot pixels say
+        if least < -0.01 * white or most > 1.01 * white or is_dark:
             raise Unusable(
                 f"its range is not known: it holds values from {least:g} to {most:g}. Give the values for black and "
                 "white in this set, as in --pixel-range 0 4095"

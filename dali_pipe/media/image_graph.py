@@ -4,7 +4,7 @@ from typing import Any
 
 from nvidia.dali import fn, types
 
-from dali_pipe.media.image_transform import ImageTransform
+from dali_pipe.media.settings import ImageSettings
 
 
 def _inputs(*names: str) -> dict[str, Any]:
@@ -22,7 +22,7 @@ def crop_while_decoding(encoded: Any, crop: dict[str, Any], decoder: dict[str, A
 
 
 def define_image_graph(
-    transform: ImageTransform, encoded: Any, on_gpu: bool, train: bool, hardware_share: float, normalize: bool
+    transform: ImageSettings, encoded: Any, on_gpu: bool, train: bool, hardware_share: float, normalize: bool
 ) -> Any:
     """From encoded bytes to [height, width, channel] pixels: normalised float32, or uint8. Nothing here is random."""
     # Pinning decoder threads would put those of every rank on the same first cores.

@@ -1,48 +1,27 @@
-"""How images are cropped, resized and augmented: the settings, and each sample's parameters."""
+"""How images are cropped, resized and augmented: each sample's parameters."""
 
 import io
 import math
-from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar, Literal
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import numpy as np
 from PIL import Image
 
 from dali_pipe.base.hashing import below, uniform
-from dali_pipe.media.header_check import MAX_PIXELS, Bytes, PixelRange, check_image
+from dali_pipe.media.header_check import Bytes, check_image
+from dali_pipe.media.settings import ImageSettings
 from dali_pipe.media.transform import PART_PIXELS
 
-CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
-CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
 _CROP_ATTEMPTS = 10
 _AREA, _RATIO, _TOP, _LEFT, _FLIP, _JITTER, _COLOUR, _GREY, _ANGLE = range(9)
 
 
 @dataclass(frozen=True)
-class ImageTransform:
+class ImageTransform(ImageSettings):
     """The defaults are open_clip's. Training takes a random crop; evaluation follows `resize_mode`."""
 
-    size: int | tuple[int, int] = 224
-    _: KW_ONLY
-    mean: tuple[float, ...] = CLIP_MEAN
-    std: tuple[float, ...] = CLIP_STD
-    interpolation: Literal["bicubic", "bilinear"] = "bicubic"
-    resize_mode: Literal["shortest", "longest", "squash"] = "shortest"
-    fill_color: int = 0
-    crop_scale: tuple[float, ...] = (0.9, 1.0)
-    crop_ratio: tuple[float, ...] = (3 / 4, 4 / 3)
-    flip: float = 0.0
-    color_jitter: tuple[float, ...] = ()  # brightness, contrast, saturation, hue
-    color_jitter_prob: float = 0.8
-    grayscale: float = 0.0
-    rotate: float = 0.0
-    max_pixels: int = MAX_PIXELS
-    pixel_range: PixelRange = ()
     has_image_headers: ClassVar[bool] = True
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return (self.size, self.size) if isinstance(self.size, int) else (self.size[0], self.size[1])
 
     def check(self, data: Bytes, distrust: bool = False) -> tuple[Bytes, int, int]:
         return check_image(data, self.max_pixels, distrust, self.pixel_range)

@@ -14,6 +14,7 @@ from dali_pipe.index.identity import media_sizes
 from dali_pipe.index.metadata import KEY, read_columns
 from dali_pipe.selection.key_file import Keys
 from dali_pipe.storage import fs
+from dali_pipe.storage.credentials import as_key
 
 
 def occurrences(codes: np.ndarray) -> np.ndarray:
@@ -44,13 +45,19 @@ def describe_samples(dataset: Dataset, files: Sequence[Path]) -> Any:
 
 def listed_samples(wanted: Keys, dataset: Dataset, files: Sequence[Path], is_format_1: bool) -> tuple[np.ndarray, Any]:
     """Which samples the file keeps, and its kept keys that name none."""
+    import pyarrow as pa
     import pyarrow.compute as pc
 
     rows, keys = wanted.rows, all_keys(files)
+    if not is_format_1 and pc.any(pc.match_substring_regex(rows["key"], r"://.*[?@]")).as_py():  # a list of whole URLs
+        either = pa.array([as_key(key) for key in rows["key"].to_pylist()], pa.large_string())
+        rows = rows.set_column(0, "key", pc.if_else(pc.is_in(rows["key"], keys), rows["key"], either))
+        wanted = wanted._replace(rows=rows)
     kept = rows.filter(rows["keep"])["key"].unique()
     unmatched = kept.filter(pc.invert(pc.is_in(kept, keys)))
     if {"file", "bytes", "occurrence"} <= {*rows.column_names}:
-        return _by_file(wanted, dataset, describe_samples(dataset, files)), unmatched
+        listed = _by_file(wanted, dataset, describe_samples(dataset, files))
+        return listed, kept.filter(pc.invert(pc.is_in(kept, keys.filter(listed))))
     listed = pc.is_in(keys, kept).to_numpy(zero_copy_only=False)
     if "occurrence" in rows.column_names:
         listed &= _by_occurrence(wanted, keys, is_format_1)
@@ -92,7 +99,13 @@ def _by_file(wanted: Keys, dataset: Dataset, samples: Any) -> np.ndarray:
     rows = wanted.rows.rename_columns({"file": "listed"})
     are_distinct = len(rows["key"].unique()) == len(rows.group_by(["key", "listed"]).aggregate([]))
     same = samples.join(rows, ["key", "bytes", "occurrence"], join_type="inner")
-    if 2 * len(same) < min(len(samples), len(rows)) and (dataset.options.id_column or _is_packed(dataset)):
+    missing = samples.filter(pc.equal(samples["bytes"], 0))  # perhaps only for the moment
+    missing = missing.join(
+        rows.filter(pc.greater(rows["bytes"], 0)).drop_columns("bytes"), ["key", "occurrence"], join_type="inner"
+    )
+    same = pa.concat_tables([same, missing.select(same.column_names)])
+    has_listed_key = pc.is_in(samples["key"], rows["key"].unique()).to_numpy().sum()
+    if len(same["sample"].unique()) < has_listed_key and (dataset.options.id_column or _is_packed(dataset)):
         if not are_distinct:  # packing and resizing keep the keys, and nothing else
             raise _ambiguous(wanted)
         return pc.is_in(samples["key"], rows.filter(rows["keep"])["key"].unique()).to_numpy()

@@ -21,9 +21,10 @@ from dali_pipe.sources.record import Sample, Scan, open_plain, suffix
 from dali_pipe.sources.text import NOT_UNICODE, encoding_of
 from dali_pipe.sources.webdataset import scan_webdataset, scan_zip
 from dali_pipe.storage import fs
+from dali_pipe.storage.credentials import as_key
 
 Scanner = Callable[[Scan], Iterator[Sample]]
-# Goes up when some source is read otherwise than before. Older indexes are then compared with their source, once.
+# Goes up when some source is read otherwise than before. Indexes are then built again.
 READING_VERSION = 2
 _UNREAD = {
     b"\x28\xb5\x2f\xfd": "compressed with Zstandard. Unpack it with `zstd -d`",
@@ -133,6 +134,7 @@ def scan_samples(scan: Scan) -> Iterator[Sample]:
             if wanted and split not in wanted:
                 continue
             sample.image_name = sample.media_name or sample.key
+            sample.key = sample.key if scan.options.is_format_1 else as_key(sample.key)
             sample.key = _field(scan, sample, "id_column") or sample.key
             sample.pair_name = _field(scan, sample, "group_column") or sample.pair_name
             if template and not sample.captions and not sample.tokens:

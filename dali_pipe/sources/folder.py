@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 from dali_pipe.base.errors import Unusable
 from dali_pipe.base.hashing import digest
-from dali_pipe.sources.class_folders import AUDIO_CLASS_TEMPLATE, classes_of, label_by_folder
-from dali_pipe.sources.record import AUDIO_SUFFIXES, MEDIA_SUFFIXES, Sample, Scan, suffix
+from dali_pipe.sources.class_folders import classes_of, label_by_folder
+from dali_pipe.sources.record import MEDIA_SUFFIXES, Sample, Scan, suffix
 from dali_pipe.sources.sidecars import SIDECAR_SUFFIXES, describe
 from dali_pipe.sources.splits import split_of_media
 from dali_pipe.sources.text import MAX_TEXT
@@ -23,8 +23,6 @@ def folder_stamp(folder: str, names: list[str]) -> tuple[str, int]:
     """A stamp and the latest ctime. Media are read afresh at every draw, so only their names matter."""
     sidecars = fs.stat_all([fs.join(folder, name) for name in names if suffix(name) in SIDECAR_SUFFIXES])
     stamp = digest(names, [found and found.stamp for found in sidecars])
-    if any(suffix(name) in AUDIO_SUFFIXES for name in names) and not any(sidecars_of_media(names).values()):
-        stamp = digest(stamp, AUDIO_CLASS_TEMPLATE)  # the first release indexed sounds as photos
     return stamp, max((found.changed for found in sidecars if found), default=0)
 
 

@@ -38,6 +38,16 @@ def stored_at(file: BinaryIO, member: zipfile.ZipInfo) -> int:
     return member.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
 
 
+def read_header(stream: IO[bytes], member: zipfile.ZipInfo) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """An array's shape, whether it is in Fortran's order, and its type."""
+    layout, start = np.lib.format, stream.tell()
+    read = layout.read_array_header_1_0 if layout.read_magic(stream) == (1, 0) else layout.read_array_header_2_0
+    shape, column_major, dtype = read(stream)
+    if not dtype.hasobject and member.file_size != stream.tell() - start + math.prod(shape) * dtype.itemsize:
+        raise ValueError(f"{member.filename.removesuffix('.npy')} is not as long as its shape says")
+    return shape, column_major, dtype
+
+
 def _open_array(path: str, archive: zipfile.ZipFile, name: str, dimensions: int, kinds: str) -> _Array:
     if f"{name}.npy" not in archive.namelist():
         found = ", ".join(member.removesuffix(".npy") for member in archive.namelist()[:10])
@@ -45,16 +55,12 @@ def _open_array(path: str, archive: zipfile.ZipFile, name: str, dimensions: int,
     member = archive.getinfo(f"{name}.npy")
     check_expansion(path, member.compress_size, member.file_size)
     stream = archive.open(member)
-    layout = np.lib.format
-    read_header = layout.read_array_header_1_0 if layout.read_magic(stream) == (1, 0) else layout.read_array_header_2_0
-    shape, column_major, dtype = read_header(stream)
+    shape, column_major, dtype = read_header(stream, member)
     if len(shape) != dimensions or dtype.kind not in kinds or column_major:
         raise InputError(
             f"{path}: {name} must be {'floats' if kinds == 'f' else 'integers'} in {dimensions} dimension(s) and C "
             f"order, but is {dtype} of shape {list(shape)}{' in Fortran order' if column_major else ''}"
         )
-    if member.file_size != stream.tell() + math.prod(shape) * dtype.itemsize:
-        raise ValueError(f"{name} is not as long as its shape says")
     return _Array(stream, shape, dtype)
 
 

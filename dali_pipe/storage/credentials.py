@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from dali_pipe.base.errors import InputError
+from dali_pipe.base.hashing import digest
 
 VARIABLE = "DALICLIP_URLS"  # whole URLs, for a job whose command must not hold them
 _AZURE = ("az", "abfs", "abfss", "wasb", "wasbs")
@@ -88,5 +89,12 @@ def with_secrets(url: str) -> str:
     nearby = [own for own in given if f"{own}/".startswith(origin)]
     if not nearby or without_secrets(url) != url:
         return url
+    patterns = [own for own in nearby if re.fullmatch(".*".join(map(re.escape, re.split(r"\{.*?\}|\*", own))), url)]
+    nearby = patterns or nearby
     secret = given.get(url) or given[max(nearby, key=lambda own: len(os.path.commonprefix([own, url])))]
     return f"{scheme}://{secret.user}{rest}{secret.query}"
+
+
+def as_key(name: str) -> str:
+    """A sample's name without a URL's secrets. A digest stands for them, since they may tell samples apart."""
+    return name if "://" not in name or (bare := without_secrets(name)) == name else f"{bare}#{digest(name)[:12]}"

@@ -17,7 +17,8 @@ from stat import S_ISDIR, S_ISGID, S_ISREG
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 from dali_pipe.base.errors import InputError, StorageError, Unusable, is_disk_full
-from dali_pipe.storage import hub, s3
+from dali_pipe.base.hashing import digest
+from dali_pipe.storage import credentials, hub, s3
 from dali_pipe.storage.remote import filesystem_of, http_status, locate, locate_afresh, with_current_credentials
 
 T = TypeVar("T")
@@ -58,6 +59,8 @@ def join(folder: str, path: str) -> str:
 
 def _remote_stat(info: dict[str, Any]) -> Stat:
     version = next((info[name] for name in _VERSION_FIELDS if info.get(name)), "")
+    if not version and (whole := credentials.with_secrets(name := info.get("name", ""))) != name:
+        version = digest(whole)  # the query may be all that tells two files apart
     return Stat(info["type"] == "directory", info.get("size") or 0, f"{info.get('size')}:{version}")
 
 

@@ -2,11 +2,13 @@
 
 import contextlib
 import csv
+import hashlib
 import itertools
 import os
 import posixpath
 import zipfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import BinaryIO
 
 from PIL import ExifTags, Image
@@ -15,6 +17,7 @@ from dali_pipe.base.errors import InputError
 from dali_pipe.sources.discover import cut_split, paths_of
 from dali_pipe.sources.record import suffix
 from dali_pipe.storage import fs
+from dali_pipe.storage.transfer import local_home
 
 SIGNATURE = "daliclip"  # a picture's EXIF names its software
 VERDICT_COLUMNS = ("key", "keep", "score", "reason", "duplicate_of", "occurrence")  # more may follow
@@ -79,23 +82,37 @@ def check_outputs(outputs: Mapping[str, tuple[str, str]], inputs: Iterable[str])
     read = _places_read(inputs) if found else []
     for flag, stat in found.items():
         path, kind = outputs[flag]
+        if stat.is_folder and kind == "report" and not suffix(path):  # its files have names of their own
+            continue
         if stat.is_folder or stat.is_special:
             raise InputError(f"{flag} {path}: is {'a folder' if stat.is_folder else fs.NOT_REGULAR}. Name a file.")
         if any(_is_same(_place(path), place) for place in read):
             raise InputError(f"{flag} {path}: is an input of this command, and would be lost. Choose another name.")
-        if stat.size and not _may_replace(fs.absolute(path), kind, read):
+        if stat.size and not _may_replace(fs.absolute(path), kind):
             raise InputError(
-                f"{flag} {path}: exists, and is no earlier output of this kind. Choose another name, or delete it."
+                f"{flag} {path}: exists, and is not known as an earlier output. Choose another name, or delete it."
             )
 
 
-def _may_replace(path: str, kind: str, read: Sequence[str]) -> bool:
+def _note_of(path: str) -> Path:
+    return local_home("key-lists", _place(path))
+
+
+def _checksum(path: str) -> bytes:
+    with fs.open_file(path) as file:
+        return hashlib.file_digest(file, "sha256").digest()  # type: ignore[arg-type]
+
+
+def note_key_list(path: str) -> None:
+    """It has no header to be known by, so the cache remembers it."""
+    with contextlib.suppress(OSError):
+        _note_of(path).write_bytes(_checksum(fs.absolute(path)))
+
+
+def _may_replace(path: str, kind: str) -> bool:
     if (kind, suffix(path)) != ("verdicts", _KEY_LIST):
         return _is_ours(path, kind)
-    # A list of keys has no header. Among the data it could be a caption, unless our sheet lies beside it.
-    sheet = f"{posixpath.splitext(path)[0]}.png"
-    is_among_data = any(_place(path).startswith(f"{place}/") for place in read)
-    return not is_among_data or bool(fs.stat(sheet) and _is_ours(sheet, "picture"))
+    return _note_of(path).exists() and _note_of(path).read_bytes() == _checksum(path)
 
 
 def picture_beside(output: str) -> str:

@@ -4,12 +4,9 @@ import functools
 import io
 import itertools
 import json
-import multiprocessing
-import os
 import posixpath
 import tarfile
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,7 +17,7 @@ from tqdm import tqdm
 
 from dali_pipe.base.errors import InputError, Unusable
 from dali_pipe.base.hashing import digest
-from dali_pipe.base.processes import die_with_parent, usable_cores
+from dali_pipe.base.processes import forked_pool, on_inherited, usable_cores
 from dali_pipe.feed.feed import BadSample, describe_sample
 from dali_pipe.index.dataset import Dataset
 from dali_pipe.index.metadata import CONTENT, IMAGE, OURS, SPLIT, metadata_path, read_rows
@@ -33,6 +30,7 @@ from dali_pipe.sources.sidecars import PACK_FIELD, PACK_VERSION
 from dali_pipe.sources.splits import NONE, split_of_part
 from dali_pipe.sources.text import MAX_TEXT, parse_json
 from dali_pipe.storage import fs
+from dali_pipe.storage.credentials import redacted
 from dali_pipe.storage.fs import read_whole
 from dali_pipe.storage.transfer import output_file, remove
 from dali_pipe.tools.verify import Verified, verify
@@ -68,14 +66,10 @@ class Packer:
     def _for_each(
         self, work: Callable[["Packer", int], None], shards: list[int], title: str, workers: int | None
     ) -> None:
-        fork = multiprocessing.get_context("fork")
-        with ProcessPoolExecutor(workers or usable_cores(), fork, _start_worker, (self, os.getpid())) as pool:
-            try:
-                done = pool.map(_run_in_worker, itertools.repeat(work), shards)
-                for _ in tqdm(done, title, len(shards), unit=" shards", disable=None):
-                    pass
-            finally:
-                pool.shutdown(cancel_futures=True)
+        with forked_pool(workers or usable_cores(), self) as pool:
+            done = pool.map(on_inherited, itertools.repeat(work), shards)
+            for _ in tqdm(done, title, len(shards), unit=" shards", disable=None):
+                pass
 
     @functools.cached_property
     def _keeps_fields(self) -> bool:
@@ -92,7 +86,7 @@ class Packer:
     def _rows(self, samples: range) -> Iterator[dict[str, Any]]:
         """Each one's metadata."""
         dataset = self.dataset
-        numbers = dataset.numbers[samples.start : samples.stop] if dataset.selection else np.array(samples)
+        numbers = dataset.in_whole(samples.start, samples.stop)
         first = 0
         for part in dataset.parts:
             own = numbers[slice(*numbers.searchsorted([first, first + part.summary.samples]))] - first
@@ -173,6 +167,8 @@ class Packer:
                     continue
                 for suffix, data in self._members(sample, stored, result, row).items():
                     yield f"{sample:012d}.{suffix}", data
+        if 10 * len(unranged := [own for own in bad if "--pixel-range" in own.reason]) >= len(samples):
+            raise InputError(": ".join(unranged[0]))
 
     def _members(self, sample: int, stored: Stored, verified: Verified, row: dict[str, Any]) -> dict[str, bytes]:
         part, entry, data = stored
@@ -183,7 +179,9 @@ class Packer:
         if self._keeps_fields:
             split = row[SPLIT] if row[SPLIT] not in ("", NONE) else self._splits_by_name.get(part.file.path)
             own |= {"split": split, "origin": [row[IMAGE], row[CONTENT] or content_id(data)]}
-            own["fields"] = {name: cell for name, cell in row.items() if name not in OURS and cell is not None}
+            own["fields"] = {
+                name: redacted(cell) for name, cell in row.items() if name not in OURS and cell is not None
+            }
         fields = {"captions": info.captions, "labels": info.labels, PACK_FIELD: own}
         fields |= {"pair_id": str(info.pair_id)} if entry.pair_id else {}
         members = self._media(bytes(data), verified, part.file.path) | {"json": json.dumps(fields).encode()}
@@ -218,16 +216,3 @@ def _read_plan(path: str) -> dict[str, object] | None:
     except (FileNotFoundError, ValueError, Unusable):
         return None
     return plan if isinstance(plan, dict) else None
-
-
-_worker_packer: Packer
-
-
-def _start_worker(packer: Packer, parent: int) -> None:
-    global _worker_packer
-    _worker_packer = packer
-    die_with_parent(parent)
-
-
-def _run_in_worker(work: Callable[[Packer, int], None], number: int) -> None:
-    work(_worker_packer, number)

@@ -1,9 +1,10 @@
 """Contact sheets, for people to look at."""
 
+import io
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageDraw, ImageFont, ImageOps
@@ -62,3 +63,9 @@ def save_picture(picture: Image.Image, path: str) -> None:
 def literally(text: str) -> str:
     """For matplotlib, which takes $...$ for a formula."""
     return text.replace("$", r"\$")
+
+
+def picture_of_figure(figure: Any) -> Image.Image:
+    """From one of matplotlib's."""
+    figure.savefig(encoded := io.BytesIO(), dpi=100)
+    return Image.open(encoded).convert("RGB")

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image
 
 from dali_pipe.index.dataset import Dataset
 from dali_pipe.media.image_transform import ImageTransform
-from dali_pipe.tools.sheet import Tile, draw_sheet
+from dali_pipe.tools.sheet import Tile, draw_sheet, picture_of_figure
 from dali_pipe.tools.verify import picture_of
 
 _COLUMNS, _BARS = 8, 60
@@ -53,17 +53,11 @@ def curation_sheet(dataset: Dataset, verdicts: Verdicts, transform: ImageTransfo
 
 
 def _histogram(verdicts: Verdicts, width: int) -> Image.Image:
+    from matplotlib.figure import Figure
+
+    axes = (figure := Figure((width / 100, 2.2), layout="constrained")).subplots()
     scored = np.isfinite(verdicts.scores)
-    counts, edges = np.histogram(verdicts.scores[scored].astype(float), _BARS)
-    kept = np.histogram(verdicts.scores[scored & verdicts.kept].astype(float), edges)[0]
-    picture = Image.new("RGB", (width, 220), "white")
-    draw, step, floor = ImageDraw.Draw(picture), (width - 20) / _BARS, 195
-    draw.text((10, 10), "Scores: kept in green, dropped in red", "black", ImageFont.load_default(15))
-    for at in range(_BARS):
-        left = 10 + at * step
-        for count, colour in ((counts[at], _DROPPED), (kept[at], _KEPT)):
-            if count:
-                draw.rectangle((left, floor - 155 * count / counts.max(), left + step - 2, floor), colour)
-        if at % 10 == 0:
-            draw.text((left, floor + 5), f"{edges[at]:.2f}", "black", ImageFont.load_default(12))
-    return picture
+    sides = [verdicts.scores[scored & side].astype(float) for side in (verdicts.kept, ~verdicts.kept)]
+    axes.hist(sides, _BARS, stacked=True, color=[_KEPT, _DROPPED], label=["kept", "dropped"])
+    axes.legend(title="scores")
+    return picture_of_figure(figure).resize((width, 220))

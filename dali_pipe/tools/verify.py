@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image
 
 from dali_pipe.base.errors import Unusable
-from dali_pipe.feed.feed import BadSample, ready_pixels
+from dali_pipe.feed.feed import BadSample, ready_pixels, usable_bytes
 from dali_pipe.index.dataset import Dataset
 from dali_pipe.index.index_file import Texts
 from dali_pipe.index.reader import Reader, Stored
@@ -23,12 +23,9 @@ class Verified(NamedTuple):
 
 def verify(stored: Stored, transform: ImageTransform, needs_captions: bool) -> Verified | BadSample:
     """Of `transform`, only its limit and its range of pixels count."""
-    part, entry, data = stored
+    part, entry, _ = stored
     try:
-        if isinstance(data, str):
-            raise Unusable(data)
-        if needs_captions and not entry.caption_count:
-            raise Unusable("no caption")
+        data = usable_bytes(stored, needs_captions)
         if shape := part.summary.pixel_shape:
             return Verified(ready_pixels(data, shape), {"width": shape[2], "height": shape[1]})
         if looks_like_audio(data):

@@ -8,7 +8,7 @@ import math
 import os
 import re
 import shlex
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from dali_pipe.base.errors import InputError
@@ -17,14 +17,13 @@ from dali_pipe.storage.fs import url_in_pipe
 from launch.parsing.arguments import as_flags
 from launch.parsing.open_clip_flags import EXPLAINED, SAME_VALUE, WORKED_OUT
 from launch.parsing.settings import FromOpenClipSettings
-from trainer.settings.config import TrainConfig
+from trainer.settings.config import ModelSettings, SourceSettings, TrainConfig
 from trainer.settings.setting import flag
 
 _PROGRAM = re.compile(r"(.*/)?(\w+[./])*main(\.py)?")
 _PRECISIONS = {"amp": "fp16", "fp32": "tf32", "amp_bf16": None, "amp_bfloat16": None}
 _OPTIMIZERS = {"adamw": "adamw", "adam": "adam", "muon": "muon", "momentum": "sgd", "sgd": "sgd"}
 _AUGMENTATIONS = {"scale": "crop_scale", "ratio": "crop_ratio", "gray_scale_prob": "grayscale"}
-_FOR_EVAL = "model pretrained batch_size image_mean image_std quick_gelu context_length image_size device".split()
 
 
 @dataclass
@@ -271,9 +270,8 @@ def translate(words: list[str]) -> tuple[list[list[str]], list[str]]:
         if a.resume == "latest":
             raise InputError("--resume latest: name the file of weights to evaluate")
         t.ours["pretrained"] = a.resume or t.ours.get("pretrained")
-        shared = as_flags(
-            {name: t.ours.get(name) for name in [*_FOR_EVAL, "media_column", "caption_column", "separator"]}
-        )
+        names = [field.name for kind in (ModelSettings, SourceSettings) for field in fields(kind)]
+        shared = as_flags({name: t.ours.get(name) for name in (*names, "batch_size", "device")})
         sources = [re.sub(r"^imagenet(-v2)?=", "", source) for source in t.ours["val_data"]]
         notes = [
             note

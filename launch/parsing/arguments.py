@@ -19,6 +19,9 @@ from trainer.settings.setting import check_settings, flag
 
 # What other trainers call things. open_clip's names have a table of their own.
 _OTHER_NAMES = {"learning_rate": "lr", "image_column": "media_column", "audio_column": "media_column"}
+_TRAIN_USAGE = """daliclip train [CONFIG.yaml | RECIPE | RUN] [flags]
+
+  daliclip train --train-data 'shards/*.tar' --model ViT-B-32 --nproc 8 --batch-size 512 --output runs/b32"""
 MAX_YAML_BYTES = 4 << 20
 
 
@@ -46,8 +49,15 @@ def shown_default(field: dataclasses.Field) -> str:
 
 
 def _build_parser(command: str, settings: type, positional: str | None) -> _Parser:
+    common = [field for field in dataclasses.fields(settings) if field.metadata["is_common"] and command == "train"]
     parser = _Parser(
-        f"daliclip {command}", description=settings.__doc__, allow_abbrev=False, argument_default=argparse.SUPPRESS
+        f"daliclip {command}",
+        usage=_TRAIN_USAGE
+        if common
+        else f"daliclip {command} {(positional or '[CONFIG.yaml]').upper().replace('YAML', 'yaml')} [flags]",
+        description=settings.__doc__,
+        allow_abbrev=False,
+        argument_default=argparse.SUPPRESS,
     )
     if positional is None:
         parser.add_argument(
@@ -57,7 +67,8 @@ def _build_parser(command: str, settings: type, positional: str | None) -> _Pars
             metavar="CONFIG.yaml",
             help="settings, a recipe's name, or a run to carry on; flags override them",
         )
-    for title, fields in sections(settings):
+    others = ((title, [field for field in fields if field not in common]) for title, fields in sections(settings))
+    for title, fields in (("What most runs need", common), *others):
         group = parser.add_argument_group(title)
         for field in fields:
             default, many = shown_default(field), "+" if item_type(field.type) else None
@@ -146,6 +157,8 @@ def parse(command: str, settings: type, arguments: Sequence[str], positional: st
     for argument in arguments:
         given = argument.partition("=")[0]
         if given.startswith("--") and given not in parser._option_string_actions and " " not in given:
+            if given[2:] in (positional or "").split():
+                raise InputError(f"{given}: give this without a flag, as in `{parser.usage}`")
             raise _unknown(given[2:].replace("-", "_"), list(kinds), given, as_flag=True)
     flags = vars(parser.parse_intermixed_args(arguments) if " " in (positional or "") else parser.parse_args(arguments))
     file = flags.pop("yaml", None)

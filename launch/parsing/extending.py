@@ -9,12 +9,11 @@ from typing import Any
 
 from dali_pipe.storage.fs import absolute, is_remote, read_whole
 from launch.parsing.recipe_files import RECIPES
-from trainer.settings.config import LENGTHS
+from trainer.settings.config import LENGTHS, TrainConfig
 from trainer.settings.own_code import OwnCode, untrusted
+from trainer.settings.setting import names_with
 from trainer.store.bucket import checkpoints_at, looked_at
 from trainer.store.run_folder import STATE
-
-_OF_ONE_START = ("resume_from", "skip_batches", "allow_change", "nodes", "node_rank", "master", "trust_code")
 
 
 def settings_of_run(given: str | None, flags: dict[str, Any], read: Callable[[Path], dict[str, Any]]) -> dict[str, Any]:
@@ -29,7 +28,11 @@ def settings_of_run(given: str | None, flags: dict[str, Any], read: Callable[[Pa
         run = looked_at(place, Path(scratch))
         if not run.resolved.is_file():
             return {}
-        values = {name: value for name, value in read(run.resolved).items() if name not in _OF_ONE_START}
+        values = {
+            name: value
+            for name, value in read(run.resolved).items()
+            if name in names_with(TrainConfig, "per_start", False)
+        }
     for name, value in values.items():
         if isinstance(value, OwnCode) and name not in flags and not flags.get("trust_code"):
             raise untrusted(value)

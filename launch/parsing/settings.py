@@ -6,7 +6,7 @@ from typing import Literal
 from dali_pipe.base.errors import InputError
 from trainer.settings.config import AugmentationSettings, SourceSettings, TrainConfig
 from trainer.settings.data import SelectionSettings
-from trainer.settings.passes import PassSettings, ScoringSettings
+from trainer.settings.passes import PassSettings
 from trainer.settings.setting import NOT_NEGATIVE, POSITIVE, REQUIRED, SHARE, Needs, Range, flag, setting
 
 _SLURM = Needs("--scheduler slurm", lambda c: c.scheduler == "slurm")
@@ -17,7 +17,7 @@ _KUBERNETES = Needs("--scheduler kubernetes", lambda c: c.scheduler == "kubernet
 class DemoSettings:
     """Draw a small data set, train on it, and show what the model learned."""
 
-    output: str = setting("runs/demo", "the run folder")
+    output: str = setting("runs/demo", "the run folder", is_path=True)
     steps: int = setting(1000, "the length of the run", POSITIVE)
 
 
@@ -58,7 +58,7 @@ class IndexSettings(DataCommand):
 class PackSettings(DataCommand, SelectionSettings):
     """Write a source as validated, pre-tokenized WebDataset shards. An interrupted call carries on where it was."""
 
-    output: str = setting(REQUIRED, "the folder for the shards")
+    output: str = setting(REQUIRED, "the folder for the shards", is_path=True)
     shard_size: int = setting(10_000, "samples per shard", POSITIVE)
     shorter_side: int | None = setting(None, "downsize larger images to this, as JPEG", POSITIVE)
     quality: int = setting(
@@ -71,40 +71,10 @@ class PackSettings(DataCommand, SelectionSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalSettings(ScoringSettings):
-    """Score a model: retrieval where the data has captions, and classification where it has labels."""
-
-    template: tuple[str, ...] = setting(
-        (), "zero-shot prompts, with {} for the class; several make an ensemble", is_prose=True
-    )
-    json: bool = setting(False, "print one JSON object")
-    generator: str | None = setting(None, "also score under the noise of this perturbation run or AnyAttack checkpoint")
-    picture: str | None = setting(None, "write a picture of examples to this PNG file", writes="picture")
-    templates: str | None = setting(None, "a file of zero-shot prompts: a line each, or a JSON list")
-    classes: str | None = setting(
-        None, "classify into these: a name a line, a JSON list, or an object from labels to names"
-    )
-    predictions: str | None = setting(
-        None, "classify, and write each sample's class to this CSV file", writes="predictions"
-    )
-    confusion: str | None = setting(None, "classify, and write the confusion matrix to this PNG file", writes="picture")
-    per_class: bool = setting(False, "classify, and print each class's scores, as the three flags above do too")
-
-    @property
-    def classifies(self) -> bool:
-        return bool(self.classes or self.predictions or self.confusion or self.per_class)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.classifies and (self.picture or self.generator):
-            raise InputError("--picture and --generator do not go with the flags that classify. Run them apart.")
-
-
-@dataclass(frozen=True, kw_only=True)
 class EmbedSettings(PassSettings):
     """Write the embeddings of a whole source, in its order."""
 
-    output: str = setting(REQUIRED, "the .npz file", writes="embeddings")
+    output: str = setting(REQUIRED, "the .npz file", writes="embeddings", is_path=True)
     max_bad_share: float = setting(0.5, "refuse a set with a greater share of unusable samples", SHARE)
 
 
@@ -112,13 +82,13 @@ class EmbedSettings(PassSettings):
 class ExportSettings:
     """Write a run's weights for another library, reload them there, and check the embeddings."""
 
-    run: str = setting(REQUIRED, "a run folder (its latest checkpoint), RUN/best, or a checkpoint")
+    run: str = setting(REQUIRED, "a run folder (its latest checkpoint), RUN/best, or a checkpoint", is_path=True)
     format: Literal["open_clip", "transformers", "peft", "rwkv", "safetensors", "onnx"] = setting(
         REQUIRED, "peft keeps LoRA adapters apart; the others merge them. safetensors is for a py: model"
     )
-    output: str = setting(REQUIRED, "a new folder")
+    output: str = setting(REQUIRED, "a new folder", is_path=True)
     ema: bool = setting(True, "use the averaged weights, if the run has them")
-    pretrained: str | None = setting(None, "where a LoRA run's base is now, if it has moved")
+    pretrained: str | None = setting(None, "where a LoRA run's base is now, if it has moved", is_path=True)
     trust_code: bool = setting(False, "import the py: code that the run names")
 
 
@@ -126,7 +96,7 @@ class ExportSettings:
 class StatusSettings:
     """Show runs' steps, speed, best score and checkpoints, and whether their jobs are alive."""
 
-    run: tuple[str, ...] = setting(REQUIRED, "run folders, or a folder of them")
+    run: tuple[str, ...] = setting(REQUIRED, "run folders, or a folder of them", is_path=True)
     json: bool = setting(False, "print a JSON object, or for several runs a list")
     plot: str | None = setting(None, "draw their curves against steps and hours into this PNG file", writes="picture")
     metric: str | None = setting(
@@ -143,8 +113,17 @@ class FromOpenClipSettings:
 class BenchmarkSettings:
     """Time daliclip and open_clip side by side on this machine, and write one file to attach to a report."""
 
-    output: str = setting("daliclip-benchmark.md", "the report", writes="report")
-    measures: tuple[str, ...] = setting((), "what to time, by name, or all (default: a short list)")
+    output: str = setting(
+        "daliclip-benchmark.md",
+        "the report; a name without a suffix is a folder, with JSON and a plot",
+        writes="report",
+    )
+    measures: tuple[str, ...] = setting(
+        (), "benchmarks by name, or all (default: a short list; for a folder, a longer)"
+    )
+    captions: str | None = setting(None, "also time the ViT-B-32 step on this source's captions")
+    rounds: int = setting(3, "turns that each side takes", POSITIVE)
+    compile: bool | None = setting(None, "open_clip also, or only, with its compiler (default: on a GPU)")
     data: str | None = setting(None, "WebDataset shards with .jpg and .txt (default: made up)")
     minutes: float | None = setting(None, "stop after this long (default: 7.5 for the short list)", POSITIVE)
     device: Literal["auto", "cuda", "cpu"] = setting("auto", "auto takes a GPU where there is one")
@@ -154,7 +133,7 @@ class BenchmarkSettings:
 class BottleneckSettings(TrainConfig):
     """Say whether a job is bound by storage, decoding, the model or communication. Takes the arguments of `train`."""
 
-    output: str = setting("", "accepted, so that a training command can be pasted; nothing is written")
+    output: str = setting("", "accepted, so that a training command can be pasted; nothing is written", is_path=True)
     seconds: float = setting(5.0, "how long to time each stage", POSITIVE)
 
     def __post_init__(self) -> None:

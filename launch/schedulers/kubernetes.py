@@ -89,7 +89,8 @@ def manifests(settings: SubmitSettings, arguments: list[str], config: TrainConfi
     arguments = [*_without_file(arguments, config), "--nproc", str(ranks)]
     if settings.nodes > 1:
         arguments += ["--nodes", str(settings.nodes), "--master", f"{name}-0.{name}:{PORT}"]
-    if not config.max_restarts:  # with which the pods that survive an eviction wait in place
+    # With restarts, the pods that survive an eviction wait in place.
+    if not any(word.startswith("--max-restarts") for word in arguments):
         arguments += ["--max-restarts", str(_RESTARTS)]
     host, metrics_port = config.metrics_address
     if metrics_port and not host:  # it is scraped from outside the pod

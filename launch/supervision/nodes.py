@@ -19,13 +19,12 @@ from dali_pipe.base.processes import AwakeClock
 from launch.supervision.environment import Task
 from trainer.runtime.outcome import CRASHED, DONE, NEEDS_ATTENTION, RUN_AGAIN, WRONG_INPUT, CannotConnect
 from trainer.runtime.versions import versions
-from trainer.settings.setting import flag
+from trainer.settings.setting import flag, names_with
 
 log = logging.getLogger("daliclip")
 
 SILENT_SECONDS = 15.0
 _TICK = 0.2
-_MAY_DIFFER = {"node_rank", "master", "index_dir", "decode_threads", "metrics_port", "read_buffer_gb", "prefetch"}
 
 
 class Nodes:
@@ -33,7 +32,9 @@ class Nodes:
 
     def __init__(self, task: Task, settings: Any, ranks: int, server: Any, patience: float) -> None:
         self._task, self._store, self._patience = task, server, patience
-        shared = {flag(name): own for name, own in dataclasses.asdict(settings).items() if name not in _MAY_DIFFER}
+        shared = {
+            flag(name): dataclasses.asdict(settings)[name] for name in sorted(names_with(settings, "per_node", False))
+        }
         self._hello = {"host": socket.gethostname(), "facts": shared | {"--nproc": ranks} | versions()}
         self._clock, self._heard_at, self._missing = AwakeClock(), 0.0, [0]
         self.is_going = self.must_abort = self.must_stop = self.wants_stop = self._is_over = False

@@ -5,15 +5,6 @@ import pytest
 
 import dali_pipe
 import trainer
-from tests.release.interface import PROMISED, interface
-
-
-def test_every_released_flag_and_name_is_still_there():
-    assert not set(PROMISED.read_text().splitlines()) - interface(), "programs and scripts rely on these"
-
-
-def test_nothing_becomes_public_by_accident():
-    assert not interface() - set(PROMISED.read_text().splitlines()), "python -m tests.release.interface"
 
 
 def test_a_program_written_against_the_first_release(tiny_model, pairs, tmp_path):

@@ -133,3 +133,12 @@ def test_a_language_that_the_tokenizer_lacks_is_refused(train, daliclip, tmp_pat
     assert "unknown tokens" in daliclip("eval", "--model", tmp_path / "run", "--data", chinese, expect=2).err
     with pytest.raises(InputError, match="unknown tokens"):
         trainer.load(tmp_path / "run").encode_text("一只红色的猫")
+
+
+def test_predictions_cover_what_was_trained_on_and_scores_do_not(train, daliclip, tmp_path):
+    labelled = {"label": lambda n: "ab"[n % 2]}
+    train(data=(data := write_rows(tmp_path / "a", rows(range(8), **labelled))), steps=1)
+    other, model = write_rows(tmp_path / "b", rows(range(4, 10), **labelled)), ["--model", tmp_path / "run"]
+    scores = daliclip("eval", *model, "--data", other, "--predictions", tmp_path / "p.csv", "--json").json()
+    assert (scores["samples"], scores["overlap"], len((tmp_path / "p.csv").read_text().splitlines())) == (2, 4, 7)
+    assert "trained on all" in daliclip("eval", *model, "--data", data, "--val-split", 0.5, expect=2).err

@@ -9,9 +9,11 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dali_pipe import Dataset, Loader
 from tests.samples import COLOURS, TINY_MODEL, encode, metrics, picture, write_model, write_rows
 from trainer.losses import tiles
 from trainer.losses.contrastive import CONTRASTIVE_LOSSES, IDS
+from trainer.losses.matches import Matches, match_mask
 from trainer.runtime.ranks import Ranks
 
 
@@ -41,7 +43,7 @@ def test_losses_and_gradients_equal_the_formula(kind, samples):
         patch.setitem(tiles.TILE_ELEMENTS, "cpu", 20)
         assert CONTRASTIVE_LOSSES[kind]().of_set(outputs, Ranks()) == pytest.approx(expected.item(), rel=1e-5, abs=1e-5)
         with torch.enable_grad():
-            found = torch.autograd.grad(CONTRASTIVE_LOSSES[kind]()(outputs, [], Ranks()), ours)
+            found = torch.autograd.grad(CONTRASTIVE_LOSSES[kind]()(outputs, [], Ranks())[0], ours)
     for gradient, wanted in zip(found, torch.autograd.grad(expected, theirs), strict=True):
         torch.testing.assert_close(gradient.double(), wanted, atol=1e-5, rtol=1e-4)
 
@@ -50,7 +52,7 @@ def test_chance_counts_the_positives():
     loss, classes = CONTRASTIVE_LOSSES["siglip"](), torch.arange(16) % 4
     blind = {"media": torch.zeros(16, 2), "text": torch.zeros(16, 2), "logit_scale": torch.tensor(1.0)}
     blind |= {"logit_bias": torch.tensor(math.log(1 / 3)), "pair_ids": torch.arange(16), "caption_ids": classes}
-    assert loss(blind, [], Ranks()).item() == pytest.approx(loss.at_chance(16, Ranks()))
+    assert loss(blind, [], Ranks())[0].item() == pytest.approx(loss.at_chance(16, Ranks()))
 
 
 @pytest.mark.parametrize(
@@ -89,3 +91,33 @@ def test_a_photo_is_a_hit_for_each_of_its_queries(daliclip, tiny_weights, tmp_pa
     options = ["--caption-column", "caption", "--group-column", "query", "--json"]
     scores = daliclip("eval", "--model", tiny_weights, "--data", table, *options).json()
     assert scores["text_to_image_r1"] == scores["image_to_text_r1"] == 1
+
+
+@pytest.mark.parametrize("kind", CONTRASTIVE_LOSSES)
+def test_further_columns_are_negatives_of_every_row(kind):
+    torch.manual_seed(0)
+    media, text, more = (F.normalize(torch.randn(count, 4), dim=-1).requires_grad_() for count in (3, 3, 5))
+    outputs = {"media": media, "text": text, "more_text": more, "logit_scale": torch.tensor(9.0)}
+    outputs |= {"logit_bias": torch.tensor(0.0), "pair_ids": torch.arange(3), "more_caption_ids": torch.arange(7, 12)}
+    logits, truth = 9 * media @ torch.cat([text, more]).T, torch.arange(3)
+    expected = (F.cross_entropy(logits, truth) + F.cross_entropy(logits[:, :3].T, truth)) / 2
+    expected = -F.logsigmoid((2 * torch.eye(3, 8) - 1) * logits).sum() / 3 if kind == "siglip" else expected
+    found, _ = CONTRASTIVE_LOSSES[kind]()(outputs, [], Ranks())
+    torch.testing.assert_close(*([loss, *torch.autograd.grad(loss, [media, text, more])] for loss in (found, expected)))
+
+
+def test_a_caption_that_was_not_drawn_is_no_negative(tokenizer, tmp_path):
+    rows = [{"image": encode(picture(n)), "caption": [f"{n % 4} {word}" for word in "abc"]} for n in range(16)]
+    batch = next(iter(Loader(Dataset(write_rows(tmp_path, rows), tokenizer), 16, device="cpu")))
+    outputs = dict(zip(IDS, (batch.identities[0], batch.pair_ids, batch.identities[1]), strict=True))
+    matches = CONTRASTIVE_LOSSES["siglip"]()._matches(outputs | {"all_caption_ids": batch.identities[2:].T}, Ranks())
+    assert match_mask(*matches).tolist() == (batch.samples[:, None] % 4 == batch.samples % 4).tolist()
+
+
+def test_a_rank_may_have_no_row_of_a_validation_set():
+    outputs = {"media": torch.ones(1, 2), "text": torch.ones(1, 2), "logit_scale": torch.tensor(1.0)}
+    ids = torch.zeros(3, 1).long()
+    pairs = tiles.Pairs(
+        outputs["media"][:0], outputs["text"], 0, Matches.of(ids, ids[0, :0], ids[2]), *[torch.tensor(1.0)] * 2
+    )
+    assert tiles._positive_logits(pairs, Ranks(), None, tiles.TileWork()) == 0

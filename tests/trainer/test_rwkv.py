@@ -14,7 +14,7 @@ import torch.nn.functional as F
 
 import trainer
 from benchmarks.speed.wkv import scan
-from dali_pipe.media.image_transform import CLIP_MEAN, CLIP_STD
+from dali_pipe.media.settings import CLIP_MEAN, CLIP_STD
 from tests.samples import captions, encode, metrics, picture, weights, write_recordio
 from tests.trainer.reference import PAIR_IDS, assert_close, gradients, make_stepper, micro_batches, plain_loss
 from tests.trainer.wkv_cases import CASES, check, recurrence

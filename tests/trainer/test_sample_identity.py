@@ -145,3 +145,29 @@ def test_conditions_compare_numbers_and_lists_as_such(daliclip, tmp_path):
     assert "TRY_CAST" in daliclip("inspect", table, "--where", "w > h", expect=2).err
     for condition in ("TRY_CAST(w AS DOUBLE) > TRY_CAST(h AS DOUBLE)", f"hash = {2**64 - 1}", "'cat' IN pets"):
         assert [row["key"] for row in inspected(daliclip, table, "--where", condition)] == ["rows.csv-0.jpg"]
+
+
+def test_verdicts_outlive_packing_and_a_files_absence(daliclip, tmp_path):
+    rows = [{"image": encode(picture(n, (90, 90) if n < 2 else (20, 20))), "caption": "a"} for n in range(8)]
+    table, keys = write_rows(tmp_path / "set", rows), ["--keys", tmp_path / "keep.csv"]
+    assert all(verdicts(daliclip, table, keys[1], "--min-side", 8))
+    daliclip("pack", table, "--output", tmp_path / "packed", "--shorter-side", 32)
+    assert len(inspected(daliclip, tmp_path / "packed", *keys)) == 8
+    (tmp_path / "set/rows.csv-4.jpg").rename(tmp_path / "away")
+    assert len(inspected(daliclip, table, *keys)) == 7
+    (tmp_path / "away").rename(tmp_path / "set/rows.csv-4.jpg")
+    assert len(inspected(daliclip, table, *keys)) == 8
+
+
+def test_a_hot_pixel_does_not_settle_the_range(daliclip, tmp_path):
+    values = np.full((16, 16), 2000, "u2")
+    values[0, 0] = 9000
+    table = write_rows(tmp_path / "set", [{"image": encode(Image.fromarray(values), "TIFF"), "caption": "a"}])
+    assert "--pixel-range" in daliclip("pack", table, "--output", tmp_path / "packed", expect=2).err
+
+
+def test_a_list_of_keys_replaces_only_itself(daliclip, pairs, tmp_path):
+    command = ["curate", pairs, "--min-side", 8, "--output", notes := tmp_path / "notes.txt"]
+    daliclip(*command), daliclip(*command)
+    notes.write_text("mine")
+    assert "not known as an earlier output" in daliclip(*command, expect=2).err

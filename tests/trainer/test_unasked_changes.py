@@ -115,3 +115,19 @@ def test_open_clips_commands_keep_their_length_and_weights():
     assert any("fp16" in note for note in notes)
     (command,), _ = translate("--model ViT-B-32 --imagenet-val val --resume epoch_3.pt".split())
     assert "--pretrained epoch_3.pt" in " ".join(command)
+
+
+def test_a_relative_teacher_may_be_pruned(train, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    train(run="teacher", steps=1)
+    options = ["--teacher", "teacher/checkpoints/step-000000001", "--checkpoint-every", 1]
+    train(*options, steps=2)
+    shutil.rmtree("teacher"), shutil.rmtree("run/checkpoints/step-000000002")
+    train(*options, steps=2)
+
+
+def test_a_forks_first_step_competes_for_best(train, pairs, tmp_path):
+    train(steps=3)
+    fork = ["--resume-from", tmp_path / "run", "--new-schedule", "--val-data", pairs, "--val-every", 5]
+    train(*fork, "--lr", 10, run="fork", steps=5)
+    assert (tmp_path / "fork/best").resolve().name == "step-000000003"

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from trainer.engine.run import Callback, Run
-from trainer.losses.contrastive import ClipLoss
 from trainer.runtime.outcome import NEEDS_ATTENTION
 
 log = logging.getLogger("daliclip")
@@ -53,7 +52,7 @@ class Health(Callback):
             _stop_if_too_many(run, step)
 
     def on_log(self, run: Run, record: dict[str, Any]) -> None:
-        self._chance = chance = _chance(run)
+        self._chance = chance = run.task.objective.at_chance(run.plan.global_batch, run.ranks) or 0
         before, self._last_logged = self._last_logged, run.step
         if not chance or record["loss"] < 0.98 * chance:
             run.counts.pop(_AT_CHANCE_SINCE, None)
@@ -77,11 +76,6 @@ class Health(Callback):
         if _AT_CHANCE_SINCE in run.counts and run.steps >= _SHORTEST_RUN_JUDGED:
             self._warn_of_chance(run)
             run.caveats.append("the last loss is no better than guessing")
-
-
-def _chance(run: Run) -> float:
-    """The loss of a model that has learned nothing, or 0 where that is not known."""
-    return run.task.loss.at_chance(run.plan.global_batch, run.ranks) if isinstance(run.task.loss, ClipLoss) else 0
 
 
 def _stop_if_too_many(run: Run, step: int) -> None:

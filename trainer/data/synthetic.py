@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from dali_pipe.base.device import to_device
 from dali_pipe.base.hashing import below, uniform
 from dali_pipe.feed.packing import RowPacker
 from dali_pipe.index.tokens import TokenCodec, Tokenizer
-from dali_pipe.loading.batch import Batch, packing_to_device, to_device
+from dali_pipe.loading.batch import Batch, packing_to_device
 from dali_pipe.media.image_transform import ImageTransform
 from trainer.models.spec import ModelSpec
 from trainer.models.trial_input import synthetic_media

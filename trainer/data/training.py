@@ -29,31 +29,24 @@ from trainer.settings.plan import Plan
 log = logging.getLogger("daliclip")
 
 
-def _read_as_format_1(
+def as_format_1_read_it(
     config: TrainConfig, spec: ModelSpec, tokenizer: Tokenizer, ranks: Ranks, fingerprint: str
-) -> Dataset:
-    """Most sets are read today as they were then, and those keep their index."""
-
-    def read(is_format_1: bool) -> Dataset:
-        options = source_options(config, spec, is_format_1=is_format_1)
-        return open_dataset(config.train_data, tokenizer, options, config.index_dir, ranks)
-
-    with contextlib.suppress(InputError):
-        selection = selection_of(config, is_format_1=True)
-        if select_samples(dataset := read(False), selection, tokenizer, ranks).fingerprint == fingerprint:
-            return dataset
-    return read(True)
-
-
-def open_training_set(
-    config: TrainConfig, spec: ModelSpec, tokenizer: Tokenizer, ranks: Ranks, format_1_fingerprint: str | None = None
 ) -> Dataset | None:
+    """None if it is other data now. Most sets are read today as they were then, and those share today's index."""
+    for is_format_1 in () if config.is_synthetic else (False, True):
+        with contextlib.suppress(InputError):
+            options = source_options(config, spec, is_format_1=is_format_1)
+            dataset = open_dataset(config.train_data, tokenizer, options, config.index_dir, ranks)
+            chosen = select_samples(dataset, selection_of(config, is_format_1=True), tokenizer, ranks)
+            if chosen.fingerprint == fingerprint:
+                return chosen
+    return None
+
+
+def open_training_set(config: TrainConfig, spec: ModelSpec, tokenizer: Tokenizer, ranks: Ranks) -> Dataset | None:
     if config.is_synthetic:
         return None
-    if format_1_fingerprint:
-        dataset = _read_as_format_1(config, spec, tokenizer, ranks, format_1_fingerprint)
-    else:
-        dataset = open_dataset(config.train_data, tokenizer, source_options(config, spec), config.index_dir, ranks)
+    dataset = open_dataset(config.train_data, tokenizer, source_options(config, spec), config.index_dir, ranks)
     refuse_mixed_splits(dataset, ranks, "held-out samples would be trained on")
     for understood in dataset.understood:
         log.info(understood.line)
@@ -62,7 +55,7 @@ def open_training_set(
         f"data: {len(dataset):,} samples in {len(dataset.parts):,} file(s); {captions:,} captions, "
         f"{cut / max(1, captions):.1%} of them cut to {dataset.context_length} tokens"
     )
-    chosen = select_samples(dataset, selection_of(config, is_format_1=bool(format_1_fingerprint)), tokenizer, ranks)
+    chosen = select_samples(dataset, selection_of(config), tokenizer, ranks)
     if chosen.selection:
         log.info(f"training on {len(chosen):,} of them")
     return chosen

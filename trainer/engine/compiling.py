@@ -9,8 +9,6 @@ import torch
 import torch._functorch.config
 from torch.utils._pytree import tree_leaves
 
-from trainer.losses.contrastive import ClipLoss
-from trainer.losses.distillation import DistillationLoss
 from trainer.settings.config import SpeedSettings
 from trainer.tasks.task import Task
 
@@ -53,8 +51,7 @@ def compile_task(task: Task, cuda_graphs: bool, sharded: bool, activation_budget
     torch._dynamo.config.optimize_ddp = whole
     for tower in encoder.towers.values():
         tower.expect_compilation()
-    if isinstance(task.loss, ClipLoss | DistillationLoss):  # the others have too little arithmetic to gain from it
-        task.loss.compile(compiler())
+    task.objective.compile(compiler())
     if whole:
         task.compile_towers(compile)
         return

@@ -14,14 +14,13 @@ from dali_pipe.base.hashing import mix
 from dali_pipe.loading.batch import Batch
 from trainer.engine.float8_scales import CALIBRATION_PASSES, Float8Scales
 from trainer.engine.state import TrainingState
-from trainer.losses.loss import BuiltInLoss, Outputs
-from trainer.losses.own import needs_whole_batch, take_own_loss
+from trainer.losses.loss import Outputs
 from trainer.optim.optimizers import Update
 from trainer.optim.schedules import Schedule
 from trainer.runtime.stopwatch import Stopwatch
 from trainer.settings.plan import Plan
 
-_ALL_RANKS = 2**32
+_ALL_RANKS, _LOGIT_TERMS = 2**32, ("logit_scale", "logit_bias")
 Done = Callable[[int], None]  # hears the index of each micro-batch that the step has finished with
 
 
@@ -32,10 +31,13 @@ class StepResult(NamedTuple):
 
 
 def _joined(parts: list[Outputs]) -> Outputs:
-    """The micro-batches' rows together. Scalars are the model's, and so the same in each."""
-    if len(parts) == 1:
-        return parts[0]
-    return {name: torch.cat([part[name] for part in parts]) if last.ndim else last for name, last in parts[-1].items()}
+    """The micro-batches' rows together, and their scalars' mean. The logit's scale and bias are the same in each."""
+
+    def join(name: str) -> Tensor:
+        tensors = [part[name] for part in parts]
+        return torch.cat(tensors) if tensors[0].ndim else torch.stack(tensors).mean()
+
+    return {name: last if len(parts) == 1 or name in _LOGIT_TERMS else join(name) for name, last in parts[-1].items()}
 
 
 class Stepper:
@@ -44,8 +46,9 @@ class Stepper:
         self.schedule = Schedule(plan.config, plan.steps, plan.schedule_start)
         # Free of collectives, so it tells a slow rank from a waiting one.
         self.first_forward = Stopwatch(self.ranks.device)
-        self.metrics: dict[str, Any] = {}  # that a user's loss gave in the latest step
-        self._is_own = self.task.has_own_forward or not isinstance(self.task.loss, BuiltInLoss)
+        self.metrics: dict[str, Any] = {}  # that the loss gave in the latest step
+        self._objective = self.task.objective
+        self._is_own = self.task.has_own_forward or self._objective.is_own
 
     def step(self, batches: list[Batch], step: int, done: Done = lambda index: None) -> StepResult:
         state = self.state
@@ -82,7 +85,8 @@ class Stepper:
         if self.plan.config.cuda_graphs:
             torch.compiler.cudagraph_mark_step_begin()
         self.metrics = {}
-        accumulate = self._replay if needs_whole_batch(self.task.loss) and len(batches) > 1 else self._add_up
+        self._objective.begin_step(step)
+        accumulate = self._replay if self._objective.whole_batch and len(batches) > 1 else self._add_up
 
         def passed_back(index: int) -> None:
             if self.state.float8:
@@ -114,16 +118,13 @@ class Stepper:
             return self.state.parallel.forward(batch)
 
     def _loss(self, parts: list[Outputs], batches: list[Batch], step: int) -> Tensor:
-        loss = self.task.loss
-        if isinstance(loss, BuiltInLoss):
-            return loss(_joined(parts), batches, self.ranks)
-        if needs_whole_batch(loss):  # every rank takes this same loss, so all must draw alike
+        if self._objective.is_own and self._objective.whole_batch:  # every rank takes it whole, so all must draw alike
             self._seed(step, _ALL_RANKS)
-        value, figures = take_own_loss(loss, parts, batches, self.ranks, must_learn=step == 1)
+        value, metrics = self._objective(_joined(parts), batches, self.ranks)
         share = len(batches) / self.plan.accumulation
-        for name, figure in figures.items():
-            figure = figure.detach() if isinstance(figure, Tensor) else figure
-            self.metrics[name] = self.figures.get(name, 0) + share * figure
+        for name, metric in metrics.items():
+            metric = metric.detach() if isinstance(metric, Tensor) else metric
+            self.metrics[name] = metric if share == 1 else self.metrics.get(name, 0) + share * metric
         return value
 
     def _add_up(self, batches: list[Batch], step: int, done: Done) -> Tensor:

@@ -26,7 +26,11 @@ def _interval(run: Run) -> int:
 
 
 def sets_due(run: Run) -> list[ValidationSet]:
-    return run.validation_sets if run.step % _interval(run) == 0 or run.step == run.steps else []
+    return (
+        run.validation_sets
+        if run.step % _interval(run) == 0 or run.step in (run.plan.schedule_start, run.steps)
+        else []
+    )
 
 
 def score(run: Run, held_out: ValidationSet) -> Report | None:

@@ -1,6 +1,16 @@
 """Accuracy, mean average precision and mean ROC AUC, defined as scikit-learn defines them."""
 
+from collections.abc import Sequence
+
 import numpy as np
+
+
+def accuracies(places: np.ndarray, truths: Sequence[tuple[int, int]] | np.ndarray) -> dict[str, float]:
+    """`places` say how many classes come before each sample's best true one. `truths` are (sample, class)."""
+    samples, classes = np.array(truths).T
+    hits, counts = np.bincount(classes, places[samples] == 0), np.bincount(classes)
+    per_class = (hits[counts > 0] / counts[counts > 0]).mean()
+    return {"top1": float((places < 1).mean()), "top5": float((places < 5).mean()), "mean_per_class": float(per_class)}
 
 
 def _curve(scores: np.ndarray, truth: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -17,7 +27,7 @@ def classification_metrics(scores: np.ndarray, targets: np.ndarray) -> dict[str,
     Any of a sample's labels is a hit for top-1, which leaves out the samples that have none.
     """
     labelled = targets.any(1)
-    is_right = targets[np.arange(len(targets)), scores.argmax(1)] > 0
+    places = (np.take_along_axis(targets, np.argsort(-scores, kind="stable"), 1) > 0).argmax(1)[labelled]
     precisions, areas = [], []
     for column, truth in zip(scores.T, targets.T > 0, strict=True):
         hits, misses = _curve(column, truth)
@@ -25,7 +35,7 @@ def classification_metrics(scores: np.ndarray, targets: np.ndarray) -> dict[str,
         if hits[-1] and misses[-1]:
             areas.append(np.trapezoid(hits, misses) / (hits[-1] * misses[-1]))
     return {
-        "top1": float(is_right[labelled].mean()) if labelled.any() else float("nan"),
+        "top1": accuracies(places, np.argwhere(targets[labelled]))["top1"] if labelled.any() else float("nan"),
         "map": float(np.mean(precisions)),
         "mauc": float(np.mean(areas)) if areas else float("nan"),
     }

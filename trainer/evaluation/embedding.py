@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dali_pipe.loading.batch import to_device
+from dali_pipe.base.device import to_device
 from trainer.evaluation.report import Evaluation
 from trainer.models.encoder import Encoder
 from trainer.runtime.precision import Precision

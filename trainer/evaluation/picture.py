@@ -8,8 +8,8 @@ from PIL import Image
 from dali_pipe.tools.sheet import Tile, draw_sheet
 from dali_pipe.tools.verify import picture_of
 from trainer.data.opening import image_transform
+from trainer.evaluation.ranking import Items
 from trainer.evaluation.report import Evaluation
-from trainer.evaluation.retrieval import Items
 
 _QUERIES, _MATCHES = 4, 5
 _RIGHT, _WRONG = "#1a9641", "#bbbbbb"

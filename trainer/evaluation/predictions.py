@@ -1,6 +1,5 @@
 """Classifying every sample, labelled or not: predictions, scores for each class, and a confusion picture."""
 
-import io
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,7 +15,8 @@ from dali_pipe.loading.batch import Batch
 from dali_pipe.storage.spreadsheet import write_csv
 from dali_pipe.storage.transfer import output_file
 from dali_pipe.tools.outputs import PREDICTION_COLUMNS
-from dali_pipe.tools.sheet import literally
+from dali_pipe.tools.sheet import literally, picture_of_figure
+from trainer.evaluation.classification import accuracies
 from trainer.evaluation.report import Evaluation
 
 _NAMED_IN_PICTURE = 60
@@ -27,6 +27,7 @@ class Prediction(NamedTuple):
     labels: list[str]  # as the data has them
     best: list[int]  # five classes at most
     probability: float  # of the first
+    is_trained_on: bool
 
 
 @dataclass
@@ -39,7 +40,11 @@ class Classified:
         truths = (
             {self.column_of[label] for label in own.labels if label in self.column_of} for own in self.predictions
         )
-        return [(truth, own.best) for truth, own in zip(truths, self.predictions, strict=True) if truth]
+        return [
+            (truth, own.best)
+            for truth, own in zip(truths, self.predictions, strict=True)
+            if truth and not own.is_trained_on
+        ]
 
     @property
     def unscored(self) -> int:
@@ -67,12 +72,9 @@ class Classified:
             }
             for at, name in enumerate(self.names)
         }
-        return {
-            "top1": float(np.mean([best[0] in truth for truth, best in labelled])),
-            "top5": float(np.mean([not truth.isdisjoint(best) for truth, best in labelled])),
-            "mean_per_class": float((hits[samples > 0] / samples[samples > 0]).mean()),
-            "per_class": per_class,
-        }
+        places = [next((at for at, column in enumerate(best) if column in truth), 5) for truth, best in labelled]
+        truths = [(sample, column) for sample, (truth, _) in enumerate(labelled) for column in truth]
+        return {**accuracies(np.array(places), truths), "per_class": per_class}
 
     def write(self, path: str) -> None:
         with output_file(path) as file:
@@ -101,8 +103,7 @@ class Classified:
             for row, column in zip(*counts.nonzero(), strict=True):
                 colour = "white" if 2 * counts[row, column] > counts[row].sum() else "black"
                 axes.text(column, row, str(counts[row, column]), ha="center", va="center", fontsize=7, color=colour)
-        figure.savefig(encoded := io.BytesIO(), dpi=100)
-        return Image.open(encoded).convert("RGB")
+        return picture_of_figure(figure)
 
 
 def match_labels(labels: Sequence[str], classes: dict[str, str]) -> dict[str, int]:
@@ -131,6 +132,13 @@ def classify(logits_of: Callable[[Batch], Tensor], classes: dict[str, str], eval
         chances, best = logits_of(batch).float().softmax(1).topk(min(5, len(classes)))
         rows = zip(batch.info, best.tolist(), chances[:, 0].tolist(), strict=True)
         own += [
-            Prediction(names.of_number(evaluation.dataset, info.number), info.labels, *rest) for info, *rest in rows
+            Prediction(
+                names.of_number(evaluation.dataset, info.number),
+                info.labels,
+                best,
+                chance,
+                info.number in evaluation.trained_on,
+            )
+            for info, best, chance in rows
         ]
     return Classified(list(classes.values()), column_of, [row for part in evaluation.ranks.gather(own) for row in part])

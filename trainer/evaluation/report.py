@@ -76,6 +76,7 @@ class Evaluation:
     stored_media: SideArray | None = None  # a frozen tower's outputs, which then come in place of the media
     max_bad_share: float = 1.0
     overlap: int = 0  # samples that the model was trained on
+    trained_on: frozenset[int] = frozenset()  # those of them that are still in `dataset`, and get no score
 
     @property
     def transform(self) -> Transform:

@@ -1,79 +1,96 @@
-"""Ranking candidates for queries in chunks, so that the whole score matrix never exists."""
+"""The evaluator for captions: recall in both directions, and the loss."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+import functools
+import logging
+from array import array
+from collections import defaultdict
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.runtime.ranks import Ranks
-
-RECALL_DEPTHS = (1, 5, 10)
-_SCORES_AT_ONCE = 1 << 24
-
-
-class Items(NamedTuple):
-    """Item i has the embedding `vectors[rows[i]]`. Equal captions share a row, so they tie exactly."""
-
-    vectors: Tensor
-    rows: Tensor
-    pair_ids: Tensor
+from trainer.evaluation.embedded import Embedded, Scored
+from trainer.evaluation.embedding import embed_shared_texts
+from trainer.evaluation.picture import matches_picture
+from trainer.evaluation.ranking import RECALL_DEPTHS, Items, Links, rank_of_first_match, recalls
+from trainer.evaluation.report import Evaluation, Report
+from trainer.losses.contrastive import CONTRASTIVE_LOSSES
 
 
-class Links:
-    """Positives that equal ids cannot express, because a query may match several groups of candidates.
+def _recalls(
+    images: Items, texts: Items, groups: list[frozenset[int]], kind: str, evaluation: Evaluation
+) -> tuple[dict[str, float], np.ndarray]:
+    """Strict and lenient recall, and each caption's strict place. To the lenient, an identical caption is a hit too.
 
-    Query i matches candidate j if `(queries[i], candidates[j])` is one of the `pairs`.
+    `groups` are those of each image. Images that have the same ones share a number.
     """
+    numbers = {own: number for number, own in enumerate(dict.fromkeys(groups))}
+    owners, text_groups, captions = [numbers[own] for own in groups], texts.pair_ids.tolist(), texts.rows.tolist()
+    captions_of = defaultdict(set)
+    for group, caption in zip(text_groups, captions, strict=True):
+        captions_of[group].add(caption)
+    by_group = {(number, group) for own, number in numbers.items() for group in own}
+    by_caption = {(number, caption) for number, group in by_group for caption in captions_of[group]}
+    has_several, is_shared = len(by_group) > len(numbers), sum(map(len, captions_of.values())) > len(texts.vectors)
 
-    def __init__(self, queries: Sequence[int], candidates: Sequence[int], pairs: Iterable[tuple[int, int]]) -> None:
-        self._queries = queries
-        groups, self._group_of = np.unique(candidates, return_inverse=True)
-        left, right = np.array(sorted(pairs)).T
-        keys, starts = np.unique(left, return_index=True)
-        self._groups = len(groups)
-        self._linked = dict(zip(keys.tolist(), np.split(groups.searchsorted(right), starts[1:]), strict=True))
+    def links(keys: list[int], pairs: set[tuple[int, int]], from_images: bool) -> Links:
+        return Links(owners, keys, pairs) if from_images else Links(keys, owners, (pair[::-1] for pair in pairs))
 
-    def mask(self, chunk: slice) -> np.ndarray:
-        keys = self._queries[chunk]
-        by_group = np.zeros((len(keys), self._groups), bool)
-        for row, key in zip(by_group, keys, strict=True):
-            row[self._linked[key]] = True
-        return by_group.take(self._group_of, 1)
-
-
-def rank_of_first_match(
-    queries: Items,
-    candidates: Items,
-    ranks: Ranks,
-    beat: Callable[[], None] = lambda: None,
-    links: Links | None = None,
-) -> np.ndarray:
-    """For each query, how many candidates come before its best positive. Ties go by position, as in a stable sort.
-
-    The positives are those with the query's pair id, unless `links` name them.
-    """
-    count, device = len(queries.rows), queries.vectors.device
-    own = range(count * ranks.rank // ranks.size, count * (ranks.rank + 1) // ranks.size)
-    size = max(1, _SCORES_AT_ONCE // len(candidates.rows))
-    positions = torch.arange(len(candidates.rows), device=device)
-    shares_rows = len(candidates.rows) != len(candidates.vectors) or not torch.equal(candidates.rows, positions)
-    found = torch.zeros(len(own), dtype=torch.int64, device=device)
-    for start in range(own.start, own.stop, size):
-        beat()
-        chunk = slice(start, min(start + size, own.stop))
-        scores = (queries.vectors[queries.rows[chunk]] @ candidates.vectors.T).nan_to_num_(0.0)
-        scores = scores[:, candidates.rows] if shares_rows else scores
-        if links:
-            positive = torch.from_numpy(links.mask(chunk)).to(device)
-        else:
-            positive = queries.pair_ids[chunk, None] == candidates.pair_ids
-        best, where = torch.where(positive, scores, -torch.inf).max(1, keepdim=True)
-        ahead = (scores > best).logical_or_((scores == best).logical_and_(positions < where))
-        found[start - own.start : chunk.stop - own.start] = ahead.sum(1, dtype=torch.int32)
-    return np.concatenate(ranks.gather(found.cpu().numpy()))
+    strict: dict[str, float] = {}
+    lenient: dict[str, float] = {}
+    for name, queries, candidates in ((f"{kind}_to_text", images, texts), (f"text_to_{kind}", texts, images)):
+        if sure := [depth for depth in RECALL_DEPTHS if depth >= len(candidates.rows)]:
+            evaluation.remark(
+                f"has {len(candidates.rows)} candidate(s), so {name}_r{sure[0]} is 1 for any model",
+                logging.WARNING if sure[0] == 1 else logging.INFO,
+            )
+        rank = functools.partial(rank_of_first_match, queries, candidates, evaluation.ranks, evaluation.beat)
+        places = rank(links(text_groups, by_group, queries is images) if has_several else None)
+        strict |= recalls(name, places)
+        lenient |= recalls(
+            name, rank(links(captions, by_caption, queries is images)) if is_shared else places, "_lenient"
+        )
+    return strict | lenient, places
 
 
-def recalls(name: str, places: np.ndarray, suffix: str = "") -> dict[str, float]:
-    return {f"{name}_r{k}{suffix}": float((places < k).mean()) for k in RECALL_DEPTHS}
+def retrieval(embedded: Embedded) -> Report | None:
+    def tensor(values: list[int]) -> Tensor:
+        return torch.tensor(values, device=media.device)
+
+    encoder, media, samples, evaluation = embedded.encoder, embedded.media, embedded.samples, embedded.evaluation
+    ranks, kind, first_rows = evaluation.ranks, encoder.spec.modality, embedded.first_rows
+    if not (captioned := [sample for sample in samples if sample.captions]):
+        return None
+    owners = [(sample, number) for sample in captioned for number in range(len(sample.captions))]
+    distinct: dict[bytes, int] = {}
+    text_rows = [distinct.setdefault(sample.captions[number], len(distinct)) for sample, number in owners]
+    vectors = embed_shared_texts(encoder, [array("i", ids) for ids in distinct], evaluation)
+    texts = Items(vectors, tensor(text_rows), tensor([sample.pair_id for sample, _ in owners]))
+    shown: dict[int, list[Scored]] = defaultdict(list)
+    for sample in captioned:
+        shown[sample.media_id].append(sample)
+    images = Items(
+        media, tensor([first_rows[own] for own in shown]), tensor([own[0].pair_id for own in shown.values()])
+    )
+    groups = [frozenset(sample.pair_id for sample in own) for own in shown.values()]
+    metrics, to_media = _recalls(images, texts, groups, kind, evaluation)
+
+    first_captions = tensor([distinct[own[0].captions[0]] for own in shown.values()])
+    scale, bias = encoder.logit_terms()
+    outputs = {"media": media[images.rows], "text": vectors[first_captions], "logit_scale": scale, "logit_bias": bias}
+    outputs |= {"media_ids": tensor(list(shown)), "pair_ids": images.pair_ids, "caption_ids": first_captions}
+    outputs["links"] = torch.stack([tensor([sample.media_id for sample, _ in owners]), texts.pair_ids, texts.rows])
+    if (loss := embedded.loss.of_set(outputs, ranks) if embedded.loss else None) is None:
+        loss = CONTRASTIVE_LOSSES[usual := encoder.spec.usual_loss]().of_set(outputs, ranks)
+        if embedded.loss:
+            evaluation.remark(
+                f"is scored with the {usual} loss, since yours has no of_set(outputs, ranks)", logging.INFO
+            )
+    metrics["loss"] = loss
+
+    picture = None
+    if ranks.is_first and kind == "image":
+        queries = [(sample.number, number) for sample, number in owners]
+        numbers = [samples[row].number for row in images.rows.tolist()]
+        picture = matches_picture(evaluation, texts, queries, images, numbers, groups, to_media)
+    return Report(metrics, picture)

@@ -13,10 +13,11 @@ from dali_pipe.base.errors import InputError
 from dali_pipe.base.hashing import permute
 from dali_pipe.media.image_transform import ImageTransform
 from dali_pipe.tools.sheet import Tile, draw_sheet
+from trainer.evaluation.embedded import Embedded, scored_samples
 from trainer.evaluation.embedding import embed_media, gather_rows
-from trainer.evaluation.pairs import score_embeddings, scored_samples
+from trainer.evaluation.pairs import score_embeddings
 from trainer.evaluation.report import Evaluation, Report
-from trainer.losses.loss import SetLoss
+from trainer.losses.loss import Term
 from trainer.models.encoder import Encoder
 from trainer.models.spec import ModelSpec
 
@@ -60,7 +61,7 @@ def evaluate_robustness(
     noise_for: Callable[[Tensor], Tensor],
     bound: float,
     evaluation: Evaluation,
-    loss: SetLoss,
+    loss: Term | None,
 ) -> Report:
     """`source` is the encoder whose embeddings the generator takes, and `loss` is the victim's contrastive loss."""
     if victim.spec.preprocess.get("size") != source.spec.preprocess["size"]:
@@ -98,7 +99,7 @@ def evaluate_robustness(
     media = {name: gather_rows(embedded[name], evaluation) for name in ("clean", "generator", "random")}
     metrics: dict[str, float] = {}
     for name, vectors in media.items():
-        scores = score_embeddings(victim, vectors, samples, evaluation, loss).metrics
+        scores = score_embeddings(Embedded(victim, vectors, samples, evaluation, loss)).metrics
         scores["cosine_to_target"] = F.cosine_similarity(vectors, media["clean"][targets]).mean().item()
         metrics |= {f"{name}_{metric}": value for metric, value in scores.items()}
     metrics |= {"loss": 1 - metrics["generator_cosine_to_target"], "largest_noise": 255 * max(ranks.gather(largest))}

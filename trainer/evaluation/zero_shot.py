@@ -4,7 +4,6 @@ import logging
 import re
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -13,9 +12,11 @@ from dali_pipe.base.errors import InputError
 from dali_pipe.index.tokens import TokenCodec
 from dali_pipe.index.unknown_tokens import encode_known
 from dali_pipe.sources.class_folders import caption_from_label
+from trainer.evaluation.classification import accuracies
+from trainer.evaluation.embedded import Embedded
 from trainer.evaluation.embedding import embed_shared_texts
-from trainer.evaluation.report import Evaluation
-from trainer.evaluation.retrieval import Items, Links, rank_of_first_match
+from trainer.evaluation.ranking import Items, Links, rank_of_first_match
+from trainer.evaluation.report import Evaluation, Report
 from trainer.models.encoder import Encoder
 
 _DEFAULT_TEMPLATES = {"image": "a photo of a {}.", "audio": "This is a sound of {}."}
@@ -53,10 +54,20 @@ def class_vectors(encoder: Encoder, classes: Sequence[str], evaluation: Evaluati
     return F.normalize(embed_shared_texts(encoder, tokens, evaluation).unflatten(0, (len(classes), -1)).mean(1), dim=-1)
 
 
-def zero_shot(
-    encoder: Encoder, media: Tensor, labels: dict[int, set[str]], classes: list[str], evaluation: Evaluation
-) -> dict[str, float]:
-    """`labels[row]` are the classes of `media[row]`, and any of them is a hit."""
+def zero_shot(embedded: Embedded) -> Report | None:
+    """The evaluator for labels."""
+    encoder, media, evaluation, first_rows = embedded.encoder, embedded.media, embedded.evaluation, embedded.first_rows
+    labels: dict[int, set[str]] = {}
+    for sample in embedded.samples:
+        for label in filter(None, sample.labels):
+            labels.setdefault(first_rows[sample.media_id], set()).add(label)
+    if not labels:
+        return None
+    if unlabelled := len(first_rows) - len(labels):
+        evaluation.remark(
+            f"zero-shot scores leave out {unlabelled:,} of {len(first_rows):,} samples, which have no label"
+        )
+    classes = sorted(set().union(*labels.values()))
     if len(classes) == 1:
         evaluation.remark(f"has only one class, {classes[0]!r}, so top1 is 1 for any model")
     elif len(classes) <= 5:
@@ -71,10 +82,8 @@ def zero_shot(
         evaluation.beat,
         Links(range(len(labels)), range(len(classes)), pairs),
     )
-    queries, truth = np.array(pairs).T
-    per_class = np.bincount(truth, places[queries] == 0) / np.bincount(truth)
-    return {
-        "top1": float((places < 1).mean()),
-        "top5": float((places < 5).mean()),
-        "mean_per_class": float(per_class.mean()),
-    }
+    possible = {sample.templates for sample in embedded.samples if sample.captions}
+    if templates := possible and frozenset.intersection(*possible):
+        compare_prompts(templates, evaluation, encoder.spec.modality)
+    # Captions made from labels tell a class's samples no further apart, so retrieval and the loss say little.
+    return Report(accuracies(places, pairs), lead="top1" if templates and len(classes) > 1 else None)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dali_pipe.index.tokens import TokenCodec, Tokenizer
 from dali_pipe.loading.decoder import decode_checked
-from dali_pipe.media.image_transform import CLIP_STD
+from dali_pipe.media.settings import CLIP_STD
 from trainer.data.opening import make_transform
 from trainer.evaluation.embedding import embed_media, embed_tokens
 from trainer.export.tokenizers import probe_captions, tokenizer_difference

@@ -14,13 +14,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dali_pipe.base.device import to_device
 from dali_pipe.base.errors import InputError
 from dali_pipe.base.hashing import digest
 from dali_pipe.feed import side_arrays
 from dali_pipe.feed.side_arrays import SideArray
 from dali_pipe.index.dataset import Dataset
 from dali_pipe.index.tokens import TokenCodec
-from dali_pipe.loading.batch import Batch, to_device
+from dali_pipe.loading.batch import Batch
 from dali_pipe.loading.loader import Loader
 from dali_pipe.media.transform import Transform
 from trainer.data.filling import Compute, Rows, chunk_by_chunk, current_revision, fill, forget_returned_files

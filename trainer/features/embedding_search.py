@@ -1,14 +1,13 @@
 """Searching an NPZ of embeddings, a piece at a time."""
 
 import json
-import math
 import zipfile
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from dali_pipe.base.errors import InputError
-from dali_pipe.sources.npz import stored_at
+from dali_pipe.sources.npz import read_header, stored_at
 from trainer.features.embedding_file import VERSION
 
 _SAME_SCORE = 2e-3  # one image in two batches, in bf16
@@ -43,14 +42,10 @@ class Embeddings:
 
     def _locate(self, archive: zipfile.ZipFile, name: str) -> _Array:
         member = archive.getinfo(f"{name}.npy")
-        if member.compress_type != zipfile.ZIP_STORED:
-            raise ValueError("it has been compressed")
-        start = self._file.seek(stored_at(self._file, member))
-        np.lib.format.read_magic(self._file)
-        shape, is_transposed, dtype = np.lib.format.read_array_header_1_0(self._file)
-        if is_transposed or self._file.tell() - start + math.prod(shape) * dtype.itemsize != member.file_size:
-            raise ValueError(f"{name} is not as long as its shape says")
-        return _Array(self._file.tell(), shape, dtype)
+        self._file.seek(stored_at(self._file, member))
+        if member.compress_type != zipfile.ZIP_STORED or (header := read_header(self._file, member))[1]:
+            raise ValueError("it has been compressed or transposed")
+        return _Array(self._file.tell(), header[0], header[2])
 
     def _key(self, row: int) -> str:
         self._file.seek(self._keys.offset + row * self._keys.dtype.itemsize)

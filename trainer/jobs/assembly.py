@@ -31,7 +31,7 @@ log = logging.getLogger("daliclip")
 
 def assemble(asked: TrainConfig, ranks: Ranks, keep: Keep = lambda name, weights: None) -> Run:
     job = plan_job(asked, ranks)
-    precision, checkpoint = job.precision.set_up_process(), job.checkpoint
+    asked, precision, checkpoint = job.asked, job.precision.set_up_process(), job.checkpoint
     if asked.teacher:
         teacher, described = open_teacher(job, keep)
         job = dataclasses.replace(job, metadata=job.metadata | {"teacher": described})
@@ -136,6 +136,6 @@ def _restore(run: Run, checkpoint: Checkpoint, is_fork: bool) -> None:
         scaler = scaler | {"scale": config.loss_scale}
     run.state.load({file: checkpoint.tensors(file) for file in ("optimizer", "ema")}, scaler)
     run.step, run.counts = checkpoint.step, stored["counts"]
-    run.seconds_trained = stored.get("seconds_trained", 0.0)
+    run.seconds_trained = stored["seconds_trained"]
     run.skipped_batches = stored["skipped_batches"] + (config.skip_batches if is_fork else 0)
     log.info(f"{'forking' if is_fork else 'resuming'} from {checkpoint.folder}")

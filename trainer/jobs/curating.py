@@ -25,7 +25,7 @@ from dali_pipe.selection.key_matching import describe_samples
 from dali_pipe.storage.spreadsheet import write_csv
 from dali_pipe.storage.transfer import output_file
 from dali_pipe.tools import duplicates
-from dali_pipe.tools.outputs import picture_beside
+from dali_pipe.tools.outputs import note_key_list, picture_beside
 from dali_pipe.tools.sheet import save_picture, to_picture
 from dali_pipe.tools.verdicts import Verdicts, curation_sheet
 from dali_pipe.tools.verify import picture_of, verify
@@ -204,3 +204,5 @@ def _write(output: str, evaluation: Evaluation, verdicts: Verdicts) -> None:
             write_csv(file, (list(row.values()) for batch in table.to_batches(4096) for row in batch.to_pylist()))
         else:
             file.writelines(f"{key}\n".encode() for key in kept.to_pylist())
+    if output.endswith(".txt"):
+        note_key_list(output)

@@ -3,6 +3,7 @@
 import functools
 import logging
 
+import numpy as np
 import torch
 from tqdm import tqdm
 
@@ -15,7 +16,7 @@ from trainer.evaluation.embedding import embed_media
 from trainer.evaluation.predictions import Classified, classify
 from trainer.evaluation.report import Evaluation, Report
 from trainer.evaluation.zero_shot import class_vectors
-from trainer.jobs.own_data import less_what_was_trained_on, trained_sources, with_runs_reading
+from trainer.jobs.own_data import less_what_was_trained_on, with_runs_reading
 from trainer.models.registry import Blueprint, resolve_model, trained_model
 from trainer.runtime.precision import Precision
 from trainer.runtime.ranks import Ranks, join_ranks
@@ -40,7 +41,7 @@ def prepare(settings: PassSettings, needs_weights: bool = True) -> tuple[Bluepri
     torch.manual_seed(0)
     blueprint = ranks.first_then_all(lambda _: (trained_model if needs_weights else resolve_model)(settings))
     blueprint.averaged = settings.ema
-    tokenizer, overlap = blueprint.tokenizer(), 0
+    tokenizer, overlap, trained_on = blueprint.tokenizer(), 0, frozenset[int]()
     is_scored = isinstance(settings, ScoringSettings)
     run = blueprint.weights if is_scored and isinstance(blueprint.weights, Checkpoint) else None
     settings = with_runs_reading(settings, run) if run else settings
@@ -52,14 +53,18 @@ def prepare(settings: PassSettings, needs_weights: bool = True) -> tuple[Bluepri
     selection = selection_of(settings, held_out=held_out, is_format_1=bool(held_out and run and run.has_format_1_rules))
     dataset = select_samples(dataset, selection, tokenizer, ranks)
     # To name the training data itself is to ask for a score on it.
-    is_on_purpose = run and not held_out and {*dataset.sources} <= {*split_sources(trained_sources(run))}
-    if run and not (
-        is_on_purpose or getattr(settings, "keep_overlap", False) or getattr(settings, "predictions", None)
-    ):
+    is_on_purpose = run and not held_out and {*dataset.sources} <= {*split_sources(run.state["sources"])}
+    if run and not (is_on_purpose or getattr(settings, "keep_overlap", False)):
         arguments = dataset, run, blueprint.spec, tokenizer, settings.index_dir
-        dataset, overlap = ranks.first_then_all(lambda _: less_what_was_trained_on(*arguments))
-        if ranks.broadcast(dataset.fingerprint, 0) != dataset.fingerprint:
+        unseen, overlap = ranks.first_then_all(lambda _: less_what_was_trained_on(*arguments))
+        if ranks.broadcast(unseen.fingerprint, 0) != unseen.fingerprint:
             raise InputError("the run's training data is not the same on every node. See --keep-overlap.")
+        if overlap and held_out and len(unseen) == len(dataset):
+            raise InputError("--val-split: the run was trained on all of that share. To score it, add --keep-overlap.")
+        if getattr(settings, "predictions", None):  # which are for every sample
+            trained_on = frozenset(np.flatnonzero(~np.isin(dataset.in_whole(), unseen.in_whole())).tolist())
+        else:
+            dataset = unseen
     torch.manual_seed(0)
     total = -(-len(dataset) // ranks.size // settings.batch_size)
     return blueprint, Evaluation(
@@ -74,6 +79,7 @@ def prepare(settings: PassSettings, needs_weights: bool = True) -> tuple[Bluepri
         threads=settings.decode_threads,
         max_bad_share=getattr(settings, "max_bad_share", 1.0),
         overlap=overlap,
+        trained_on=trained_on,
         watch=lambda batches: iter(
             tqdm(batches, total=total, unit=" batches", disable=None if ranks.is_first else True, leave=False)
         ),
@@ -115,7 +121,7 @@ def evaluate_under_noise(victim: Task, generator: str, settings: PassSettings, e
         task.initialise()
     if not isinstance(task, Perturbation):
         raise InputError(f"--generator {generator}: was not trained with --task perturbation")
-    loss = victim.set_loss(evaluation) if isinstance(victim, Contrastive) else None
+    loss = victim.objective if isinstance(victim, Contrastive) else None
     return task.to(ranks.device).eval().evaluate(evaluation, victim.encoder, loss)
 
 

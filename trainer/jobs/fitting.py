@@ -77,8 +77,11 @@ class Footprint:
             self._per_sample *= 1 + 20 / blocks  # the one block that is being recomputed holds about 20 of its inputs
         self._in_flight = 1 / blocks  # the share of the activations that the backward pass works on at a time
         # Gradients, two moments and perhaps an average are still to come.
-        state = (3 + bool(config.ema_decay)) * sum(p.nbytes for p in task.parameters() if p.requires_grad)
-        self._fixed = small + state / (ranks.size if config.fsdp else 1)
+        copies = 3.0 + bool(config.ema_decay)
+        if ranks.size > 1:  # gradients lie in their buckets too, and a node's ranks divide the rest
+            on_node = sum(device.host == ranks.devices[ranks.rank].host for device in ranks.devices)
+            copies = copies / ranks.size if config.fsdp else 2 + (copies - 1) / on_node
+        self._fixed = small + copies * sum(p.nbytes for p in task.parameters() if p.requires_grad)
         self._free = min(ranks.gather(_free_bytes(ranks.device)))
 
     def _activation_bytes(self, precision: Precision, size: int) -> int:

@@ -60,18 +60,23 @@ def on_every_node(checkpoint: Checkpoint, ranks: Ranks) -> Checkpoint:
     return dataclasses.replace(checkpoint, folder=folder)
 
 
+def with_stored_paths(config: TrainConfig, own: Checkpoint) -> TrainConfig:
+    """A relative path is made absolute only while it exists, and a base or a teacher may have been pruned since."""
+    given = {name: path for name in ("model", "teacher") if type(path := getattr(config, name)) is str}
+    stored = {name: own.settings[name] for name, path in given.items() if os.path.abspath(path) == own.settings[name]}
+    return dataclasses.replace(config, **stored) if stored else config
+
+
 def with_origin(config: TrainConfig, own: Checkpoint) -> TrainConfig:
     """A fork that is resumed without its flags remembers them, so that its first command still resumes it later."""
     before = own.config
-    with contextlib.suppress(InputError):  # the first release stored even a URL
-        return dataclasses.replace(config, resume_from=before.resume_from, skip_batches=before.skip_batches)
-    return config
+    return dataclasses.replace(config, resume_from=before.resume_from, skip_batches=before.skip_batches)
 
 
 def check_same_fork(source: str, skip_batches: int, own: Checkpoint) -> None:
     """The command that began a fork resumes it. Any other would have to throw the run's own steps away."""
     before = own.config
-    skipped = min(before.skip_batches, own.state["skipped_batches"])  # the first release stored what it had ignored
+    skipped = before.skip_batches
     if before.resume_from and skip_batches == skipped and _same_source(source, before.resume_from):
         return
     if not skip_batches and _state_at(source) == own.state:

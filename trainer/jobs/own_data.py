@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import posixpath
 from typing import Any, TypeVar
 
 from dali_pipe.base.errors import InputError, StorageError
@@ -29,24 +30,19 @@ def _files(sources: Any) -> set[str]:
     return {cut_split(source)[0] for source in split_sources(sources)}
 
 
-def trained_sources(checkpoint: Checkpoint) -> list[str]:
-    """An older checkpoint has them only as they were typed."""
-    return checkpoint.state.get("sources") or (
-        [] if checkpoint.config.is_synthetic else list(checkpoint.config.train_data)
-    )
-
-
 def with_runs_reading(settings: Settings, checkpoint: Checkpoint) -> Settings:
     """Flags that were given stay. A split is only the run's if all that led to it is the same."""
     run, is_split = checkpoint.config, bool(getattr(settings, "val_split", None))
     names = []
-    if is_split or _files(settings.data) <= _files(trained_sources(checkpoint)):
+    given, trained = _files(settings.data), _files(checkpoint.state["sources"])
+    has_moved = is_split and {*map(posixpath.basename, given)} == {*map(posixpath.basename, trained)}
+    if given <= trained or has_moved:
         names = [*_READING, *("where", "keys") * is_split]
-    if names or _files(settings.data) <= _files(list(named_sources(run.val_data).values())):
+    if names or given <= _files(list(named_sources(run.val_data).values())):
         names += ["template"] * (hasattr(settings, "template") and not getattr(settings, "templates", None))
     usual = {field.name: field.default for field in dataclasses.fields(settings)}
     taken = {name: getattr(run, name) for name in names if getattr(settings, name) == usual[name] != getattr(run, name)}
-    if is_split and run.val_split and settings.val_split > run.val_split:  # type: ignore[attr-defined]
+    if is_split and "where" in names and run.val_split and settings.val_split > run.val_split:  # type: ignore[attr-defined]
         raise InputError(f"--val-split: this run held out only {run.val_split:g}, and was trained on the rest")
     if taken:
         log.info(f"as in the run: {', '.join(f'{flag(name)} {value!r}' for name, value in taken.items())}")
@@ -56,7 +52,7 @@ def with_runs_reading(settings: Settings, checkpoint: Checkpoint) -> Settings:
 def less_what_was_trained_on(
     dataset: Dataset, checkpoint: Checkpoint, spec: ModelSpec, tokenizer: Tokenizer, index_dir: str | None
 ) -> tuple[Dataset, int]:
-    run, sources = checkpoint.config, trained_sources(checkpoint)
+    run, sources = checkpoint.config, checkpoint.state["sources"]
     options = source_options(run, spec)
     is_small = checkpoint.metadata.get("epoch_size", 0) <= _INDEXED_FOR_THIS and not any(map(fs.is_remote, sources))
     try:

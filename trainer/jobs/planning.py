@@ -12,10 +12,10 @@ from dali_pipe.index.dataset import Dataset
 from dali_pipe.index.identity import may_have_groups
 from dali_pipe.index.tokens import TokenCodec
 from dali_pipe.index.unknown_tokens import check_captions_are_known
-from trainer.data.training import TrainData, open_training_set
+from trainer.data.training import TrainData, as_format_1_read_it, open_training_set
 from trainer.data.validation import ValidationSet, open_validation_sets
 from trainer.jobs.cautions import micro_batch_effects
-from trainer.jobs.forking import on_every_node, starting_point, with_origin
+from trainer.jobs.forking import on_every_node, starting_point, with_origin, with_stored_paths
 from trainer.jobs.resume import check_classes, check_regrouping, check_resumable, check_same_kind
 from trainer.jobs.resumed_model import resumed_blueprint
 from trainer.models.float8 import check_float8
@@ -68,6 +68,7 @@ def plan_job(asked: TrainConfig, ranks: Ranks) -> Job:
         check_float8(ranks.device)
     checkpoint, is_fork = ranks.on_first(lambda: starting_point(asked))
     if checkpoint:
+        asked = with_stored_paths(asked, checkpoint)
         check_same_kind(asked, checkpoint)
         checkpoint = on_every_node(checkpoint, ranks)
     task = task_of(asked)
@@ -86,12 +87,13 @@ def plan_job(asked: TrainConfig, ranks: Ranks) -> Job:
         raise InputError("--lora-rank adapts pretrained weights, and this model has none. Give --pretrained.")
     if asked.pixel_range and spec.modality == "image":  # so that whatever uses the model reads such images alike
         spec.preprocess["pixel_range"] = list(asked.pixel_range)
-    format_1_fingerprint = (
-        checkpoint.state["data_fingerprint"] if checkpoint and checkpoint.has_format_1_rules else None
-    )
-    if format_1_fingerprint and spec.modality == "image":
+    dataset, is_format_1 = None, False
+    if checkpoint and checkpoint.has_format_1_rules:
+        dataset = as_format_1_read_it(asked, spec, tokenizer, ranks, checkpoint.state["data_fingerprint"])
+        is_format_1 = bool(dataset) or asked.is_synthetic
+    if is_format_1 and spec.modality == "image":
         spec = dataclasses.replace(spec, preprocess={"pixel_range": "format 1"} | spec.preprocess)
-    dataset = open_training_set(asked, spec, tokenizer, ranks, format_1_fingerprint)
+    dataset = dataset or open_training_set(asked, spec, tokenizer, ranks)
     if dataset and task.needs_captions and not checkpoint:
         ranks.on_first(lambda: check_captions_are_known(dataset, TokenCodec(tokenizer)))
     # Another --freeze-after-epochs counts passes over the data as it is now.
@@ -107,7 +109,7 @@ def plan_job(asked: TrainConfig, ranks: Ranks) -> Job:
         defaults = defaults._replace(loss="multi-positive")
     plan = _plan(asked, defaults, len(dataset or ()), metadata, ranks, checkpoint)
     _check_batch_has_contrast(plan, task)
-    data = TrainData(plan, spec, tokenizer, ranks, dataset, bool(format_1_fingerprint))
+    data = TrainData(plan, spec, tokenizer, ranks, dataset, is_format_1)
     if checkpoint:
         start = check_resumable(plan, data.fingerprint, checkpoint, is_fork)
         data = dataclasses.replace(data, plan=dataclasses.replace(plan, schedule_start=start))

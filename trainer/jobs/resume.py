@@ -6,12 +6,13 @@ import logging
 import math
 import os
 
+from dali_pipe.base import format_1
 from dali_pipe.base.errors import InputError
 from dali_pipe.feed import order
 from trainer.settings.config import LENGTHS, TrainConfig
 from trainer.settings.own_code import OwnCode
 from trainer.settings.plan import Plan
-from trainer.settings.setting import flag
+from trainer.settings.setting import flag, names_with
 from trainer.settings.stored import settings_of
 from trainer.store.checkpoint import Checkpoint
 from trainer.store.lines import read_lines
@@ -19,39 +20,7 @@ from trainer.tasks.classes import read_classes
 
 log = logging.getLogger("daliclip")
 _KEEP_ONLY_WEIGHTS = "To keep only its weights, give it as --model with a new --output."
-_SCHEDULE = {
-    "steps",
-    "schedule",
-    "lr",
-    "media_lr",
-    "text_lr",
-    "new_lr",
-    "warmup",
-    "cooldown",
-    "restart_every",
-    "cycle_momentum",
-}
-_MAY_MOVE = {"model", "pretrained", "train_data", "teacher", "teacher_pretrained", "generator", "task", "loss"}
-# These decide which tensors a checkpoint has, or what its data position means.
-_FIXED = {
-    "task",
-    "classes",
-    "head",
-    "head_activation",
-    "audio_fill",
-    "image_size",
-    "context_length",
-    "embed_dim",
-    "image_mean",
-    "image_std",
-    "quick_gelu",
-    "optimizer",
-    "global_batch_size",
-    "lora_rank",
-    "lora_alpha",
-    "lora_dropout",
-    "lora_targets",
-}
+_SCHEDULE, _FIXED = (names_with(TrainConfig, "resume", rule) for rule in ("schedule", "never"))
 
 
 def allowed_changes(config: TrainConfig) -> set[str]:
@@ -70,7 +39,7 @@ def unknown_allowance(config: TrainConfig) -> str | None:
 
 def _changes(config: TrainConfig, before: TrainConfig) -> dict[str, str]:
     now, then = settings_of(config), settings_of(before)
-    names = [field.name for field in dataclasses.fields(before) if not field.metadata["may_change_on_resume"]]
+    names = [field.name for field in dataclasses.fields(before) if field.metadata["resume"] != "free"]
     return {name: f"{flag(name)} was {then[name]} and is now {now[name]}" for name in names if now[name] != then[name]}
 
 
@@ -128,7 +97,7 @@ def check_resumable(plan: Plan, fingerprint: str, checkpoint: Checkpoint, is_for
     changes = _changes(config, before)
     if fingerprint != checkpoint.state["data_fingerprint"]:
         changes["train_data"] = "the training data has other samples or captions, so the order of samples would change"
-        if "reading_version" not in checkpoint.state:
+        if not checkpoint.state["reading_version"]:
             changes["train_data"] += (
                 " (if the files are the same, the daliclip that began this run misread them: `daliclip inspect` shows "
                 "how they are read now)"
@@ -145,7 +114,8 @@ def check_resumable(plan: Plan, fingerprint: str, checkpoint: Checkpoint, is_for
     # A fork exists to try something else, and it leaves the original run as it is.
     allowed = allowed_changes(config) | (_SCHEDULE if new_schedule or is_fork else set())
     refuse_changes(checkpoint, {name: text for name, text in changes.items() if name not in allowed})
-    if checkpoint.step == plan.steps and (late := [text for name, text in changes.items() if name not in _MAY_MOVE]):
+    may_move = {*names_with(config, "resume", "moved"), "train_data", "task"}
+    if checkpoint.step == plan.steps and (late := [text for name, text in changes.items() if name not in may_move]):
         raise InputError(f"{checkpoint.folder} has finished, so no step is left to train otherwise: {'; '.join(late)}")
     return checkpoint.step if new_schedule else checkpoint.state["schedule_start"]
 
@@ -177,7 +147,8 @@ def _describe_regrouping(config: TrainConfig, ranks: int, checkpoint: Checkpoint
 def check_classes(config: TrainConfig, labels: list[str], checkpoint: Checkpoint) -> None:
     """A probe's head has a row for each class that it began with, and cannot learn another."""
     classes = checkpoint.metadata["classes"]
-    if config.classes and os.path.isfile(config.classes) and read_classes(config.classes, config.encoding) != classes:
+    encoding = config.encoding or (format_1.WESTERN if checkpoint.has_format_1_rules else None)
+    if config.classes and os.path.isfile(config.classes) and read_classes(config.classes, encoding) != classes:
         raise InputError(
             f"--classes {config.classes}: no longer lists the classes of {checkpoint.folder}. {_KEEP_ONLY_WEIGHTS}"
         )

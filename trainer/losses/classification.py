@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dali_pipe.loading.batch import Batch
-from trainer.losses.loss import BuiltInLoss, Outputs
+from trainer.losses.loss import Outputs, Term, Value
 from trainer.runtime.ranks import Ranks
 
 
@@ -20,23 +20,23 @@ def _mixed(targets: Tensor, outputs: Outputs) -> Tensor:
     return mix_with_mirror(targets, outputs["shares"]) if "shares" in outputs else targets
 
 
-class CrossEntropy(BuiltInLoss):
+class CrossEntropy(Term):
     """The first label counts, and a sample with none counts for nothing."""
 
-    def __call__(self, outputs: Outputs, batches: Sequence[Batch], ranks: Ranks) -> Tensor:
+    def __call__(self, outputs: Outputs, batches: Sequence[Batch], ranks: Ranks) -> Value:
         targets = outputs["targets"]
         first = torch.zeros_like(targets).scatter_(1, targets.argmax(1, keepdim=True), 1) * targets
-        return F.cross_entropy(outputs["scores"], _mixed(first, outputs))
+        return F.cross_entropy(outputs["scores"], _mixed(first, outputs)), {}
 
 
-class BinaryCrossEntropy(BuiltInLoss):
-    def __call__(self, outputs: Outputs, batches: Sequence[Batch], ranks: Ranks) -> Tensor:
-        return F.binary_cross_entropy_with_logits(outputs["scores"], _mixed(outputs["targets"], outputs))
+class BinaryCrossEntropy(Term):
+    def __call__(self, outputs: Outputs, batches: Sequence[Batch], ranks: Ranks) -> Value:
+        return F.binary_cross_entropy_with_logits(outputs["scores"], _mixed(outputs["targets"], outputs)), {}
 
 
-class SquaredError(BuiltInLoss):
-    def __call__(self, outputs: Outputs, batches: Sequence[Batch], ranks: Ranks) -> Tensor:
-        return F.mse_loss(outputs["scores"], _mixed(outputs["targets"], outputs))
+class SquaredError(Term):
+    def __call__(self, outputs: Outputs, batches: Sequence[Batch], ranks: Ranks) -> Value:
+        return F.mse_loss(outputs["scores"], _mixed(outputs["targets"], outputs)), {}
 
 
 PROBE_LOSSES = {"ce": CrossEntropy, "bce": BinaryCrossEntropy, "mse": SquaredError}

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dali_pipe.loading.batch import Batch
 from trainer.losses.exchange import all_gather, reduce_scatter
-from trainer.losses.loss import BuiltInLoss, Outputs
+from trainer.losses.loss import Outputs, Term, Value
 from trainer.losses.matches import Matches
 from trainer.losses.tiles import Gradients, Pairs, TileWork, sigmoid_loss, softmax_loss
 from trainer.runtime.ranks import Ranks
@@ -17,8 +17,11 @@ from trainer.runtime.ranks import Ranks
 IDS = ("media_ids", "pair_ids", "caption_ids")
 
 
-class ClipLoss(BuiltInLoss):
-    """Rows with equal images or captions have equal logits, so only groups need `MultiPositiveLoss`."""
+class ClipLoss(Term):
+    """Rows with equal images or captions have equal logits, so only groups need `MultiPositiveLoss`.
+
+    The output `more_text` adds columns that have no row, such as hard negatives. All ranks must have equally many.
+    """
 
     whole_batch = True
     ids: tuple[str, ...] = ()  # the outputs that name each sample's image, group and caption
@@ -29,21 +32,24 @@ class ClipLoss(BuiltInLoss):
     def compile(self, compile: Callable[[Callable], Callable]) -> None:
         self._work = TileWork(*map(compile, TileWork()))
 
-    def __call__(self, outputs: Outputs, batches: Sequence[Batch], ranks: Ranks) -> Tensor:
-        matches = None
-        if self.ids:
-            own = torch.stack([outputs.get(name, outputs["pair_ids"]) for name in self.ids], 1)
-            links = all_gather(own, ranks).T.contiguous()
-            matches = Matches.of(links, own[:, 0].contiguous(), links[2])
-        terms = (outputs[name] for name in ("media", "text", "logit_scale", "logit_bias"))
-        return _WithGradients.apply(*terms, matches, self, ranks)
+    def __call__(self, outputs: Outputs, batches: Sequence[Batch], ranks: Ranks) -> Value:
+        terms = (outputs.get(name) for name in ("media", "text", "logit_scale", "logit_bias", "more_text"))
+        return _WithGradients.apply(*terms, self._matches(outputs, ranks) if self.ids else None, self, ranks), {}
+
+    def _matches(self, outputs: Outputs, ranks: Ranks) -> Matches:
+        columns = [outputs.get(name, outputs["pair_ids"])[:, None] for name in self.ids]
+        columns += [outputs["all_caption_ids"]] if "all_caption_ids" in outputs and self.ids == IDS else []
+        images, groups, *captions = all_gather(torch.cat(columns, 1), ranks).T.contiguous()
+        links = torch.stack([images.repeat(len(captions)), groups.repeat(len(captions)), torch.cat(captions)])
+        more = [all_gather(outputs["more_caption_ids"], ranks)] if "more_text" in outputs else []
+        return Matches.of(links, columns[0].flatten(), torch.cat([captions[0], *more]))
 
     def rank_part(self, pairs: Pairs, ranks: Ranks, gradients: Gradients | None = None) -> tuple[Tensor, float]:
         """A sum, and the factor that makes the ranks' mean of it the global loss."""
-        return softmax_loss(pairs, ranks, gradients, self._work), ranks.size / len(pairs.columns) / 2
+        return softmax_loss(pairs, ranks, gradients, self._work), ranks.size / pairs.paired / 2
 
     def of_set(self, outputs: Outputs, ranks: Ranks) -> float:
-        """The loss of a validation set, which every rank holds whole. Its `links` may cover further captions."""
+        """Its `links` may cover further captions."""
         media, ids = outputs["media"], torch.stack([outputs.get(name, outputs["pair_ids"]) for name in IDS])
         own = slice(len(media) * ranks.rank // ranks.size, len(media) * (ranks.rank + 1) // ranks.size)
         matches = Matches.of(outputs.get("links", ids), ids[0, own], ids[2])
@@ -52,7 +58,6 @@ class ClipLoss(BuiltInLoss):
         return ranks.sum([total.item() * factor])[0] / ranks.size
 
     def at_chance(self, size: int, ranks: Ranks) -> float:
-        """The loss of a model that has learned nothing, on the latest batch. All ranks ask together."""
         return math.log(size)
 
 
@@ -65,7 +70,7 @@ class SigLipLoss(ClipLoss):
 
     def rank_part(self, pairs: Pairs, ranks: Ranks, gradients: Gradients | None = None) -> tuple[Tensor, float]:
         total, self._positives = sigmoid_loss(pairs, gradients, self._work)
-        return total, ranks.size / len(pairs.columns)
+        return total, ranks.size / pairs.paired
 
     def at_chance(self, size: int, ranks: Ranks) -> float:
         # The best that it can do blind is to give every pair the same chance: the share of positives.
@@ -80,26 +85,23 @@ class _WithGradients(torch.autograd.Function):
     """Averaged over ranks, the value and the parameters' gradients are those of the one global loss."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        media: Tensor,
-        text: Tensor,
-        scale: Tensor,
-        bias: Tensor,
-        matches: Matches | None,
-        loss: ClipLoss,
-        ranks: Ranks,
-    ) -> Tensor:
-        media, text, scale, bias = (tensor.detach() for tensor in (media, text, scale, bias))
-        pairs = Pairs(media, all_gather(text, ranks), ranks.rank * len(media), matches, scale, bias)
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        *tensors, more_text, matches, loss, ranks = inputs
+        media, text, scale, bias = (tensor.detach() for tensor in tensors)
+        blocks = [all_gather(block, ranks) for block in ([text] if more_text is None else [text, more_text.detach()])]
+        columns = torch.cat(blocks) if len(blocks) > 1 else blocks[0]
+        pairs = Pairs(media, columns, ranks.rank * len(media), matches, scale, bias, len(columns) - len(blocks[0]))
         gradients = Gradients.zeros(pairs)
         total, ctx.factor = loss.rank_part(pairs, ranks, gradients)
         by_scale = (gradients.rows * media).sum()
-        by_text = reduce_scatter(gradients.columns, ranks)
-        ctx.save_for_backward(gradients.rows.mul_(scale), by_text.mul_(scale), by_scale, gradients.bias)
+        by_text, *by_more = (
+            reduce_scatter(block, ranks).mul_(scale) for block in gradients.columns.split(list(map(len, blocks)))
+        )
+        ctx.save_for_backward(gradients.rows.mul_(scale), by_text, by_scale, gradients.bias, *by_more)
         return total * ctx.factor
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         factor = upstream * ctx.factor
-        return *(gradient * factor for gradient in ctx.saved_tensors), None, None, None
+        gradients = [gradient * factor for gradient in ctx.saved_tensors]
+        return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))

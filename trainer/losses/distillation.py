@@ -1,6 +1,6 @@
-"""Learning from a teacher's stored embeddings: its similarities, and the embeddings themselves."""
+"""Learning from a teacher's cached embeddings: its similarities, and the embeddings themselves."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -9,45 +9,36 @@ from torch import Tensor
 from dali_pipe.loading.batch import Batch
 from trainer.losses.contrastive import ClipLoss
 from trainer.losses.exchange import all_gather
-from trainer.losses.loss import BuiltInLoss, Outputs
+from trainer.losses.loss import Outputs, Term, Value
 from trainer.losses.tiles import Gradients, Pairs, divergence
 from trainer.runtime.ranks import Ranks
 
 
-class _Divergence(ClipLoss):
-    teacher: Pairs  # of the step in progress
+def _taught(batches: Sequence[Batch], tower: str) -> Tensor:
+    return F.normalize(torch.cat([batch.arrays[f"teacher_{tower}"] for batch in batches]).float(), dim=-1)
+
+
+class Divergence(ClipLoss):
+    """KL from the teacher's softmax, in both directions."""
+
+    def __init__(self, teacher_scale: float) -> None:
+        super().__init__()
+        self._scale = teacher_scale
+
+    def __call__(self, outputs: Outputs, batches: Sequence[Batch], ranks: Ranks) -> Value:
+        media, text = _taught(batches, "media"), all_gather(_taught(batches, "text"), ranks)
+        scale = media.new_full((), self._scale)
+        self._teacher = Pairs(media, text, ranks.rank * len(media), None, scale, scale * 0)
+        return super().__call__({name: outputs[name] for name in outputs.keys() - {"more_text"}}, batches, ranks)
 
     def rank_part(self, pairs: Pairs, ranks: Ranks, gradients: Gradients | None = None) -> tuple[Tensor, float]:
         assert gradients
-        return divergence(pairs, self.teacher, ranks, gradients, self._work), ranks.size / len(pairs.columns) / 2
+        return divergence(pairs, self._teacher, ranks, gradients, self._work), ranks.size / pairs.paired / 2
 
 
-class DistillationLoss(BuiltInLoss):
-    """(1 - weight) * contrastive + weight * KL + feature_weight * the two towers' mean cosine distance"""
+class CosineDistance(Term):
+    """The mean of both towers', from the teacher's embeddings."""
 
-    whole_batch = True
-
-    def __init__(self, contrastive: ClipLoss, teacher_scale: float, weight: float, feature_weight: float) -> None:
-        self._contrastive, self._divergence = contrastive, _Divergence()
-        self._scale, self._weight, self._feature_weight = teacher_scale, weight, feature_weight
-
-    def compile(self, compile: Callable[[Callable], Callable]) -> None:
-        self._contrastive.compile(compile)
-        self._divergence.compile(compile)
-
-    def __call__(self, outputs: Outputs, batches: Sequence[Batch], ranks: Ranks) -> Tensor:
-        media, text = (
-            F.normalize(torch.cat([batch.arrays[f"teacher_{tower}"] for batch in batches]).float(), dim=-1)
-            for tower in ("media", "text")
-        )
-        scale = media.new_full((), self._scale)
-        self._divergence.teacher = Pairs(
-            media, all_gather(text, ranks), ranks.rank * len(media), None, scale, scale * 0
-        )
-        own, taught = (loss(outputs, batches, ranks) for loss in (self._contrastive, self._divergence))
-        cosines = (outputs["projected_media"] * media + outputs["projected_text"] * text).sum(1).mean() / 2
-        return torch.lerp(own, taught, self._weight) + self._feature_weight * (1 - cosines)
-
-    def of_set(self, outputs: Outputs, ranks: Ranks) -> float:
-        """Validation has no teacher."""
-        return self._contrastive.of_set(outputs, ranks)
+    def __call__(self, outputs: Outputs, batches: Sequence[Batch], ranks: Ranks) -> Value:
+        media, text = (outputs[f"projected_{tower}"] * _taught(batches, tower) for tower in ("media", "text"))
+        return 1 - (media + text).sum(1).mean() / 2, {}

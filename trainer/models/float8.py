@@ -101,7 +101,7 @@ class Float8Linear(TokenLinear):
     scales: Tensor  # its row of `scale_table`
 
     def multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if not (self.training and weight.requires_grad):
+        if not (self.training and self.weight.requires_grad):
             return F.linear(x, weight, bias)
         device = x.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype

@@ -54,6 +54,10 @@ class ModelSpec:
         return family_of(self.family)
 
     @property
+    def usual_loss(self) -> str:
+        return "siglip" if self.library.has_logit_bias(self) else "clip"
+
+    @property
     def has_random_projections(self) -> bool:
         return any(not name.startswith("logit_") for name in self.new)
 

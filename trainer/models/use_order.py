@@ -12,7 +12,6 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from dali_pipe.index.tokens import TokenCodec
 from trainer.models.encoder import Encoder
-from trainer.models.registry import Blueprint
 from trainer.models.tower import lineage
 from trainer.models.trial_input import synthetic_media
 
@@ -47,7 +46,7 @@ def run_tower(encoder: Encoder, tower: str, samples: int, watcher: Any = None) -
             with watcher:
                 features = encoder.encode_media(media)
         else:
-            codec, captions = TokenCodec(Blueprint(encoder.spec).tokenizer()), ["a caption"] * samples
+            codec, captions = TokenCodec(encoder.spec.library.tokenizer(encoder.spec)), ["a caption"] * samples
             tokens = torch.as_tensor(codec.tokenizer(captions), device=device)
             with watcher:
                 features = encoder.encode_text(tokens, np.array([len(ids) for ids in codec.encode(captions)]))

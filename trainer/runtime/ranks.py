@@ -1,4 +1,4 @@
-"""This process's dist_env among the ranks, and the exchanges between hosts that never touch a device."""
+"""This process's place among the ranks, and the exchanges between hosts that never touch a device."""
 
 import logging
 import os
@@ -116,12 +116,12 @@ class Ranks:
         if self.store is None:
             return True
         try:
-            dist_env, patience = self.store.add(f"said/{message}", 1), time.monotonic() + 3
+            arrival, patience = self.store.add(f"said/{message}", 1), time.monotonic() + 3
             # Rank 0 holds the store. If it left now, a rank that asks after it would print a C++ trace.
             while self.is_first and self.store.add(f"said/{message}", 0) < self.size and time.monotonic() < patience:
                 time.sleep(0.02)
             time.sleep(0.1)  # for the store's last answer
-            return dist_env == 1
+            return arrival == 1
         except RuntimeError:  # rank 0 has said it and gone
             return False
 

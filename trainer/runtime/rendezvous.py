@@ -3,17 +3,16 @@
 import json
 import os
 import socket
-import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from dali_pipe.base.processes import AwakeClock
+from dali_pipe.base.processes import AwakeClock, in_daemon_thread
 from trainer.runtime.dist_env import DistEnv
 from trainer.runtime.outcome import CannotConnect
 from trainer.runtime.rank_devices import RankDevice, hide_gpus_from_each_other
@@ -36,16 +35,7 @@ _BINDING_ADVICE = (
 
 def finish_within(seconds: float, work: Callable[[], T]) -> T:
     """For native calls that nothing can interrupt. After a `TimeoutError` the work is left behind in its thread."""
-    future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    clock = AwakeClock()
+    future, clock = in_daemon_thread(work), AwakeClock()
     while not wait([future], 0.2).done:
         if clock.seconds() > seconds:
             raise TimeoutError
@@ -80,7 +70,7 @@ class Rendezvous:
         self.store: Any = None
 
     def exchange(self, own: RankDevice) -> list[RankDevice]:
-        """Every rank's rank_device. This uses only rank 0's store, so that devices can be checked before NCCL sees them."""
+        """Every rank's. This uses only rank 0's store, so that devices can be checked before NCCL sees them."""
         place = self._place
         try:
             # Rank 0 knows who is missing, so it speaks first.

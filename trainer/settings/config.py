@@ -50,16 +50,20 @@ def _count(text: str) -> int:
 class DeviceSettings:
     """Devices and processes"""
 
-    nproc: int | None = changeable(None, "processes to start on this node, one per GPU", POSITIVE)
-    nodes: int | None = changeable(None, "nodes that each run this command", POSITIVE)
-    node_rank: int | None = changeable(None, "this node's number, from 0", NOT_NEGATIVE, needs=when.NODES)
-    master: str | None = changeable(None, "HOST:PORT at which the others reach node 0", needs=when.NODES)
+    nproc: int | None = changeable(None, "processes to start on this node, one per GPU", POSITIVE, is_common=True)
+    nodes: int | None = changeable(None, "nodes that each run this command", POSITIVE, per_start=True)
+    node_rank: int | None = changeable(
+        None, "this node's number, from 0", NOT_NEGATIVE, needs=when.NODES, per_node=True, per_start=True
+    )
+    master: str | None = changeable(
+        None, "HOST:PORT at which the others reach node 0", needs=when.NODES, per_node=True, per_start=True
+    )
     device: Literal["auto", "cuda", "cpu"] = changeable("auto", "auto takes a GPU where there is one")
     precision: Literal["auto", "bf16", "fp16", "tf32", "fp32"] = changeable(
         "auto", "auto is bf16 on a GPU (fp16 before Ampere) and fp32 on a CPU", idle=when.TF32_ON_CPU
     )
     decode_threads: int | None = changeable(
-        None, "DALI's threads on each rank (default: its share of the cores)", POSITIVE, needs=REAL_DATA
+        None, "DALI's threads on each rank (default: its share of the cores)", POSITIVE, needs=REAL_DATA, per_node=True
     )
 
 
@@ -71,20 +75,34 @@ class ModelSettings:
         REQUIRED,
         "an open_clip name, local-dir:PATH, hf-hub:ID, RWKV-CLIP-B-32, transformers:ID, timm:NAME+transformers:ID, "
         "a run folder or your own code",
+        resume="moved",
+        is_common=True,
     )
-    pretrained: str | None = setting(None, "an open_clip tag, a file of weights, or the new place of a LoRA run's base")
-    image_size: int | None = setting(None, "another input size; a pretrained position table is resized", POSITIVE)
+    pretrained: str | None = setting(
+        None,
+        "an open_clip tag, a file of weights, or the new place of a LoRA run's base",
+        resume="moved",
+        is_path=True,
+        is_common=True,
+    )
+    image_size: int | None = setting(
+        None, "another input size; a pretrained position table is resized", POSITIVE, resume="never"
+    )
     context_length: int | None = setting(
-        None, "another caption length; a pretrained position table is resized", POSITIVE
+        None, "another caption length; a pretrained position table is resized", POSITIVE, resume="never"
     )
-    image_mean: tuple[float, ...] = setting((), "the three channels' means (default: the model's)", SHARE, count=3)
-    image_std: tuple[float, ...] = setting((), "their deviations", POSITIVE, count=3)
-    quick_gelu: bool = setting(False, "use QuickGELU in an open_clip model, as OpenAI's weights need")
-    embed_dim: int | None = setting(None, "the width of an IMAGE+TEXT model's projections (default: 512)", POSITIVE)
+    image_mean: tuple[float, ...] = setting(
+        (), "the three channels' means (default: the model's)", SHARE, count=3, resume="never"
+    )
+    image_std: tuple[float, ...] = setting((), "their deviations", POSITIVE, count=3, resume="never")
+    quick_gelu: bool = setting(False, "use QuickGELU in an open_clip model, as OpenAI's weights need", resume="never")
+    embed_dim: int | None = setting(
+        None, "the width of an IMAGE+TEXT model's projections (default: 512)", POSITIVE, resume="never"
+    )
     audio_fill: Literal["pad", "repeatpad", "repeat"] | None = setting(
-        None, "how a short clip is brought to length (default: the model's)"
+        None, "how a short clip is brought to length (default: the model's)", resume="never"
     )
-    trust_code: bool = changeable(False, "import the py: code that a run folder names")
+    trust_code: bool = changeable(False, "import the py: code that a run folder names", per_start=True)
 
     def __post_init__(self) -> None:
         check_settings(self)
@@ -94,14 +112,24 @@ class ModelSettings:
 class JobSettings:
     """The job"""
 
-    train_data: tuple[str, ...] = changeable(REQUIRED, "files, folders, globs, brace patterns or URLs, or 'synthetic'")
-    output: str = changeable(REQUIRED, "the run folder, or its URL in a bucket; the same command resumes from it")
-    task: Literal["contrastive", "probe", "perturbation"] | OwnCode = setting("contrastive", "what to train")
+    train_data: tuple[str, ...] = changeable(
+        REQUIRED, "files, folders, globs, brace patterns or URLs, or 'synthetic'", is_common=True
+    )
+    output: str = changeable(
+        REQUIRED,
+        "the run folder, or its URL in a bucket; the same command resumes from it",
+        is_path=True,
+        is_common=True,
+    )
+    task: Literal["contrastive", "probe", "perturbation"] | OwnCode = setting(
+        "contrastive", "what to train", resume="never"
+    )
     loss: Literal["clip", "siglip", "multi-positive", "ce", "bce", "mse"] | OwnCode | None = setting(
         None,
         "default: clip, or multi-positive where samples share an image or a group; siglip for a model with a logit "
         "bias; bce for a probe",
         idle=when.NO_GROUPS,
+        resume="moved",
     )
     train_weights: tuple[float, ...] = setting(
         (), "each source's share of each batch (default: its size)", POSITIVE, needs=REAL_DATA, idle=when.ONE_SOURCE
@@ -111,13 +139,18 @@ class JobSettings:
         "samples on one device at a time, or auto (default: its whole share, or 64); it shapes batch norm, mixup "
         "and the perturbation loss",
         POSITIVE,
+        is_common=True,
     )
     global_batch_size: int | None = setting(
-        None, "samples per step, all contrasted with each other (default: batch size x ranks)", POSITIVE
+        None,
+        "samples per step, all contrasted with each other (default: batch size x ranks)",
+        POSITIVE,
+        resume="never",
+        is_common=True,
     )
-    steps: int | None = setting(None, "the length of the run", POSITIVE)
+    steps: int | None = setting(None, "the length of the run", POSITIVE, resume="schedule", is_common=True)
     epochs: float | None = changeable(
-        None, "its length in passes over the data (default: 32)", POSITIVE, needs=REAL_DATA
+        None, "its length in passes over the data (default: 32)", POSITIVE, needs=REAL_DATA, is_common=True
     )
     samples: int | str | None = changeable(None, "its length in samples seen, as 12.8B or 400M", POSITIVE)
     seed: int = setting(0, "decides initial weights, order, augmentation and dropout", _SEEDS)
@@ -146,7 +179,7 @@ class SpeedSettings:
         "round the blocks' matrix products to float8 (Ada, Hopper or later; a CPU imitates it)",
         needs=Needs("--task contrastive and no LoRA", lambda c: CONTRASTIVE.holds(c) and not c.lora_rank),
     )
-    prefetch: int = changeable(3, "decoded batches kept ready, up to 512 MiB", POSITIVE, needs=REAL_DATA)
+    prefetch: int = changeable(3, "decoded batches kept ready, up to 512 MiB", POSITIVE, needs=REAL_DATA, per_node=True)
     hardware_decoder_share: float | None = changeable(
         None,
         "the share of JPEGs for the GPU's fixed decoder (default: by the threads)",
@@ -155,7 +188,7 @@ class SpeedSettings:
         idle=(when.ON_CPU, when.ON_AUDIO),
     )
     read_buffer_gb: float = changeable(
-        2.0, "memory on each rank for blocks that were read ahead", POSITIVE, needs=REAL_DATA
+        2.0, "memory on each rank for blocks that were read ahead", POSITIVE, needs=REAL_DATA, per_node=True
     )
 
 
@@ -164,9 +197,9 @@ class WatchingSettings:
     """Logs and validation"""
 
     log_every: int = changeable(10, "steps between log lines", POSITIVE)
-    val_data: tuple[str, ...] = changeable((), "validation sets, each as SRC or NAME=SRC")
+    val_data: tuple[str, ...] = changeable((), "validation sets, each as SRC or NAME=SRC", is_common=True)
     val_split: float | None = changeable(
-        None, "hold out this share of the training data", PROPER_SHARE, needs=REAL_DATA
+        None, "hold out this share of the training data", PROPER_SHARE, needs=REAL_DATA, is_common=True
     )
     keep_overlap: bool = changeable(
         False,
@@ -191,7 +224,10 @@ class WatchingSettings:
     tensorboard: bool = changeable(True, "write RUN/tensorboard")
     wandb_project: str | None = changeable(None, "also log to this Weights & Biases project")
     metrics_port: int | str | None = changeable(
-        None, "serve Prometheus metrics from rank 0, as PORT or HOST:PORT (default host: loopback on one node)", _PORTS
+        None,
+        "serve Prometheus metrics from rank 0, as PORT or HOST:PORT (default host: loopback on one node)",
+        _PORTS,
+        per_node=True,
     )
     peak_tflops: float | None = changeable(
         None, "one device's peak, for MFU (default: known for common GPUs)", POSITIVE
@@ -222,15 +258,21 @@ class RecoverySettings:
         "that score, as METRIC or SET/METRIC (default: the first set's loss, or top1 for class folders)",
         needs=VALIDATION,
     )
-    resume_from: str | None = changeable(None, "start a new --output from another run's checkpoint, with all its state")
+    resume_from: str | None = changeable(
+        None, "start a new --output from another run's checkpoint, with all its state", is_path=True, per_start=True
+    )
     skip_batches: int = changeable(
         0,
         "global batches to pass over at that point",
         NOT_NEGATIVE,
         needs=Needs("--resume-from", lambda c: c.resume_from),
+        per_start=True,
     )
     allow_change: tuple[str, ...] = changeable(
-        (), "settings that may differ from the checkpoint's, as in: lr train_data", idle=when.NO_CHECKPOINT
+        (),
+        "settings that may differ from the checkpoint's, as in: lr train_data",
+        idle=when.NO_CHECKPOINT,
+        per_start=True,
     )
     new_schedule: bool = changeable(
         False,

@@ -53,7 +53,11 @@ class SourceSettings:
         idle=when.ON_AUDIO,
     )
     index_dir: str | None = changeable(
-        None, "the index cache (default: $DALICLIP_INDEX_DIR or ~/.cache/daliclip)", idle=when.NOTHING_INDEXED
+        None,
+        "the index cache (default: $DALICLIP_INDEX_DIR or ~/.cache/daliclip)",
+        idle=when.NOTHING_INDEXED,
+        is_path=True,
+        per_node=True,
     )
 
 
@@ -64,7 +68,9 @@ class SelectionSettings:
     where: str | None = changeable(
         None, "a SQL condition on the samples' columns or JSON fields", needs=REAL_DATA, is_prose=True
     )
-    keys: str | None = changeable(None, "a file of the keys to keep: Parquet, CSV, or a key a line", needs=REAL_DATA)
+    keys: str | None = changeable(
+        None, "a file of the keys to keep: Parquet, CSV, or a key a line", needs=REAL_DATA, is_path=True
+    )
     max_samples: int | None = changeable(None, "at most so many, from all over the data", POSITIVE, needs=REAL_DATA)
 
 

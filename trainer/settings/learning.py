@@ -38,12 +38,15 @@ class OptimizerSettings:
         "adamw",
         "adamw8bit keeps its moments in a quarter of the memory; muon is Muon for the blocks' matrices and AdamW "
         "for the rest",
+        resume="never",
     )
     lr: float | None = setting(
         None,
         "the peak learning rate (default: 5e-4; 1e-5 from pretrained weights; 1e-4 for LoRA)",
         POSITIVE,
         idle=when.no_tensor_takes(None, "lr"),
+        resume="schedule",
+        is_common=True,
     )
     weight_decay: float | None = setting(
         None,
@@ -63,18 +66,26 @@ class OptimizerSettings:
     )
     grad_clip: float = setting(1.0, "the greatest global gradient norm; 0 turns clipping off", NOT_NEGATIVE)
     schedule: Literal["onecycle", "cosine", "linear", "constant", "restarts"] = setting(
-        "onecycle", "how the learning rate moves"
+        "onecycle", "how the learning rate moves", resume="schedule"
     )
-    warmup: float = setting(0.1, "steps of warm-up or, below 1, their share of the run", NOT_NEGATIVE)
+    warmup: float = setting(
+        0.1, "steps of warm-up or, below 1, their share of the run", NOT_NEGATIVE, resume="schedule"
+    )
     cooldown: float = setting(
         0.0,
         "steps, or the share, of a linear fall to 0 at the end",
         NOT_NEGATIVE,
         needs=when.needs_schedule("constant"),
+        resume="schedule",
     )
-    restart_every: int = setting(5000, "steps in each cosine", POSITIVE, needs=when.needs_schedule("restarts"))
+    restart_every: int = setting(
+        5000, "steps in each cosine", POSITIVE, needs=when.needs_schedule("restarts"), resume="schedule"
+    )
     cycle_momentum: bool = setting(
-        False, "move beta 1 or the momentum from 0.95 to 0.85 and back", needs=when.needs_schedule("onecycle")
+        False,
+        "move beta 1 or the momentum from 0.95 to 0.85 and back",
+        needs=when.needs_schedule("onecycle"),
+        resume="schedule",
     )
     loss_scale: float = setting(65536.0, "the first loss scale", POSITIVE, needs=FP16, idle=when.NOT_FP16)
     loss_scale_interval: int = setting(
@@ -137,15 +148,22 @@ class TuningSettings:
         POSITIVE,
         needs=TRAINS_ENCODER,
         idle=when.no_tensor_takes("media", "lr"),
+        resume="schedule",
     )
     text_lr: float | None = setting(
-        None, "the text tower's learning rate", POSITIVE, needs=CONTRASTIVE, idle=when.no_tensor_takes("text", "lr")
+        None,
+        "the text tower's learning rate",
+        POSITIVE,
+        needs=CONTRASTIVE,
+        idle=when.no_tensor_takes("text", "lr"),
+        resume="schedule",
     )
     new_lr: float | None = setting(
         None,
         "the learning rate of what pretrained weights lack: adapters, heads, a logit bias",
         POSITIVE,
         idle=when.no_tensor_takes("new", "lr"),
+        resume="schedule",
     )
     media_weight_decay: float | None = setting(
         None,
@@ -180,13 +198,20 @@ class TuningSettings:
         needs=TRAINS_ENCODER,
         idle=when.NO_BLOCK_TRAINS,
     )
-    lora_rank: int = setting(0, "train LoRA adapters of this rank, and nothing else", NOT_NEGATIVE, needs=CONTRASTIVE)
-    lora_alpha: float | None = setting(
-        None, "adapters are scaled by alpha / rank (default: twice the rank)", POSITIVE, needs=LORA
+    lora_rank: int = setting(
+        0,
+        "train LoRA adapters of this rank, and nothing else",
+        NOT_NEGATIVE,
+        needs=CONTRASTIVE,
+        resume="never",
+        is_common=True,
     )
-    lora_dropout: float = setting(0.0, "dropout on the adapters' input", BELOW_ONE, needs=LORA)
+    lora_alpha: float | None = setting(
+        None, "adapters are scaled by alpha / rank (default: twice the rank)", POSITIVE, needs=LORA, resume="never"
+    )
+    lora_dropout: float = setting(0.0, "dropout on the adapters' input", BELOW_ONE, needs=LORA, resume="never")
     lora_targets: tuple[str, ...] = setting(
-        (), "names of the linear layers to adapt (default: attention's)", needs=LORA
+        (), "names of the linear layers to adapt (default: attention's)", needs=LORA, resume="never"
     )
 
 
@@ -194,16 +219,24 @@ class TuningSettings:
 class TaskSettings:
     """Probes and the perturbation generator"""
 
-    classes: str | None = setting(None, "a JSON or text file of class names (default: the data's labels)", needs=PROBE)
-    head: Literal["linear", "mlp"] = setting("linear", "the probe's classifier", needs=PROBE)
+    classes: str | None = setting(
+        None,
+        "a JSON or text file of class names (default: the data's labels)",
+        needs=PROBE,
+        resume="never",
+        is_path=True,
+    )
+    head: Literal["linear", "mlp"] = setting("linear", "the probe's classifier", needs=PROBE, resume="never")
     head_activation: Literal["relu", "elu", "prelu", "softmax", "sigmoid"] | None = setting(
-        None, "applied to its output", needs=PROBE
+        None, "applied to its output", needs=PROBE, resume="never"
     )
     normalize_features: bool = setting(False, "probe unit-length embeddings", needs=PROBE)
     mixup: float = setting(
         0.0, "mix inputs and labels by Beta(X, X); LAION uses 0.5", NOT_NEGATIVE, needs=PROBE, idle=when.NOTHING_TO_MIX
     )
-    generator: str | None = setting(None, "start from this AnyAttack checkpoint", needs=PERTURBATION)
+    generator: str | None = setting(
+        None, "start from this AnyAttack checkpoint", needs=PERTURBATION, resume="moved", is_path=True
+    )
     noise_bound: float = setting(
         16.0, "the most that a pixel may change, in grey levels of 255", POSITIVE, needs=PERTURBATION
     )
@@ -230,8 +263,11 @@ class ShortcutSettings:
             "--task contrastive, a built-in --loss and real data",
             lambda c: c.task == "contrastive" and not isinstance(c.loss, OwnCode) and REAL_DATA.holds(c),
         ),
+        resume="moved",
     )
-    teacher_pretrained: str | None = setting(None, "the teacher's open_clip tag or file of weights", needs=TEACHER)
+    teacher_pretrained: str | None = setting(
+        None, "the teacher's open_clip tag or file of weights", needs=TEACHER, resume="moved", is_path=True
+    )
     teacher_views: int = setting(
         0,
         "store this many augmented views of each image, and train on exactly those (default: one plain view)",

@@ -30,11 +30,46 @@ class ScoringSettings(PassSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
+class EvalSettings(ScoringSettings):
+    """Score a model: retrieval where the data has captions, and classification where it has labels."""
+
+    template: tuple[str, ...] = setting(
+        (), "zero-shot prompts, with {} for the class; several make an ensemble", is_prose=True
+    )
+    json: bool = setting(False, "print one JSON object")
+    generator: str | None = setting(
+        None, "also score under the noise of this perturbation run or AnyAttack checkpoint", is_path=True
+    )
+    picture: str | None = setting(None, "write a picture of examples to this PNG file", writes="picture")
+    templates: str | None = setting(None, "a file of zero-shot prompts: a line each, or a JSON list")
+    classes: str | None = setting(
+        None, "classify into these: a name a line, a JSON list, or an object from labels to names", is_path=True
+    )
+    predictions: str | None = setting(
+        None, "classify, and write each sample's class to this CSV file", writes="predictions"
+    )
+    confusion: str | None = setting(None, "classify, and write the confusion matrix to this PNG file", writes="picture")
+    per_class: bool = setting(False, "classify, and print each class's scores, as the three flags above do too")
+
+    @property
+    def classifies(self) -> bool:
+        return bool(self.classes or self.predictions or self.confusion or self.per_class)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.classifies and (self.picture or self.generator):
+            raise InputError("--picture and --generator do not go with the flags that classify. Run them apart.")
+
+
+@dataclass(frozen=True, kw_only=True)
 class CurateSettings(PassSettings):
     """Find badly matched, duplicate and small samples, and write a file for --keys."""
 
     output: str = setting(
-        REQUIRED, "a .parquet or .csv file with every sample's verdict, or a .txt of the kept keys", writes="verdicts"
+        REQUIRED,
+        "a .parquet or .csv file with every sample's verdict, or a .txt of the kept keys",
+        writes="verdicts",
+        is_path=True,
     )
     model: OwnCode | str = setting(
         "", "scores how well each caption fits its image; anything that train's --model takes"

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import re
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from dali_pipe.base.errors import InputError
 from dali_pipe.storage import credentials
@@ -36,13 +36,12 @@ SHARE = Range("between 0 and 1", lambda value: 0 <= value <= 1)
 PROPER_SHARE = Range("above 0 and below 1", lambda value: 0 < value < 1)
 BELOW_ONE = Range("at least 0 and below 1", lambda value: 0 <= value < 1)
 REQUIRED: Any = dataclasses.MISSING
-# In every command, settings of these names are paths or plain URLs.
-_PLACES = {
-    *"output run index_dir resume_from classes pretrained teacher_pretrained generator keys".split(),
-    *"sheet picture plot confusion predictions".split(),
-}
+# What a resumed run may do with a setting: change it freely; with --allow-change; so too, or with a new schedule or a
+# fork; with --allow-change even when it has finished, since it may name a file that has moved; or never, since it
+# decides which tensors a checkpoint has, or what its position in the data means.
+Resume = Literal["free", "ask", "schedule", "moved", "never"]
 # With one slash, as `Path` leaves of a URL, or chained.
-_ODD_URL = re.compile(r"(?!local-dir:|transformers:|rwkv:)(file:/|[a-zA-Z][\w+-]+:(/(?!/)|:))")
+has_odd_scheme = re.compile(r"(?!local-dir:|transformers:|rwkv:)(file:/|[a-zA-Z][\w+-]+:(/(?!/)|:))").match
 
 
 def setting(
@@ -52,23 +51,26 @@ def setting(
     *,
     needs: Needs | None = None,
     idle: Idle | tuple[Idle, ...] = (),
-    may_change_on_resume: bool = False,
+    resume: Resume = "ask",
     count: int | None = None,
-    writes: str | None = None,
-    is_prose: bool = False,
+    writes: str | None = None,  # a file of a kind that `dali_pipe.tools.outputs` knows
+    is_prose: bool = False,  # else its text may name an input
+    is_path: bool = False,  # or a plain URL
+    per_node: bool = False,  # the nodes of a job may differ in it
+    per_start: bool = False,  # a run that is given by its folder does not take it from the start before
+    is_common: bool = False,  # --help shows it first
 ) -> Any:
-    """A dataclass field. A resumed run may change only what does not shape the result.
-
-    It `writes` a file of a kind that `dali_pipe.tools.outputs` knows. Unless it `is_prose`, its text may name an input.
-    """
-    idle = (idle,) if isinstance(idle, Idle) else idle
-    rules = {"help": help, "within": within, "needs": needs, "idle": idle, "count": count}
-    rules |= {"writes": writes, "is_prose": is_prose}
-    return dataclasses.field(default=default, metadata=rules | {"may_change_on_resume": may_change_on_resume})
+    """A dataclass field with its rules."""
+    rules = {**locals(), "idle": (idle,) if isinstance(idle, Idle) else idle, "is_path": is_path or bool(writes)}
+    return dataclasses.field(default=rules.pop("default"), metadata=rules)
 
 
 def changeable(default: Any, help: str, within: Range | None = None, **rules: Any) -> Any:
-    return setting(default, help, within, may_change_on_resume=True, **rules)
+    return setting(default, help, within, resume="free", **rules)
+
+
+def names_with(settings: Any, rule: str, value: object = True) -> set[str]:
+    return {field.name for field in dataclasses.fields(settings) if field.metadata[rule] == value}
 
 
 def flag(name: str) -> str:
@@ -117,7 +119,7 @@ def check_settings(settings: Any) -> None:
             if rules["within"] and isinstance(item, int | float) and not rules["within"].holds(item):
                 raise InputError(f"{flag(field.name)} must be {rules['within'].description}, not {item}")
         for text in [item for item in (value if isinstance(value, tuple) else [value]) if isinstance(item, str)]:
-            if field.name in _PLACES and _ODD_URL.match(text):
+            if rules["is_path"] and has_odd_scheme(text):
                 raise InputError(f"{flag(field.name)} {text}: must be a local path, or a URL like s3://bucket/name")
         if rules["needs"] and not rules["needs"].holds(settings):
             raise InputError(f"{flag(field.name)} has no effect without {rules['needs'].description}")

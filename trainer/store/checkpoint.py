@@ -21,6 +21,7 @@ from trainer.runtime.outcome import CannotContinue
 from trainer.settings.config import TrainConfig
 from trainer.settings.stored import config_of
 from trainer.store.bucket import checkpoints_at, local_checkpoint
+from trainer.store.migration import migrated
 from trainer.store.run_folder import STATE, RunFolder, names_best, step_of
 
 VERSION = 1
@@ -66,7 +67,7 @@ class Checkpoint:
     @property
     def has_format_1_rules(self) -> bool:
         """See `dali_pipe.base.format_1`."""
-        return self.state.get("rules_version", 1) == 1
+        return self.state["rules_version"] == 1
 
     @property
     def task_weights(self) -> list[str]:
@@ -134,7 +135,7 @@ def open_checkpoint(folder: Path, for_training: bool) -> Checkpoint:
         raise Damaged(f"{STATE} cannot be read") from error
     except OSError as error:  # the storage is at fault, and the checkpoint may be fine
         raise CannotContinue(f"{folder}: cannot be read: {error}") from error
-    return Checkpoint(folder, state)
+    return Checkpoint(folder, migrated(state))
 
 
 def unverified_settings(folder: Path) -> dict[str, Any]:

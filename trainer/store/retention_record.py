@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from dali_pipe.base.errors import InputError
 from dali_pipe.base.hashing import digest
 from dali_pipe.index.dataset import split_sources
+from dali_pipe.sources.record import SourceOptions
 from dali_pipe.storage.fs import atomic_write
 from trainer.settings.validation_names import named_sources, ranking_set
 from trainer.store.checkpoint import unverified_settings
@@ -20,7 +21,6 @@ from trainer.store.run_folder import RunFolder
 log = logging.getLogger("daliclip")
 # The setting, besides the data, that a metric's values must share to be compared.
 _DEPENDS_ON = {"loss": "loss", "top1": "template", "top5": "template", "mean_per_class": "template"}
-_READING = "media_column caption_column label_column separator encoding media_root caption_template".split()
 
 
 class Score(NamedTuple):
@@ -103,7 +103,7 @@ def conditions_of(settings: Mapping[str, Any]) -> dict[str, str]:
 
 def source_key(source: str, settings: Mapping[str, Any]) -> str:
     """Stands in for the key of a set of which only the place is known, and how it was read."""
-    return digest(split_sources(source), [settings.get(name) for name in _READING])
+    return digest(split_sources(source), [settings.get(field.name) for field in dataclasses.fields(SourceOptions)])
 
 
 def read_record(run: RunFolder, keys: Mapping[str, str]) -> Record:
@@ -126,7 +126,7 @@ def read_record(run: RunFolder, keys: Mapping[str, str]) -> Record:
 
 
 def _from_checkpoints(run: RunFolder) -> Record:
-    """Release 0.1 kept no record, but each of its checkpoints has the settings that it was scored and kept under."""
+    """Where the record is missing or damaged: each checkpoint has the settings that it was scored and kept under."""
     record, folders = Record(), run.checkpoints()
     lines = {(line["step"], line["set"]): line for line in read_lines(run.validation)}
     for step, folder in sorted(folders.items()):

@@ -3,7 +3,6 @@
 from trainer.settings.config import TrainConfig
 from trainer.settings.own_code import OwnCode
 from trainer.tasks.contrastive import Contrastive
-from trainer.tasks.distillation import Distillation
 from trainer.tasks.own import load_task
 from trainer.tasks.perturbation import Perturbation
 from trainer.tasks.probe import Probe
@@ -14,6 +13,4 @@ TASKS: dict[str, type[Task]] = {"contrastive": Contrastive, "probe": Probe, "per
 
 def task_of(config: TrainConfig) -> type[Task]:
     """This imports a user's own."""
-    if config.teacher:
-        return Distillation
     return load_task(config.task, config) if isinstance(config.task, OwnCode) else TASKS[config.task]

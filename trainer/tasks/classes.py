@@ -19,7 +19,8 @@ def read_classes(path: str, encoding: str | None) -> list[str]:
 def read_names(path: str, flag: str, encoding: str | None) -> dict[str, str]:
     """A JSON list, one name a line, or a JSON object, whose values may be other words for its keys."""
     try:
-        content = text.decode(_read(local_copy(str(path))), encoding)
+        data = _read(local_copy(str(path)))  # --encoding may have been given for the data alone
+        content = text.decode(data, None if data.decode(errors="ignore").encode() == data else encoding)
         content = content.strip("\ufeff\x1a \t\r\n")
         is_json = str(path).lower().endswith(".json") or bool(re.match(r"\[|\{(?!\})", content))
         parsed = text.parse_json(content) if is_json else content.splitlines()

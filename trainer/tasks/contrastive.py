@@ -1,23 +1,24 @@
 """Training two towers to agree: CLIP, SigLIP and multi-positive."""
 
-import logging
 import math
 from collections.abc import Callable
 from typing import Any
 
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from dali_pipe.loading.batch import Batch
 from dali_pipe.media.image_transform import ImageTransform
 from trainer.evaluation.pairs import evaluate_pairs
 from trainer.evaluation.report import Evaluation, Report
 from trainer.losses.contrastive import CONTRASTIVE_LOSSES, ClipLoss, SigLipLoss
-from trainer.losses.loss import Outputs, SetLoss
-from trainer.losses.own import load_loss
+from trainer.losses.distillation import CosineDistance, Divergence
+from trainer.losses.loss import Outputs, Weighted
+from trainer.losses.own import OwnTerm, load_loss
 from trainer.models.encoder import Encoder
 from trainer.models.spec import ModelSpec
 from trainer.models.tower import Captions, Flops
+from trainer.models.trial_input import feature_width
 from trainer.runtime.ranks import Ranks
 from trainer.settings.config import TrainConfig
 from trainer.settings.own_code import OwnCode
@@ -28,35 +29,36 @@ MAX_LOGIT_SCALE = math.log(100)
 _PROJECTION_LR = 1e-3
 
 
-def usual_loss(spec: ModelSpec) -> str:
-    return "siglip" if spec.library.has_logit_bias(spec) else "clip"
-
-
 class Contrastive(Task):
     always_autocasts = True
     normalises_pixels = True  # inside the compiled tower, where it costs no pass of its own
 
     def __init__(self, config: TrainConfig, encoder: Encoder, ranks: Ranks, metadata: dict[str, Any]) -> None:
         super().__init__(config, encoder, ranks, metadata)
-        loss = config.loss or usual_loss(encoder.spec)
-        self.chosen_loss = load_loss(loss, ranks.device) if isinstance(loss, OwnCode) else CONTRASTIVE_LOSSES[loss]()
-        is_softmax = (usual_loss(encoder.spec) if isinstance(loss, OwnCode) else loss) != "siglip"
+        loss = config.loss or encoder.spec.usual_loss
+        term = OwnTerm(load_loss(loss, ranks.device)) if isinstance(loss, OwnCode) else CONTRASTIVE_LOSSES[loss]()
+        self.terms = [Weighted("contrastive", term, 1 - config.distill_weight if config.teacher else 1)]
+        if config.teacher:  # which never runs in the loop
+            teacher, width = metadata["teacher"], feature_width(encoder)
+            self.terms.append(Weighted("distillation", Divergence(teacher["scale"]), config.distill_weight))
+            self.terms.append(Weighted("feature", CosineDistance(), config.distill_feature_weight))
+            # One for both towers, or they could each match the teacher and not each other.
+            self.to_teacher = nn.Identity() if width == teacher["width"] else nn.Linear(width, teacher["width"], False)
+        is_softmax = (encoder.spec.usual_loss if isinstance(loss, OwnCode) else loss) != "siglip"
         if is_softmax and (pretrained := encoder.logit_scale.item()) > MAX_LOGIT_SCALE + 1e-6:
             metadata.setdefault("max_logit_scale", pretrained)
         self._max_logit_scale = metadata.get("max_logit_scale", MAX_LOGIT_SCALE) if is_softmax else None
-        if not hasattr(self, "loss"):  # a subclass may have it as a method
-            self.loss = self.chosen_loss
         if loss in ("clip", "multi-positive") and encoder.logit_bias is not None:
             encoder.logit_bias.requires_grad_(False)  # a softmax ignores it
 
     def keep_format_1_rules(self) -> None:
         self._max_logit_scale = MAX_LOGIT_SCALE
-        if isinstance(loss := self.chosen_loss, ClipLoss) and loss.ids:
+        if isinstance(loss := self.terms[0].term, ClipLoss) and loss.ids:
             loss.ids = ("pair_ids",) * 3 if self.config.group_column or not isinstance(loss, SigLipLoss) else ()
 
     @staticmethod
     def defaults(config: TrainConfig, spec: ModelSpec) -> Defaults:
-        loss = None if isinstance(config.task, OwnCode) else usual_loss(spec)  # a subclass may bring its own
+        loss = None if isinstance(config.task, OwnCode) else spec.usual_loss  # a subclass may bring its own
         usual = Task.defaults(config, spec)._replace(loss=loss)
         if not spec.has_random_projections or config.lora_rank:
             return usual
@@ -68,14 +70,12 @@ class Contrastive(Task):
         stored = {tower: batch.arrays[tower] for tower in batch.arrays.keys() & ("media", "text")}
         captions = None if "text" in stored else self.encoder.text.prepare(batch.tokens, batch.lengths, batch.packing)
         media, text, scale, bias = self._embed(None if "media" in stored else batch.media, captions, stored)
-        ids = {} if batch.identities is None else {"media_ids": batch.identities[0], "caption_ids": batch.identities[1]}
-        return {
-            "media": media,
-            "text": text,
-            "logit_scale": scale,
-            "logit_bias": bias,
-            "pair_ids": batch.pair_ids,
-        } | ids
+        outputs = {"media": media, "text": text, "logit_scale": scale, "logit_bias": bias, "pair_ids": batch.pair_ids}
+        if (ids := batch.identities) is not None:
+            outputs |= {"media_ids": ids[0], "caption_ids": ids[1], "all_caption_ids": ids[2:].T}
+        for tower in ("media", "text") if self.config.teacher else ():
+            outputs[f"projected_{tower}"] = F.normalize(self.to_teacher(outputs[tower]).float(), dim=-1)
+        return outputs
 
     def _embed(self, media: Any, captions: Captions | None, stored: Outputs) -> tuple[Tensor, ...]:
         encoder = self.encoder
@@ -89,14 +89,7 @@ class Contrastive(Task):
         self._embed = compile(self._embed)  # type: ignore[method-assign]
 
     def evaluate(self, evaluation: Evaluation) -> Report:
-        return evaluate_pairs(self.encoder, evaluation, self.set_loss(evaluation))
-
-    def set_loss(self, evaluation: Evaluation) -> SetLoss:
-        if isinstance(self.loss, SetLoss):
-            return self.loss
-        usual = usual_loss(self.encoder.spec)
-        evaluation.remark(f"is scored with the {usual} loss, since yours has no of_set(outputs, ranks)", logging.INFO)
-        return CONTRASTIVE_LOSSES[usual]()
+        return evaluate_pairs(self.encoder, evaluation, self.objective)
 
     def end_step(self) -> None:
         scale = self.encoder.logit_scale

@@ -29,8 +29,8 @@ def require_evaluation(task: type[Task], name: str) -> None:
 
 def check_own_task(task: Task) -> None:
     name = task.config.task
-    if not callable(getattr(task, "loss", None)):
+    if not callable(loss := getattr(task, "loss", None)) and not task.terms:
         raise InputError(f"--task {name}: needs a method loss(outputs, batches, ranks), or a trainer.Loss as self.loss")
-    if task.kind == "contrastive" and task.config.loss and task.loss is not getattr(task, "chosen_loss", None):
+    if task.kind == "contrastive" and task.config.loss and loss is not None:
         raise InputError(f"--loss has no effect: {name} brings its own")
-    refuse_parameters(task.loss, name)
+    refuse_parameters(loss, name)

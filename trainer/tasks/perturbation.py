@@ -9,8 +9,7 @@ from dali_pipe.base.errors import InputError
 from dali_pipe.loading.batch import Batch
 from trainer.evaluation.report import Evaluation, Report
 from trainer.evaluation.robustness import Pixels, evaluate_robustness
-from trainer.losses.contrastive import CONTRASTIVE_LOSSES
-from trainer.losses.loss import Outputs, SetLoss
+from trainer.losses.loss import Outputs, Term, Weighted
 from trainer.losses.perturbation import PerturbationLoss
 from trainer.models.encoder import Encoder
 from trainer.models.noise_decoder import UPSCALING, NoiseDecoder
@@ -20,14 +19,12 @@ from trainer.models.weights import fit_weights, read_weights
 from trainer.runtime.ranks import Ranks
 from trainer.settings.config import TrainConfig
 from trainer.settings.plan import Defaults
-from trainer.tasks.contrastive import usual_loss
 from trainer.tasks.task import Task
 
 
 class Perturbation(Task):
     kind = "perturbation"
     needs_captions = False
-    loss: PerturbationLoss
 
     def __init__(self, config: TrainConfig, encoder: Encoder, ranks: Ranks, metadata: dict[str, Any]) -> None:
         super().__init__(config, encoder, ranks, metadata)
@@ -39,7 +36,7 @@ class Perturbation(Task):
         encoder.requires_grad_(False)
         self.pixels = Pixels(encoder.spec)
         self.generator = NoiseDecoder(feature_width(encoder), size)
-        self.loss = PerturbationLoss(config.temperature[0])
+        self.terms = [Weighted("perturbation", PerturbationLoss(config.temperature, config.temperature_steps))]
 
     @staticmethod
     def defaults(config: TrainConfig, spec: ModelSpec) -> Defaults:
@@ -54,11 +51,6 @@ class Perturbation(Task):
         self.encoder.eval()
         return self
 
-    def begin_step(self, step: int) -> None:
-        (first, last), length = self.config.temperature, self.config.temperature_steps
-        # The original sets it after each step, so it lags by one.
-        self.loss.temperature = first * (last / first) ** (min(max(step - 2, 0), length) / length)
-
     def noise_for(self, embeddings: Tensor) -> Tensor:
         bound = self.config.noise_bound / 255
         return self.generator(embeddings).float().clamp(-bound, bound)
@@ -72,13 +64,9 @@ class Perturbation(Task):
         seen = [self.encoder.encode_media(self.pixels.normalise((host + noise).clamp(0, 1))).float() for host in hosts]
         return {"targets": targets, "seen": torch.stack(seen).mean(0)}
 
-    def observations(self) -> dict[str, float]:
-        return {"temperature": self.loss.temperature}
-
     def layers(self) -> list[nn.Module]:
         return list(self.encoder.layers("media").values())
 
-    def evaluate(self, evaluation: Evaluation, victim: Encoder | None = None, loss: SetLoss | None = None) -> Report:
+    def evaluate(self, evaluation: Evaluation, victim: Encoder | None = None, loss: Term | None = None) -> Report:
         victim, bound = victim or self.encoder, self.config.noise_bound / 255
-        loss = loss or CONTRASTIVE_LOSSES[usual_loss(victim.spec)]()
         return evaluate_robustness(victim, self.encoder, self.noise_for, bound, evaluation, loss)

@@ -7,14 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from dali_pipe.base.device import to_device
 from dali_pipe.base.errors import InputError
 from dali_pipe.index.dataset import Dataset
-from dali_pipe.loading.batch import Batch, to_device
+from dali_pipe.loading.batch import Batch
 from trainer.evaluation.classification import classification_metrics
 from trainer.evaluation.embedding import gather_rows
 from trainer.evaluation.report import Evaluation, Report
 from trainer.losses.classification import PROBE_LOSSES
-from trainer.losses.loss import Outputs
+from trainer.losses.loss import Outputs, Weighted
 from trainer.models.encoder import Encoder
 from trainer.models.spec import ModelSpec
 from trainer.models.trial_input import feature_width
@@ -49,7 +50,7 @@ class Probe(Task):
         super().__init__(config, encoder, ranks, metadata)
         self._columns = {name: column for column, name in enumerate(metadata["classes"])}
         self._is_frozen = "media" in config.freeze
-        self.loss = PROBE_LOSSES[config.loss or "bce"]()
+        self.terms = [Weighted("probe", PROBE_LOSSES[config.loss or "bce"]())]
         for name, tensor in encoder.weights().items():
             if encoder.tower_of(name) != "media" or (self._is_frozen and name in encoder.projections):
                 tensor.requires_grad_(False)
@@ -116,7 +117,9 @@ class Probe(Task):
                 f"top1 leaves out {unlabelled:,} of {len(targets):,} samples, which have none of the probe's classes"
             )
         metrics: dict[str, Any] = classification_metrics(scores.numpy(), targets)
-        metrics["loss"] = self.loss({"scores": scores, "targets": torch.from_numpy(targets)}, [], self.ranks).item()
+        metrics["loss"] = (
+            self.terms[0].term({"scores": scores, "targets": torch.from_numpy(targets)}, [], self.ranks)[0].item()
+        )
         length = "unit-length" if self.config.normalize_features else "unnormalised"
         metrics["features"] = (
             f"{'frozen' if self._is_frozen else 'fine-tuned'} {length} projected {self.encoder.spec.modality} embedding"

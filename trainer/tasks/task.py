@@ -1,7 +1,7 @@
 """What the loop needs from a job: a model, and a function from batches to a loss."""
 
 import functools
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,8 @@ from dali_pipe.index.dataset import Dataset
 from dali_pipe.loading.batch import Batch
 from trainer.data.training import TrainData
 from trainer.evaluation.report import Evaluation, Report
-from trainer.losses.loss import Loss, Outputs
+from trainer.losses.loss import Outputs, Weighted, WeightedSum
+from trainer.losses.own import OwnTerm
 from trainer.models.encoder import Encoder
 from trainer.models.freezing import frozen_names
 from trainer.models.spec import ModelSpec
@@ -32,7 +33,7 @@ class Task(nn.Module):
     needs_labels = False  # whether `forward` or the loss reads `batch.info`
     always_autocasts = False  # whether every product in the blocks runs under the step's autocast
     normalises_pixels = False  # whether `forward` takes the loader's 8-bit pixels, and not floats
-    loss: Loss
+    terms: Sequence[Weighted] = ()  # unless a user's task has a `loss`
 
     def __init__(self, config: TrainConfig, encoder: Encoder, ranks: Ranks, metadata: dict[str, Any]) -> None:
         """`metadata` is what `learn_metadata` found when the run began; checkpoints keep it."""
@@ -51,6 +52,11 @@ class Task(nn.Module):
     @staticmethod
     def learn_metadata(config: TrainConfig, dataset: Dataset | None) -> dict[str, Any]:
         return {"epoch_size": len(dataset or ())}
+
+    @functools.cached_property
+    def objective(self) -> WeightedSum:
+        loss = getattr(self, "loss", None)
+        return WeightedSum(self.terms if loss is None else [Weighted("own", OwnTerm(loss))])
 
     def initialise(self) -> None:
         """Called once, when a run begins afresh."""

@@ -28,6 +28,7 @@ class VisionTower(MediaTower):
     pooled_token: int | None = None  # if the head reads no other
     patch_dropout = 0.0
     has_rotations = False
+    has_faint_blocks = False  # what they add to the stream would be lost in bf16
     savings = "patches as one product"
 
     def __init__(self, net: nn.Module, parts: set[str], stack: str) -> None:
@@ -67,7 +68,7 @@ class VisionTower(MediaTower):
         if rotations is not None:
             rotations = _with_still_prefix(rotations, x.shape[1])[:, :, None]
         # Under autocast the stream between the blocks has the products' type, as in open_clip's own ViT.
-        x = (x if stem.norm is None else stem.norm(x)).to(embedded.dtype)
+        x = (x if stem.norm is None else stem.norm(x)).to(positions.dtype if self.has_faint_blocks else embedded.dtype)
         return self.head(run_blocks(self.blocks, x, None, rotations, self.pooled_token))
 
     def flops(self, shape: tuple[int, int]) -> Flops | None:

@@ -92,6 +92,8 @@ class TimmVit(VisionTower):
         super().__init__(net, {"visual"}, "visual.trunk.blocks")
         self.patch_dropout = getattr(vit.patch_drop, "prob", 0.0)
         self.has_rotations = getattr(vit, "rope", None) is not None
+        layer_scale = getattr(vit.blocks[0].ls1, "gamma", None)  # as it is before any weights are loaded
+        self.has_faint_blocks = layer_scale is not None and (layer_scale.is_meta or layer_scale.max().item() < 0.09)
         self._pools_by_query = _has_one_plain_query(vit.attn_pool)
         if vit.attn_pool is None and vit.global_pool == "token":
             self.pooled_token, self.savings = 0, "pooled last block"

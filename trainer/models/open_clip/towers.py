@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dali_pipe.index.tokens import Tokenizer
+from dali_pipe.index.tokens import TokenCodec, Tokenizer
 from trainer.models.fast.block import Block
 from trainer.models.fast.image import Stem, VisionTower
 from trainer.models.fast.masked_text import MaskedText, mean_of
@@ -143,7 +143,9 @@ def text_tower(net: Any, config: dict[str, Any], tokenizer: Callable[[], Tokeniz
     if config.get("hf_model_name") and home.config.pad_token_id is not None:
         poolers = ("MeanPooler", "ClsPooler", "ClsLastHiddenStatePooler")
         tower = _HuggingFaceText(net, parts, config.get("context_length", 77), home.config.pad_token_id)
-        if tower.packs and type(home.pooler).__name__ in poolers:
+        # Else open_clip takes the tokenizer's padding for text.
+        pads_alike = tokenizer is not None and TokenCodec(tokenizer()).pad_id == home.config.pad_token_id
+        if tower.packs and pads_alike and type(home.pooler).__name__ in poolers:
             return tower
     is_causal = not config.get("no_causal_mask")
     pooling = Pooling(config.get("pool_type", "argmax"), getattr(home, "eos_id", getattr(net, "text_eos_id", None)))
