@@ -33,7 +33,9 @@ class TokenCodec:
         self.fingerprint = digest(rows.tolist(), self.vocab_size, getattr(tokenizer, "vocabulary_digest", ""))
         # Whether the fingerprint tells all: it has the vocabulary, or this is CLIP's own, whose merges fix the rest.
         is_clips = self.vocab_size == _CLIP_VOCABULARY and hasattr(tokenizer, "bpe_ranks")
-        self.is_identified = is_clips or hasattr(tokenizer, "vocabulary_digest")
+        self.is_identified = is_clips or (
+            hasattr(tokenizer, "vocabulary_digest") and getattr(tokenizer, "digests_all_words", True)
+        )
         unknown = getattr(getattr(tokenizer, "tokenizer", tokenizer), "unk_token_id", None)
         self.unknown_id: int | None = None if unknown in (self.pad_id, self.end_id) else unknown
 

@@ -100,7 +100,7 @@ def _note_of(path: str) -> Path:
 
 def _checksum(path: str) -> bytes:
     with fs.open_file(path) as file:
-        return hashlib.file_digest(file, "sha256").digest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, "sha256").digest()  # type: ignore[call-overload]
 
 
 def note_key_list(path: str) -> None:

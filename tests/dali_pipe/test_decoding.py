@@ -24,18 +24,17 @@ from dali_pipe import (
     Loader,
     SourceOptions,
     StorageError,
-    decoder,
-    feed_process,
-    image_graph,
-    memory,
-    read_ahead,
     screening,
 )
 from dali_pipe.base.errors import Unusable
 from dali_pipe.base.processes import STOP_SIGNALS
+from dali_pipe.feed import process as feed_process
+from dali_pipe.feed import read_ahead
 from dali_pipe.feed.feed import Feed
 from dali_pipe.feed.packing import RowPacker
 from dali_pipe.index.reader import Reader
+from dali_pipe.loading import decoder, memory
+from dali_pipe.media import image_graph
 from tests.samples import (
     encode,
     encode_sound,
@@ -230,8 +229,8 @@ def test_rescues_are_counted_and_reported(tmp_path, tokenizer, train, caplog):
     assert "1 sample(s) were decoded without DALI" in caplog.text
 
 
-def test_a_loaded_model_takes_empty_lists_and_names_a_damaged_file(tiny_model, tmp_path):
-    model = trainer.load(tiny_model, device="cpu")
+def test_a_loaded_model_takes_empty_lists_and_names_a_damaged_file(tiny_weights, tmp_path):
+    model = trainer.load(tiny_weights, device="cpu")
     assert model.encode_text([]).shape == model.encode_image([]).shape == (0, 16)
     rescued, plain = model.encode_image([wrong_checksum(), picture(0)])
     torch.testing.assert_close(rescued, plain)

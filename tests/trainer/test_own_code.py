@@ -19,9 +19,12 @@ from safetensors.torch import load_file, save_file
 
 import trainer
 from dali_pipe import InputError
+from dali_pipe.index.tokens import TokenCodec
 from tests.processes import torchrun
 from tests.samples import encode, metrics, picture, same_weights, weights
 from tests.trainer import users_code
+from trainer.models.open_clip.files import clip_tokenizer
+from trainer.models.own.code import _CheckedTokenizer
 from trainer.store.checkpoint import _state_checksum, find_checkpoint
 
 CODE = "py:tests.trainer.users_code."
@@ -304,3 +307,7 @@ def test_the_examples_learn(tiny_model, pairs, tmp_path, monkeypatch, capsys):
     run_example(monkeypatch, "own_loop", tiny_model, pairs, 30)
     first, _, last = (float(line.split()[-1]) for line in capsys.readouterr().out.splitlines())
     assert last < first
+
+
+def test_a_users_tokenizer_is_asked_again_since_its_digest_covers_only_english():
+    assert not TokenCodec(_CheckedTokenizer(clip_tokenizer(), "mine")).is_identified

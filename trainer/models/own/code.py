@@ -59,6 +59,8 @@ class OwnModel:
 
 
 class _CheckedTokenizer:
+    digests_all_words = False
+
     def __init__(self, inner: Any, name: str) -> None:
         self._inner, self._name = inner, name
         self.vocab_size, self.decode = getattr(inner, "vocab_size", None), getattr(inner, "decode", None)
