@@ -73,8 +73,8 @@ def main() -> None:
     for name, hits in shares.items():
         print(f"{name}: {sum(hits):,} of {len(hits):,} ({statistics.fmean(hits):.2%})", flush=True)
     recalls["kept"] = [recall_after_training(study, "kept", seed, "--keys", keep) for seed in range(3)]
-    for name, own in recalls.items():
-        print(f"R@10 on {name}: {statistics.fmean(own):.3f} ± {statistics.stdev(own):.3f}", json.dumps(own))
+    for name, scores in recalls.items():
+        print(f"R@10 on {name}: {statistics.fmean(scores):.3f} ± {statistics.stdev(scores):.3f}", json.dumps(scores))
 
 
 if __name__ == "__main__":

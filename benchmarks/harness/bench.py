@@ -47,7 +47,7 @@ class Bench:
         with started(recipes) as sides:
             all_at_once(sides, *warm_up)
             rounds = [self.in_turns(sides, *arguments) for _ in range(self.rounds)]
-        return {name: [found[name] for found in rounds] for name in recipes}
+        return {name: [turn[name] for turn in rounds] for name in recipes}
 
     def shards(self, side: int, count: int | None = None) -> Path:
         count = count or (20_000 if self.on_gpu else 10_000)
@@ -97,7 +97,7 @@ def alternate(sides: Mapping[str, Callable[[], T]], rounds: int) -> dict[str, li
 def against_best_peer(measure: str, rates: Mapping[str, list[float]], **details: Any) -> Result:
     """The side named 'ours' against the other that leaves it the smallest lead."""
     ratios = {
-        name: statistics.median(own / other for own, other in zip(rates["ours"], values, strict=True))
+        name: statistics.median(rate / other for rate, other in zip(rates["ours"], values, strict=True))
         for name, values in rates.items()
         if name != "ours"
     }

@@ -39,7 +39,10 @@ def _hardware(machine: dict[str, Any]) -> str:
 
 
 def as_table(machine: dict[str, Any], results: list[Result], not_measured: dict[str, str]) -> str:
-    lines = [f"{_hardware(machine)}; " + ", ".join(f"{name} {own}" for name, own in machine["versions"].items()), ""]
+    lines = [
+        f"{_hardware(machine)}; " + ", ".join(f"{name} {version}" for name, version in machine["versions"].items()),
+        "",
+    ]
     lines += ["| measure | unit | daliclip | peer | advantage |", "|---|---|--:|--:|--:|", *map(table_row, results), ""]
     lines += [f"Not measured: {name}: {reason.strip().splitlines()[-1]}" for name, reason in not_measured.items()]
     return "\n".join(lines) + "\n"
@@ -49,7 +52,11 @@ def write_report(folder: Path, machine: dict[str, Any], results: list[Result], n
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "results.json").write_text(as_json(machine, results, not_measured))
     (folder / "results.md").write_text(as_table(machine, results, not_measured))
-    plot(folder / "results.png", _hardware(machine), [own for own in results if own.ratio and own.unit == "samples/s"])
+    plot(
+        folder / "results.png",
+        _hardware(machine),
+        [result for result in results if result.ratio and result.unit == "samples/s"],
+    )
 
 
 def plot(path: Path, hardware: str, results: list[Result]) -> None:

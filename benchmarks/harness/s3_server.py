@@ -19,15 +19,15 @@ SECRET = "not-a-real-secret"
 
 def _free_ports(count: int) -> list[int]:
     """Each with a free one 10,000 above it, where SeaweedFS speaks gRPC."""
-    found: list[int] = []
+    ports: list[int] = []
     for port in range(12_000 + os.getpid() % 1000 * 8, 22_000):
         with contextlib.suppress(OSError), socket.socket() as first, socket.socket() as second:
             first.bind(("127.0.0.1", port))
             second.bind(("127.0.0.1", port + 10_000))
-            found.append(port)
-        if len(found) == count:
+            ports.append(port)
+        if len(ports) == count:
             break
-    return found
+    return ports
 
 
 class Server:

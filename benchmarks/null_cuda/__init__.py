@@ -33,12 +33,12 @@ def _output(*command: object) -> str:
 
 def _link(source: str, wanted: set[str], library: Path) -> None:
     """Whatever is wanted, and not in the source, does nothing and succeeds."""
-    own, rest = library.with_name("own.o"), library.with_name("rest.c")
+    written, rest = library.with_name("own.o"), library.with_name("rest.c")
     includes = [f"-I{_HEADERS}", f"-I{_PACKAGES / 'triton/backends/nvidia/include'}"]
-    _output("gcc", "-O1", "-fPIC", "-w", *includes, "-c", _HERE / source, "-o", own)
-    lacking = wanted - set(_output("nm", "--defined-only", own).split())
+    _output("gcc", "-O1", "-fPIC", "-w", *includes, "-c", _HERE / source, "-o", written)
+    lacking = wanted - set(_output("nm", "--defined-only", written).split())
     rest.write_text("".join(f"int {name}() {{ return 0; }}\n" for name in sorted(lacking)))
-    _output("gcc", "-w", "-shared", "-fPIC", f"-Wl,-soname,{library.name}", "-o", library, own, rest, "-ldl")
+    _output("gcc", "-w", "-shared", "-fPIC", f"-Wl,-soname,{library.name}", "-o", library, written, rest, "-ldl")
 
 
 def _build(folder: Path) -> None:

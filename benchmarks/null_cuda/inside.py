@@ -33,8 +33,8 @@ def let_this_thread_wait() -> None:
 
 def counts() -> dict[str, int]:
     """Totals so far."""
-    found = {name: getattr(_counts(), name) for name in ("launches", "waits", "captures")}
-    return found | {"compiles": counters["stats"]["unique_graphs"]}
+    counted = {name: getattr(_counts(), name) for name in ("launches", "waits", "captures")}
+    return counted | {"compiles": counters["stats"]["unique_graphs"]}
 
 
 def used_devices() -> list[int]:

@@ -27,10 +27,10 @@ _MILLION = 1_000_000
 
 
 def _select(source: str, cache: Path) -> tuple[float, float, int]:
-    tokenizer, found = clip_tokenizer(), []
+    tokenizer, timings = clip_tokenizer(), []
     selection = Selection(where="similarity > 0.3 AND least(width, height) >= 200 AND language = 'en'")
-    elapsed = seconds(lambda: found.append(select(Dataset(source, tokenizer, index_dir=cache), selection, tokenizer)))
-    return elapsed, resident_mb(), len(found[0])
+    elapsed = seconds(lambda: timings.append(select(Dataset(source, tokenizer, index_dir=cache), selection, tokenizer)))
+    return elapsed, resident_mb(), len(timings[0])
 
 
 def measure_where(bench: Bench) -> Iterator[Result]:
@@ -71,9 +71,9 @@ def _thumbnails(count: int) -> np.ndarray:
 
 def measure_duplicates(bench: Bench) -> Iterator[Result]:
     for count in (_MILLION // 10, _MILLION):
-        rows, found = _thumbnails(count), []
-        elapsed = seconds(lambda: found.append(duplicates.duplicate_groups(rows)))  # noqa: B023
-        share = float((found[0][-count // 10 :] == np.arange(count // 10)).mean())
+        rows, timings = _thumbnails(count), []
+        elapsed = seconds(lambda: timings.append(duplicates.duplicate_groups(rows)))  # noqa: B023
+        share = float((timings[0][-count // 10 :] == np.arange(count // 10)).mean())
         yield Result(f"duplicates among {count:,} thumbnails", "s", elapsed, details={"copies_found": share})
 
 
@@ -92,7 +92,7 @@ def measure_selected_feed(bench: Bench) -> Iterator[Result]:
     whole = Dataset([shards] * 24, tokenizer, index_dir=bench.scratch)  # large enough for full-length runs either way
     chosen = select(whole, Selection(max_samples=len(whole) * 3 // 10), tokenizer)
     rates = in_fresh_process(_feed_rates, {"chosen": chosen, "whole": whole}, 2 * bench.rounds + 1)
-    ratio = statistics.median(own / other for own, other in zip(*rates.values(), strict=True))
+    ratio = statistics.median(rate / other for rate, other in zip(*rates.values(), strict=True))
     yield Result(
         "feed on a 30% selection, against all", "samples/s", *map(statistics.median, rates.values()), paired_ratio=ratio
     )  # type: ignore[misc]

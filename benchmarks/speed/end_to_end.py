@@ -48,9 +48,9 @@ def _job(command: list[str], pattern: str, samples_per_line: int) -> Callable[[i
 def rates_and_waits(bench: Bench, jobs: dict[str, tuple[Any, ...]]) -> tuple[dict[str, list[float]], list[int]]:
     # A GPU works through its queue during a pause, so the stretch after one does not count there.
     steps = (2, 4) if bench.on_gpu else (0, 1)
-    found = bench.compare({name: (_job, *job) for name, job in jobs.items()}, (2, 1), *steps)
-    rates = {name: [rate for rate, _ in rounds] for name, rounds in found.items()}
-    return rates, [wait for _, waits in found["ours"] for wait in waits]
+    turns = bench.compare({name: (_job, *job) for name, job in jobs.items()}, (2, 1), *steps)
+    rates = {name: [rate for rate, _ in rounds] for name, rounds in turns.items()}
+    return rates, [wait for _, waits in turns["ours"] for wait in waits]
 
 
 def our_command(bench: Bench, data: object, *options: object) -> list[str]:

@@ -42,7 +42,7 @@ def _side(name: str, settings: dict[str, Any]) -> Iterator[Callable[[], dict[str
 
 
 def _late(rounds: list[dict[str, float]]) -> dict[str, float]:
-    totals = {name: sum(found[name] for found in rounds) for name in (*_LATE, "launches")}
+    totals = {name: sum(turn[name] for turn in rounds) for name in (*_LATE, "launches")}
     return totals | {"launches": round(totals["launches"] / len(rounds) / _ROUND), "steps": len(rounds) * _ROUND}
 
 
@@ -50,23 +50,23 @@ def measure_host(bench: Bench) -> Iterator[Result]:
     yield (loader := measure_loader(bench))
     for label, settings in (("compiled", {}), ("with CUDA graphs", {"cuda_graphs": True})):
         with _side("ours", settings) as ours, _side("open_clip", settings) as peer:
-            found = alternate({"ours": ours, "open_clip": peer}, 10 * bench.rounds)
-        own, other = ([each["ms"] for each in rounds] for rounds in found.values())
+            turns = alternate({"ours": ours, "open_clip": peer}, 10 * bench.rounds)
+        our_times, other = ([each["ms"] for each in rounds] for rounds in turns.values())
         yield Result(
             f"host time for a ViT-B-32 step of 512, {label} (no GPU)",
             "ms",
-            statistics.median(own),
+            statistics.median(our_times),
             statistics.median(other),
-            {name: _late(rounds) for name, rounds in found.items()},
+            {name: _late(rounds) for name, rounds in turns.items()},
             lower_is_better=True,
-            paired_ratio=statistics.median(theirs / ours for ours, theirs in zip(own, other, strict=True)),
+            paired_ratio=statistics.median(theirs / ours for ours, theirs in zip(our_times, other, strict=True)),
         )
-        yield Result(f"the same with the loader's, {label}", "ms", statistics.median(own) + loader.ours)
-        late = _late(found["ours"])
+        yield Result(f"the same with the loader's, {label}", "ms", statistics.median(our_times) + loader.ours)
+        late = _late(turns["ours"])
         yield Result(f"waits, captures and compiles after warm-up, {label}", "", sum(late[name] for name in _LATE))
-        peaks = [rounds[-1]["gb"] for rounds in found.values()]
+        peaks = [rounds[-1]["gb"] for rounds in turns.values()]
         yield Result(f"peak of torch's device allocator, {label}", "GB", peaks[0], peaks[1], lower_is_better=True)
     with _side("adamw8bit", {}) as optimizer:
         rounds = [optimizer() for _ in range(bench.rounds)]
-    time = statistics.median(found["ms"] for found in rounds)
+    time = statistics.median(turn["ms"] for turn in rounds)
     yield Result("host time for adamw8bit's step on ViT-B-32 (no GPU)", "ms", time, details=_late(rounds))

@@ -66,7 +66,9 @@ def _leave_out_decoding() -> None:
 def _python_seconds() -> np.ndarray:
     """User and system time so far. DALI's own threads are not Python's."""
     ours = {thread.native_id for thread in threading.enumerate()}
-    return np.sum([(own.user_time, own.system_time) for own in psutil.Process().threads() if own.id in ours], axis=0)
+    return np.sum(
+        [(thread.user_time, thread.system_time) for thread in psutil.Process().threads() if thread.id in ours], axis=0
+    )
 
 
 def _time_batches(shards: str, index: str, count: int) -> list[float]:

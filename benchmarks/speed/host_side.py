@@ -35,9 +35,9 @@ class Meter(trainer.Callback):
     def on_step(self, run: Any = None) -> None:
         self._times.append(time.process_time())
         if len(self._times) > self._steps:
-            found: dict[str, float] = {name: count - self._before[name] for name, count in inside.counts().items()}
-            found["ms"] = 1000 * statistics.median(b - a for a, b in itertools.pairwise(self._times))
-            print(json.dumps(found | {"gb": torch.cuda.max_memory_allocated() / 2**30}), flush=True)
+            counted: dict[str, float] = {name: count - self._before[name] for name, count in inside.counts().items()}
+            counted["ms"] = 1000 * statistics.median(b - a for a, b in itertools.pairwise(self._times))
+            print(json.dumps(counted | {"gb": torch.cuda.max_memory_allocated() / 2**30}), flush=True)
             self._begin_round()
 
 

@@ -95,7 +95,7 @@ def _open_and_seek(source: Path, cache: Path, fingerprint: str | None) -> dict[s
     before, started = resident_mb("VmRSS"), time.perf_counter()
     dataset = Dataset(source, tokenizer, index_dir=cache, fingerprint=fingerprint)
     feed = Feed(Loader(dataset, 256, world_size=64, device="cpu").plan)
-    found = {
+    timings = {
         "seconds": time.perf_counter() - started,
         "added_peak_mb": round(resident_mb() - before),
         "samples": len(dataset),
@@ -104,7 +104,7 @@ def _open_and_seek(source: Path, cache: Path, fingerprint: str | None) -> dict[s
         step: round(float(np.median([seconds(functools.partial(feed.batch, step)) for _ in range(5)])), 4)
         for step in (0, 10**6)
     }
-    return found | {"seconds_to_seek_to_step": seeks, "fingerprint": dataset.fingerprint}
+    return timings | {"seconds_to_seek_to_step": seeks, "fingerprint": dataset.fingerprint}
 
 
 def measure_opening(bench: Bench) -> Iterator[Result]:
@@ -118,6 +118,6 @@ def measure_opening(bench: Bench) -> Iterator[Result]:
         os.symlink(real, path)
     fingerprint = Dataset(source, clip_tokenizer(), index_dir=cache).fingerprint
     for who, known in (("the rank that checks the files", None), ("other ranks", fingerprint)):
-        found = in_fresh_process(_open_and_seek, source, cache, known)
-        assert found.pop("fingerprint") == fingerprint
-        yield Result(f"opening a billion samples, {who}", "s", found.pop("seconds"), details=found)
+        timings = in_fresh_process(_open_and_seek, source, cache, known)
+        assert timings.pop("fingerprint") == fingerprint
+        yield Result(f"opening a billion samples, {who}", "s", timings.pop("seconds"), details=timings)

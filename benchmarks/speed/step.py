@@ -137,8 +137,8 @@ def _caption_sets(bench: Bench, model: str, count: int) -> dict[str, list[str]]:
     if model == "ViT-B-32" and bench.captions:
         dataset = Dataset(bench.captions, clip_tokenizer(), index_dir=bench.scratch)
         entries = (entry for _, part in dataset.entries(0, min(len(dataset), 10**5)) for entry in part)
-        own = [caption for entry in entries for caption in entry.texts().captions]
-        sets["the given captions"] = [own[at] for at in below(len(own), np.arange(count))]
+        captions = [caption for entry in entries for caption in entry.texts().captions]
+        sets["the given captions"] = [captions[at] for at in below(len(captions), np.arange(count))]
     return sets
 
 
@@ -154,11 +154,11 @@ def measure_step(bench: Bench, model: str, through_transformers: bool = False) -
             rounds = np.array(texts, object).reshape(bench.rounds, per_round, size).tolist()
             if bench.on_gpu or number == 0:
                 all_at_once(sides, rounds[0] * 2)  # open_clip's loss compiles again once it has cached its labels
-            found = [bench.in_turns(sides, steps) for steps in rounds]
-            rates = {name: [each[name][0] for each in found] for name in sides}
+            turns = [bench.in_turns(sides, steps) for steps in rounds]
+            rates = {name: [each[name][0] for each in turns] for name in sides}
             tokens = np.mean([len(ids) for ids in TokenCodec(clip_tokenizer()).encode(texts)])
             result = against_best_peer(f"{title} step, {label}", rates, batch=size, mean_tokens=round(float(tokens), 1))
-            result.details["tflops"] = result.ours * float(np.mean([each["ours"][1] for each in found])) / 1e12
+            result.details["tflops"] = result.ours * float(np.mean([each["ours"][1] for each in turns])) / 1e12
             if peak := peak_tflops(torch.device(bench.device), "bf16"):
                 result.details["mfu"] = result.details["tflops"] / peak
             yield result

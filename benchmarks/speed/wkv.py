@@ -55,12 +55,12 @@ def _named_pass(bench: Bench, name: str) -> tuple[float, float]:
 
 def measure_wkv(bench: Bench) -> Iterator[Result]:
     names = ["chunked", *["kernel"] * bench.on_gpu]
-    found = alternate(
+    turns = alternate(
         {name: lambda name=name: in_fresh_process(_named_pass, bench, name) for name in ("scan", *names)}, bench.rounds
     )  # type: ignore[misc]
     for name in names:
         for at, (what, unit) in enumerate((("time", "s"), ("memory", "MB"))):
-            ours, peer = (statistics.median(values[at] for values in found[side]) for side in (name, "scan"))  # type: ignore[index]
+            ours, peer = (statistics.median(values[at] for values in turns[side]) for side in (name, "scan"))  # type: ignore[index]
             yield Result(
                 f"WKV ({name}) {what}, 16 x 196 tokens, against the scan", unit, ours, peer, lower_is_better=True
             )

@@ -18,7 +18,7 @@ def table_encoding(file: BinaryIO) -> str | None:
 
 def sidecar_encoding(data: bytes) -> str | None:
     is_garbled = re.search(rb"[\x80-\xff]{4}", data) or any(
-        _is_utf8(own) for own in data.splitlines() if not own.isascii()
+        _is_utf8(line) for line in data.splitlines() if not line.isascii()
     )
     return None if is_garbled or _is_utf8(data) else WESTERN
 

@@ -162,11 +162,11 @@ class Feed:
         pending, keys = list(range(len(positions))), mix(order.seed, _AUGMENTATION, positions)
         for attempt in range(1, _MAX_ATTEMPTS):
             # Only planned draws are reported, so that the bad share is the data's own.
-            found = bad if attempt == 1 else []
+            reported = bad if attempt == 1 else []
             samples = draws.samples.tolist()
             beside |= self._read_arrays(pending, samples, keys)
             for slot, sample, stored in zip(pending, samples, self.reader.read(draws), strict=True):
-                if row := self._check(sample, stored, slot in distrusted, found, beside.get(slot, ())):
+                if row := self._check(sample, stored, slot in distrusted, reported, beside.get(slot, ())):
                     rows[slot] = row
             pending = [slot for slot in pending if slot not in rows]
             if not pending:

@@ -72,13 +72,13 @@ class SideArray:
     def write(self, view: int, number: int, rows: Sequence[np.ndarray | str]) -> None:
         """Each sample of the chunk has its rows, or the reason why it is unusable."""
         contents = [
-            own.encode(errors="replace") if isinstance(own, str) else own.astype(self.dtype).tobytes() for own in rows
+            row.encode(errors="replace") if isinstance(row, str) else row.astype(self.dtype).tobytes() for row in rows
         ]
         offset = _HEADER.size + len(rows) * _RECORD.size
         with cache_write(self.path(view, number)) as file:
             file.write(_HEADER.pack(_MAGIC, VERSION, len(rows)))
-            for own, content in zip(rows, contents, strict=True):
-                file.write(_RECORD.pack(offset, len(content), zlib.crc32(content), isinstance(own, str)))
+            for row, content in zip(rows, contents, strict=True):
+                file.write(_RECORD.pack(offset, len(content), zlib.crc32(content), isinstance(row, str)))
                 offset += len(content)
             file.writelines(contents)
 
@@ -87,18 +87,18 @@ class SideArray:
         places, size = defaultdict(list), self.chunk_size
         for at, sample in enumerate(samples):
             places[views[at] if views and self.views else 0, sample // size].append(at)
-        found: list[bytes | str] = [b""] * len(samples)
+        contents: list[bytes | str] = [b""] * len(samples)
         for (view, number), wanted in places.items():
             path = f"{self.folder}/{view}-{number:04d}.rows"  # `self.path` would double the cost of this loop
             try:
                 with open(path, "rb", 0) as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as chunk:
                     for at in wanted:
-                        found[at] = _content(chunk, samples[at] % size)
+                        contents[at] = _content(chunk, samples[at] % size)
             except (ValueError, struct.error):
                 raise InputError(f"{path}: these stored rows are damaged. Delete the file, and run again.") from None
             except OSError as error:
                 raise StorageError(f"{path}: {error.strerror}. Missing rows are computed at the next start.") from error
-        return found
+        return contents
 
     def unusable(self, view: int, number: int) -> dict[int, str]:
         """The reason for each sample of a chunk that has no rows."""

@@ -247,11 +247,13 @@ class Dataset:
     def lacking(self, option: str) -> bool:
         """Whether no sample has the field that this option names."""
         findings = [part.summary.findings for part in self.parts]
-        return any(option in own.lacking for own in findings) and not any(option in own.used for own in findings)
+        return any(option in finding.lacking for finding in findings) and not any(
+            option in finding.used for finding in findings
+        )
 
     def mixed_splits(self) -> str | None:
         """The complaint, if held-out and other samples came together unasked."""
-        return next(filter(None, (own.mixed_splits for own in self.understood)), None)
+        return next(filter(None, (report.mixed_splits for report in self.understood)), None)
 
     def spread(self, count: int) -> Iterator[tuple[Part, Entry]]:
         """About so many samples, from all over the set."""
@@ -275,10 +277,10 @@ class Dataset:
         return part._replace(summary=part.summary._replace(base=base))
 
     def _findings(self) -> dict[str, dict[str, Findings]]:
-        found: dict[str, dict[str, Findings]] = {}
+        by_source: dict[str, dict[str, Findings]] = {}
         for part in self.parts:
-            found.setdefault(self.sources[part.source], {})[part.file.path] = part.summary.findings
-        return found
+            by_source.setdefault(self.sources[part.source], {})[part.file.path] = part.summary.findings
+        return by_source
 
     def _adopt(self, parts: list[Part]) -> None:
         self.parts = parts
@@ -310,7 +312,7 @@ class Dataset:
         listings = list(map(discover, self.sources))
         parts = self._indexed(listings, indexer, workers)
         for number, listing in enumerate(listings):
-            stated = {name for own in parts if own.source == number for name in own.summary.findings.stated_splits}
+            stated = {name for part in parts if part.source == number for name in part.summary.findings.stated_splits}
             wanted = wanted_splits(cut_split(self.sources[number])[1]) or set()
             if listing.every_part and stated - wanted and not indexer.options.is_format_1:  # a field outranks a path
                 listings[number] = listing._replace(parts=listing.every_part)
@@ -340,6 +342,6 @@ class Dataset:
             return is_there and indexer.has_current_tokens(path, part.summary)
 
         known: dict[SourceFile, Summary | str] = {part.file: part.summary for part in self.parts if is_intact(part)}
-        known |= indexer.build_missing([found for _, found in listed if found not in known], workers)
-        report_problems(problems + [result for _, found in listed if isinstance(result := known[found], str)])
+        known |= indexer.build_missing([file for _, file in listed if file not in known], workers)
+        report_problems(problems + [result for _, file in listed if isinstance(result := known[file], str)])
         return [Part(number, file, summary) for number, file in listed if isinstance(summary := known[file], Summary)]

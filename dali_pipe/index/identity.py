@@ -21,7 +21,9 @@ _READERS, _SEARCHED_FOR_GROUPS = 16, 100_000
 def _stretches(dataset: Dataset, start: int = 0, stop: int | None = None) -> Iterator[list[tuple[Part, Entry]]]:
     stop = len(dataset) if stop is None else stop
     for first in range(start, stop, ROWS_SEEN):
-        yield [(part, own) for part, entries in dataset.entries(first, min(first + ROWS_SEEN, stop)) for own in entries]
+        yield [
+            (part, entry) for part, entries in dataset.entries(first, min(first + ROWS_SEEN, stop)) for entry in entries
+        ]
 
 
 def media_sizes(dataset: Dataset, start: int = 0, stop: int | None = None) -> np.ndarray:
@@ -30,7 +32,7 @@ def media_sizes(dataset: Dataset, start: int = 0, stop: int | None = None) -> np
     for stretch in _stretches(dataset, start, stop):
         paths = [file_of(*sample) for sample in stretch]
         files = list(dict.fromkeys(filter(None, paths)))
-        on_disk = {path: found.size if found else 0 for path, found in zip(files, fs.stat_all(files), strict=True)}
+        on_disk = {path: stat.size if stat else 0 for path, stat in zip(files, fs.stat_all(files), strict=True)}
         sizes.extend(on_disk[path] if path else entry.size for path, (_, entry) in zip(paths, stretch, strict=True))
     return np.array(sizes, np.int64)
 
@@ -54,7 +56,7 @@ def read_contents(dataset: Dataset, samples: np.ndarray) -> np.ndarray:
 
     with ThreadPoolExecutor(_READERS) as pool:
         parts = np.array_split(samples, len(samples) // ROWS_SEEN + 1)
-        return np.array([own for part in parts for own in pool.map(of_sample, part.tolist())], np.int64)
+        return np.array([content for part in parts for content in pool.map(of_sample, part.tolist())], np.int64)
 
 
 def may_have_groups(dataset: Dataset) -> bool:
@@ -90,7 +92,7 @@ class SampleNames:
             keys.append(name_to_id(entry.texts().key))
             files.append(hash(part.file.path))
             images.append(hash(file_of(part, entry) or entry.media_id or (files[-1], entry.offset)))
-        columns = [np.frombuffer(own, np.int64) for own in (keys, files, images)]
+        columns = [np.frombuffer(column, np.int64) for column in (keys, files, images)]
         return _has_clashes(columns[0], columns[2]), _has_clashes(columns[0] ^ columns[1], columns[2])
 
     def of(self, part: Part, entry: Entry) -> str:

@@ -198,11 +198,11 @@ class Indexer:
 
 def _checksums_as_scanned(part: SourceFile) -> bytes:
     """None for a folder, whose media are read afresh, or for a remote file, whose version follows its content."""
-    found = fs.stat(part.path)
-    if found and found.is_folder:
+    stat = fs.stat(part.path)
+    if stat and stat.is_folder:
         return b""
     sums = b"" if fs.is_remote(part.path) else checksums.of_file(part.path)
-    found = fs.stat(part.path) if sums else found
-    if not found or (found.stamp, found.changed) != (part.stamp, part.changed):
+    stat = fs.stat(part.path) if sums else stat
+    if not stat or (stat.stamp, stat.changed) != (part.stamp, part.changed):
         raise InputError(f"{part.path}: changed while it was being indexed. Try again when nothing is writing to it.")
     return sums

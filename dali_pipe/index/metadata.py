@@ -126,8 +126,8 @@ class MetadataWriter:
             cells = [cell if type(cell) is str and cell.isascii() else _as_text(cell) for cell in cells]
             columns[_as_text(name)] = pa.array(cells, pa.string())
         kinds = {"kinds": json.dumps({name: _kind_of(column) for name, column in columns.items() if name})}
-        own = dict(zip(OURS, map(pa.array, zip(*self._own, strict=True)), strict=True))
-        batch, stream = pa.record_batch(own | columns, metadata=kinds), pa.BufferOutputStream()
+        our_columns = dict(zip(OURS, map(pa.array, zip(*self._own, strict=True)), strict=True))
+        batch, stream = pa.record_batch(our_columns | columns, metadata=kinds), pa.BufferOutputStream()
         options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
         with pa.ipc.new_stream(stream, batch.schema, options=options) as writer:
             writer.write_batch(batch)

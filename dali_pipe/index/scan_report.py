@@ -24,7 +24,7 @@ class ScanReport(NamedTuple):
 
 def report_on(source: str, listing: Listing, summaries: Sequence[Summary]) -> ScanReport:
     findings = [summary.findings for summary in summaries]
-    splits = {name for own in findings for name in own.splits}
+    splits = {name for finding in findings for name in finding.splits}
     if wanted := next((wanted_splits(part.split) for part in listing.parts), None):
         if not splits - {NONE}:
             raise InputError(f"{source}: has no splits: no file, folder, column or field names any")
@@ -32,12 +32,12 @@ def report_on(source: str, listing: Listing, summaries: Sequence[Summary]) -> Sc
             raise InputError(how_to_choose(cut_split(source)[0], splits))
     splits = listing.splits if is_mixed(listing.splits) else splits
     is_unasked = is_mixed(splits) and not cut_split(source)[1]
-    ways = list(dict.fromkeys(own.understood for own in findings if own.understood))
+    ways = list(dict.fromkeys(finding.understood for finding in findings if finding.understood))
     parts = listing.parts
     table = f"{posixpath.basename(parts[0].path)}, " if len(parts) == 1 and not source.startswith(parts[0].path) else ""
     unused = _files(listing.unused) + [
         what if what.startswith("column") else f"{count:,} {what}"
-        for what, count in sum((Counter(own.unused) for own in findings), Counter()).items()
+        for what, count in sum((Counter(finding.unused) for finding in findings), Counter()).items()
     ]
     line = f"{source}: read as {table}{'; '.join(ways[:_NAMED])}"
     line += f". Not used: {', '.join(unused[:12])}{', ...' * (len(unused) > 12)}" if unused else ""

@@ -41,7 +41,7 @@ class TokenCodec:
 
     def is_unreadable(self, ids: Sequence[int]) -> bool:
         """Whether the tokenizer knows too little of this caption to tell it from others."""
-        return 3 * sum(own == self.unknown_id for own in ids) > max(1, len(ids) - 1 - (self.start_id is not None))
+        return 3 * sum(token == self.unknown_id for token in ids) > max(1, len(ids) - 1 - (self.start_id is not None))
 
     def encode(self, captions: list[str]) -> list[list[int]]:
         if not captions:

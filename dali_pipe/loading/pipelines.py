@@ -163,10 +163,10 @@ class Pipelines:
         From 32 samples on, DALI's decoder reads headers on several threads. If one is wrong, or a crop does not fit
         it, the decoder frees what the other threads still use, and the process dies.
         """
-        found = np.zeros_like(extents)
+        header_extents = np.zeros_like(extents)
 
         def peek(rows: np.ndarray) -> None:
-            found[rows] = np.array(self._headers.run(files.of(rows))[0].as_tensor())[:, :2]
+            header_extents[rows] = np.array(self._headers.run(files.of(rows))[0].as_tensor())[:, :2]
 
         for start in range(0, len(extents), _HEADERS_AT_ONCE):
             rows = np.arange(start, min(start + _HEADERS_AT_ONCE, len(extents)))
@@ -175,4 +175,4 @@ class Pipelines:
             except _Failure:
                 if len(_failing(peek, rows)) == len(rows):
                     self._try_a_good_file()
-        return np.flatnonzero((found != extents).any(axis=1)).tolist()
+        return np.flatnonzero((header_extents != extents).any(axis=1)).tolist()

@@ -87,10 +87,10 @@ class ImageTransform(ImageSettings):
         ratio = narrowest * (widest / narrowest) ** uniform(keys[:, None], _RATIO, attempts)
         shapes = np.rint(np.sqrt(np.stack([area / ratio, area * ratio], axis=2))).astype(np.int64)
         fits = ((shapes > 0) & (shapes <= extents[:, None])).all(axis=2)
-        found = fits.any(axis=1)[:, None]
+        any_fits = fits.any(axis=1)[:, None]
         central = np.minimum(extents, np.rint(extents[:, ::-1] * [1 / narrowest, widest]).clip(1)).astype(np.int64)
-        shape = np.where(found, shapes[np.arange(len(keys)), fits.argmax(axis=1)], central)
-        start = np.where(found, below(extents - shape + 1, keys[:, None], [_TOP, _LEFT]), (extents - shape) // 2)
+        shape = np.where(any_fits, shapes[np.arange(len(keys)), fits.argmax(axis=1)], central)
+        start = np.where(any_fits, below(extents - shape + 1, keys[:, None], [_TOP, _LEFT]), (extents - shape) // 2)
         return {"crop_start": start.astype(np.int32), "crop_shape": shape.astype(np.int32)}
 
     def _fit(self, extents: np.ndarray) -> dict[str, np.ndarray]:

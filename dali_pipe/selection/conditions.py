@@ -33,8 +33,10 @@ def _ordered_columns(node: Any) -> Iterator[str]:
         operands += node.get("children", [])
         is_ordering = bool(re.search("LESSTHAN|GREATERTHAN|BETWEEN", str(node.get("type"))))
         is_ordering = is_ordering or node.get("function_name") in ("least", "greatest")
-        if is_ordering and not any(own.get("value", {}).get("type", {}).get("id") == "VARCHAR" for own in operands):
-            yield from (own["column_names"][-1].lower() for own in operands if "column_names" in own)
+        if is_ordering and not any(
+            operand.get("value", {}).get("type", {}).get("id") == "VARCHAR" for operand in operands
+        ):
+            yield from (operand["column_names"][-1].lower() for operand in operands if "column_names" in operand)
     for child in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
         yield from _ordered_columns(child)
 
@@ -62,7 +64,7 @@ def _meeting(connection: Any, condition: str, kinds: dict[str, str], files: Sequ
         for columns in read_columns(files, [KEY, *stored.values()]):
             numbers = pa.array(np.arange(done, done := done + len(columns[KEY])))
             yield pa.record_batch(
-                [numbers, *(typed(columns[own], types[name]) for name, own in stored.items())], schema
+                [numbers, *(typed(columns[stored_name], types[name]) for name, stored_name in stored.items())], schema
             )
 
     chosen = np.zeros(count, bool)

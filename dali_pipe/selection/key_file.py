@@ -26,7 +26,7 @@ def read_keys(path: str, id_column: str | None, encoding: str | None = None) -> 
     import pyarrow as pa
     import pyarrow.parquet
 
-    if not (found := fs.stat(path)) or found.is_folder:
+    if not (stat := fs.stat(path)) or stat.is_folder:
         raise InputError(f"--keys {path}: no such file")
     try:
         with fs.open_file(path) as file:
@@ -40,7 +40,11 @@ def read_keys(path: str, id_column: str | None, encoding: str | None = None) -> 
         keep = table[_KEEP].cast(pa.bool_()) if _KEEP in table.column_names else pa.repeat(True, len(table))
         kinds = {_OCCURRENCE: pa.int64(), "file": pa.string(), "bytes": pa.int64()}
         is_ours = _OCCURRENCE in table.column_names
-        others = {own: table[own].cast(kind) for own, kind in kinds.items() if is_ours and own in table.column_names}
+        others = {
+            column: table[column].cast(kind)
+            for column, kind in kinds.items()
+            if is_ours and column in table.column_names
+        }
         return Keys(path, pa.table({"key": table[name].cast(pa.large_string()), _KEEP: keep.fill_null(False)} | others))
     except UnicodeError as error:
         raise InputError(f"--keys {path}: {NOT_UNICODE}") from error
@@ -49,8 +53,8 @@ def read_keys(path: str, id_column: str | None, encoding: str | None = None) -> 
 
 
 def _key_column(names: list[str], id_column: str | None) -> str | None:
-    found = (field_named(dict.fromkeys(names), name) for name in filter(None, ("key", id_column, "uid", "id")))
-    return next(filter(None, found), names[0] if len(names) == 1 else None)
+    candidates = (field_named(dict.fromkeys(names), name) for name in filter(None, ("key", id_column, "uid", "id")))
+    return next(filter(None, candidates), names[0] if len(names) == 1 else None)
 
 
 def _text_columns(path: str, id_column: str | None, encoding: str | None) -> dict[str, Any]:
@@ -66,11 +70,13 @@ def _text_columns(path: str, id_column: str | None, encoding: str | None) -> dic
                 continue
             cells = {name: [row[n].strip() if n < len(row) else "" for row in rows] for n, name in enumerate(names)}
             if _KEEP not in cells:
-                return {name: pa.array(own, pa.string()) for name, own in cells.items()}
+                return {name: pa.array(column, pa.string()) for name, column in cells.items()}
             if odd := {cell.lower() for cell in cells[_KEEP]} - _TRUTH.keys():
                 raise InputError(f"--keys {path}: its column 'keep' must be true or false, not {min(odd)[:40]!r}")
             keep = pa.array([_TRUTH[cell.lower()] for cell in cells[_KEEP]], pa.bool_())
-            return {name: pa.array(map(unguarded, own), pa.string()) for name, own in cells.items()} | {_KEEP: keep}
+            return {name: pa.array(map(unguarded, column), pa.string()) for name, column in cells.items()} | {
+                _KEEP: keep
+            }
     if suffix(path) in ("csv", "tsv"):
         rows = list(csv.reader(filled, delimiter="\t" if suffix(path) == "tsv" else ","))
         if any(any(row[1:]) for row in rows):

@@ -20,9 +20,9 @@ from dali_pipe.storage.credentials import as_key
 def occurrences(codes: np.ndarray) -> np.ndarray:
     """How many equal values come before each."""
     order = np.argsort(codes, kind="stable")
-    found = np.empty(len(codes), np.int64)
-    found[order] = np.arange(len(codes)) - np.searchsorted(codes[order], codes[order])
-    return found
+    counts = np.empty(len(codes), np.int64)
+    counts[order] = np.arange(len(codes)) - np.searchsorted(codes[order], codes[order])
+    return counts
 
 
 def all_keys(files: Sequence[Path]) -> Any:
@@ -77,11 +77,11 @@ def _by_occurrence(wanted: Keys, keys: Any, is_format_1: bool) -> np.ndarray:
 
     rows, distinct = wanted.rows, wanted.rows["key"].unique()
     codes = pc.index_in(keys, distinct).fill_null(-1).to_numpy().astype(np.int64)
-    own, counts = pc.index_in(rows["key"], distinct).to_numpy(), rows["occurrence"].to_numpy()
-    present = np.bincount(codes[codes >= 0], minlength=len(distinct))[own]
+    row_codes, counts = pc.index_in(rows["key"], distinct).to_numpy(), rows["occurrence"].to_numpy()
+    present = np.bincount(codes[codes >= 0], minlength=len(distinct))[row_codes]
     if ((present > 0) & (counts >= present)).any() and not is_format_1:
         raise _ambiguous(wanted)
-    pairs = (own + counts * len(distinct))[rows["keep"].to_numpy()]
+    pairs = (row_codes + counts * len(distinct))[rows["keep"].to_numpy()]
     return (codes >= 0) & np.isin(codes + occurrences(codes) * len(distinct), pairs)
 
 
@@ -127,8 +127,8 @@ def _best_files(same: Any, samples: Any, rows: Any) -> Any:
     for (file, listed), count in counts(same, "file", "listed").items():
         if (share := count / min(sizes[file,], listed_sizes[listed,])) > 0.5:
             best[file] = max(best.get(file, (0, 0, "")), (share, _shared_ending(file, listed), listed))
-    columns = {"file": list(best), "listed": [own[2] for own in best.values()]}
-    return pa.table({name: pa.array(own, pa.string()) for name, own in columns.items()})
+    columns = {"file": list(best), "listed": [choice[2] for choice in best.values()]}
+    return pa.table({name: pa.array(column, pa.string()) for name, column in columns.items()})
 
 
 def _is_packed(dataset: Dataset) -> bool:

@@ -121,5 +121,5 @@ def _families(dataset: Dataset, files: Sequence[Path], by_name_only: bool) -> np
     links = np.concatenate([-groups, np.where(contents != 0, contents | 1 << 62, 0)])
     linked = np.flatnonzero(links)
     names, nodes = np.unique(np.concatenate([images, links[linked]]), return_inverse=True)
-    own = nodes[: len(images)]
-    return names[components(len(names), own[linked % len(images)], nodes[len(images) :])[own]]
+    image_nodes = nodes[: len(images)]
+    return names[components(len(names), image_nodes[linked % len(images)], nodes[len(images) :])[image_nodes]]

@@ -52,8 +52,8 @@ def shard_scanner(head: bytes) -> Scanner | None:
 
 
 def _recognise(path: str) -> Scanner:
-    found = fs.stat(path)
-    if found and found.is_folder:
+    stat = fs.stat(path)
+    if stat and stat.is_folder:
         return scan_folder
     with open_plain(path) as file:
         head = file.read(512)
@@ -114,7 +114,7 @@ def _first_undecodable(scan: Scan) -> str:
         return f"is not in the encoding that --encoding names, {scan.options.encoding}"
     with open_plain(scan.path) as file:
         pieces = enumerate(iter(lambda: file.readline(1 << 24), b""), 1)
-        line = next((number for number, own in pieces if own.decode(errors="ignore").encode() != own), 1)
+        line = next((number for number, piece in pieces if piece.decode(errors="ignore").encode() != piece), 1)
     return f"line {line} {NOT_UNICODE}."
 
 

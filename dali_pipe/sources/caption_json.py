@@ -28,7 +28,7 @@ def scan_json(scan: Scan) -> Iterator[Sample]:
             return scan_jsonl(scan)
         file.seek(0)
         try:
-            document = parse_json(COMMENTS.sub(lambda found: "\n" * found[0].count("\n"), file.read()))
+            document = parse_json(COMMENTS.sub(lambda comment: "\n" * comment[0].count("\n"), file.read()))
         except json.JSONDecodeError as error:
             if error.msg == "Extra data":
                 return scan_jsonl(scan)
@@ -54,14 +54,18 @@ def scan_json(scan: Scan) -> Iterator[Sample]:
 def _rows(scan: Scan, document: Any) -> list[Any]:
     if not isinstance(document, dict):
         return document if isinstance(document, list) else [document]
-    lists = {name: own for name, own in document.items() if isinstance(own, list) and own and isinstance(own[0], dict)}
+    lists = {
+        name: value
+        for name, value in document.items()
+        if isinstance(value, list) and value and isinstance(value[0], dict)
+    }
     if media_columns(list(document), scan.options):  # one row, or one column under each name
         kinds, lengths = (
-            {type(own) for own in document.values()},
-            {len(own) for own in document.values() if isinstance(own, list | dict)},
+            {type(value) for value in document.values()},
+            {len(value) for value in document.values() if isinstance(value, list | dict)},
         )
         if kinds in ({list}, {dict}) and len(lengths) == 1 and not lists:
-            columns = (list(own.values()) if isinstance(own, dict) else own for own in document.values())
+            columns = (list(value.values()) if isinstance(value, dict) else value for value in document.values())
             return [dict(zip(document, cells, strict=True)) for cells in zip(*columns, strict=True)]
         if not lists.keys() & media_columns(list(document), scan.options):
             return [document]
@@ -95,9 +99,9 @@ def _first_characters(file: TextIO) -> Iterator[str]:
 def _coco(scan: Scan, document: dict[str, Any]) -> list[Sample]:
     captions: dict[str, list[str]] = defaultdict(list)
     for annotation in document["annotations"]:
-        found = texts(annotation) if texts(annotation["caption"]) else []
-        captions[str(annotation["image_id"])] += found
-        scan.unused.update([] if found else ["rejected or empty caption(s)"])
+        annotated = texts(annotation) if texts(annotation["caption"]) else []
+        captions[str(annotation["image_id"])] += annotated
+        scan.unused.update([] if annotated else ["rejected or empty caption(s)"])
     samples = [_image(image["file_name"], captions.get(str(image["id"]), []), image) for image in document["images"]]
     orphans = captions.keys() - {str(image["id"]) for image in document["images"]}
     scan.unused.update("caption(s) of unlisted images" for name in orphans for _ in captions[name])

@@ -37,8 +37,8 @@ def plain(name: str) -> str:
 
 def _best(names: Sequence[str], tiers: Sequence[str]) -> list[str]:
     for tier in tiers:
-        if found := [name for name in names if plain(name) in tier.split()]:
-            return found
+        if matching := [name for name in names if plain(name) in tier.split()]:
+            return matching
     return []
 
 
@@ -59,10 +59,10 @@ def media_columns(names: Sequence[str], options: SourceOptions) -> list[str]:
 def caption_columns(names: Sequence[str], options: SourceOptions) -> tuple[list[str], bool]:
     """The candidates, and whether all of them are meant, as caption_1 and caption_2 are."""
     if options.caption_column:
-        if found := _named(names, options.caption_column):
-            return found, False
-        found = [name for wanted in options.caption_column.split(",") for name in _named(names, wanted)]
-        return (found, True) if len(found) == options.caption_column.count(",") + 1 else ([], False)
+        if named := _named(names, options.caption_column):
+            return named, False
+        named = [name for wanted in options.caption_column.split(",") for name in _named(names, wanted)]
+        return (named, True) if len(named) == options.caption_column.count(",") + 1 else ([], False)
     numbered = [name for name in names if re.fullmatch(r"(caption|text|sentence)\d+", plain(name))]
     if numbered:
         return _best(names, _CAPTIONS[:1]) + numbered, True
@@ -89,8 +89,10 @@ def choose_columns(scan: Scan, names: Sequence[str]) -> Columns:
     path, options = scan.path, scan.options
     scan.used |= {"media_column", "caption_column", "label_column"}
 
-    def refuse(what: str, found: list[str], flag: str) -> InputError:
-        problem = f"{' and '.join(map(repr, found))} could each be the {what}" if found else f"found no {what}"
+    def refuse(what: str, candidates: list[str], flag: str) -> InputError:
+        problem = (
+            f"{' and '.join(map(repr, candidates))} could each be the {what}" if candidates else f"found no {what}"
+        )
         return InputError(f"{path}: {problem}. The columns are {', '.join(map(repr, names))}. Choose with {flag}.")
 
     media = media_columns(names, options)
@@ -111,7 +113,9 @@ def choose_columns(scan: Scan, names: Sequence[str]) -> Columns:
         raise refuse("caption column", captions, "--caption-column (or give it 'none')")
     columns = Columns(media[0], captions, next(iter(labels), None), next(iter(pair_columns(names)), None))
     roles = {"media": media, "captions": captions, "labels": labels[:1]}
-    scan.understood += " of " + ", ".join(f"{role} in {'+'.join(map(repr, own))}" for role, own in roles.items() if own)
+    scan.understood += " of " + ", ".join(
+        f"{role} in {'+'.join(map(repr, in_role))}" for role, in_role in roles.items() if in_role
+    )
     chosen = {*media, *captions, columns.label, columns.pair, options.id_column, options.group_column}
     scan.unused.update(f"column {name[:40]!r}" for name in names[:100] if name and name not in chosen)
     return columns

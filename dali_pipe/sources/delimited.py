@@ -45,8 +45,8 @@ def _cells(line: str, separator: str) -> list[str]:
 
 
 def _cut_at_space(line: str) -> list[str]:
-    found = _SPACED.fullmatch(line.strip())
-    return [found[1], found[2]] if found and names_media(found[1]) else []
+    match = _SPACED.fullmatch(line.strip())
+    return [match[1], match[2]] if match and names_media(match[1]) else []
 
 
 def _is_media(scan: Scan, cell: str) -> bool:

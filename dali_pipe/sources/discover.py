@@ -52,28 +52,28 @@ def paths_of(source: str) -> tuple[list[str], list[str], list[str]]:
 def discover(source: str) -> Listing:
     source, split = cut_split(source)
     (paths, problems, unused), parts = paths_of(source), []
-    for path, found in zip(paths, fs.stat_all(paths), strict=True):
-        if found is None:
+    for path, stat in zip(paths, fs.stat_all(paths), strict=True):
+        if stat is None:
             problems.append(f"{path}: no such file or folder")
-        elif found.is_folder:
+        elif stat.is_folder:
             parts += _parts_of_folder(path, split, unused)
         elif suffix(path) in MEDIA_SUFFIXES:
             raise InputError(f"{path}: is one media file. Give its folder, or a table that lists the files.")
         else:
-            parts.append(SourceFile(path, found.size, found.stamp, split, found.changed))
+            parts.append(SourceFile(path, stat.size, stat.stamp, split, stat.changed))
     parts, splits, every_part = _of_split(source, parts, split)
     for part in parts:
         if not part.size:
-            found = fs.stat(part.path)
-            problems.append(f"{part.path}: is {fs.NOT_REGULAR if found and found.is_special else 'empty'}")
-    parts, every_part = (_with_notes([part for part in own if part.size]) for own in (parts, every_part))
+            stat = fs.stat(part.path)
+            problems.append(f"{part.path}: is {fs.NOT_REGULAR if stat and stat.is_special else 'empty'}")
+    parts, every_part = (_with_notes([part for part in listed if part.size]) for listed in (parts, every_part))
     return Listing(parts, problems, splits, unused, every_part)
 
 
 def cut_split(source: str) -> tuple[str, str | None]:
-    found = re.fullmatch(r"(.+)#([\w,.+ -]+)", source, re.DOTALL)
-    if found and not fs.stat(source) and suffix(source) not in PART_SUFFIXES:
-        return fs.absolute(found[1]), found[2]
+    match = re.fullmatch(r"(.+)#([\w,.+ -]+)", source, re.DOTALL)
+    if match and not fs.stat(source) and suffix(source) not in PART_SUFFIXES:
+        return fs.absolute(match[1]), match[2]
     return fs.absolute(source), None
 
 
@@ -83,23 +83,23 @@ def _of_split(
     """Where the parts' names tell, whole parts are chosen. Otherwise each is indexed for its samples of that split."""
     root = posixpath.dirname(posixpath.commonprefix([f"{source}/", *(part.path for part in parts)]))
     named = {part: split_of_part(part.path[len(root) :]) or NONE for part in parts}
-    found, wanted = set(named.values()), wanted_splits(split)
-    if wanted and (len(found) > 1 or (wanted == found and parts[0].path != source)):
+    present, wanted = set(named.values()), wanted_splits(split)
+    if wanted and (len(present) > 1 or (wanted == present and parts[0].path != source)):
         every_part = [part._replace(named_split=named[part]) for part in parts]
-        if wanted - found:
-            raise InputError(how_to_choose(source, found))
+        if wanted - present:
+            raise InputError(how_to_choose(source, present))
         return [part._replace(split=None) for part in parts if named[part] in wanted], set(), every_part
-    return parts, set() if split else found, []
+    return parts, set() if split else present, []
 
 
 def _with_notes(parts: list[SourceFile]) -> list[SourceFile]:
     @functools.cache
     def notes(folder: str) -> str:
         try:
-            found = ShardNotes.of(folder, None)
+            shard_notes = ShardNotes.of(folder, None)
         except InputError:  # the scan knows --encoding
-            found = ShardNotes.of(folder, "latin-1")
-        return digest(found) if any(found) else ""
+            shard_notes = ShardNotes.of(folder, "latin-1")
+        return digest(shard_notes) if any(shard_notes) else ""
 
     return [
         part._replace(notes=notes(posixpath.dirname(part.path))) if suffix(part.path) == "tar" else part
@@ -115,5 +115,5 @@ def _parts_of_folder(folder: str, split: str | None, unused: list[str]) -> list[
         stamp, changed = folder_stamp(folder, names)
         return [SourceFile(folder, 100 * len(names), stamp, split, changed)]
     paths = [fs.join(folder, name) for name in chosen]
-    stats = zip(paths, (found or fs.Stat(False, 0, "") for found in fs.stat_all(paths)), strict=True)
-    return [SourceFile(path, found.size, found.stamp, split, found.changed) for path, found in stats]
+    stats = zip(paths, (stat or fs.Stat(False, 0, "") for stat in fs.stat_all(paths)), strict=True)
+    return [SourceFile(path, stat.size, stat.stamp, split, stat.changed) for path, stat in stats]

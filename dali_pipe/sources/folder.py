@@ -22,8 +22,8 @@ _SIDECARS_TRIED = 64
 def folder_stamp(folder: str, names: list[str]) -> tuple[str, int]:
     """A stamp and the latest ctime. Media are read afresh at every draw, so only their names matter."""
     sidecars = fs.stat_all([fs.join(folder, name) for name in names if suffix(name) in SIDECAR_SUFFIXES])
-    stamp = digest(names, [found and found.stamp for found in sidecars])
-    return stamp, max((found.changed for found in sidecars if found), default=0)
+    stamp = digest(names, [stat and stat.stamp for stat in sidecars])
+    return stamp, max((stat.changed for stat in sidecars if stat), default=0)
 
 
 def sidecars_of_media(names: list[str]) -> dict[str, dict[str, str]]:
@@ -37,8 +37,8 @@ def sidecars_of_media(names: list[str]) -> dict[str, dict[str, str]]:
         return beside
     # captions/cat/1.txt belongs to images/cat/1.jpg, or to cat/1.jpg.
     apart = {
-        rest: own
-        for stem, own in sidecars.items()
+        rest: of_stem
+        for stem, of_stem in sidecars.items()
         for gone, rest in _less_a_folder(stem)
         if _FOR_CAPTIONS.fullmatch(gone)
     }
@@ -46,7 +46,7 @@ def sidecars_of_media(names: list[str]) -> dict[str, dict[str, str]]:
         stems = [stem := posixpath.splitext(name)[0], *(rest for _, rest in _less_a_folder(stem))]
         beside[name] = next((apart[stem] for stem in stems if stem in apart), {})
     owners = Counter(map(id, beside.values()))
-    return {name: own if owners[id(own)] == 1 else {} for name, own in beside.items()}
+    return {name: files if owners[id(files)] == 1 else {} for name, files in beside.items()}
 
 
 def _less_a_folder(path: str) -> Iterator[tuple[str, str]]:
@@ -72,15 +72,15 @@ def scan_folder(scan: Scan) -> Iterator[Sample]:
     trial = Scan(scan.path, scan.options, scan.unpacked)
     tried = (described(trial, name) for name in itertools.islice(filter(beside.get, beside), _SIDECARS_TRIED))
     is_described = (
-        any(set(own) - {"json"} for own in beside.values()) or scan.options.caption_column and any(beside.values())
+        any(set(files) - {"json"} for files in beside.values()) or scan.options.caption_column and any(beside.values())
     )
     is_described = is_described or any(sample.captions or sample.labels for sample in tried)
     classes = {} if is_described else classes_of(beside)
     scan.understood = (
         "files with captions beside them" if is_described else "class folders" if classes else "bare files"
     )
-    for name, found in beside.items():
+    for name, sidecar_files in beside.items():
         if wanted := scan.options.media_column:
-            scan.note_column("media_column", wanted == suffix(name), [suffix(name), *found])
+            scan.note_column("media_column", wanted == suffix(name), [suffix(name), *sidecar_files])
         label_by_folder(scan, sample := described(scan, name), name, classes)
         yield sample

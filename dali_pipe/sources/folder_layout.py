@@ -72,7 +72,7 @@ def choose_parts(folder: str, names: list[str], split: str | None) -> list[str]:
     """None, if the folder is read as loose files."""
     beside = sidecars_of_media(names)
     stems = {posixpath.splitext(name)[0] for name in beside}
-    sidecars = {name for own in beside.values() for name in own.values()}
+    sidecars = {name for files in beside.values() for name in files.values()}
     others = [name for name in names if name not in beside and name not in sidecars and not _NO_DATA.fullmatch(name)]
     # An .npz that is named after a picture holds its latents.
     others = [
@@ -115,7 +115,11 @@ def _one_table(folder: str, tables: list[str], split: str | None) -> list[str]:
     if split and len(tables) > 1 and all(named):
         wanted = wanted_splits(split) or set(filter(None, named))
         if all(named.count(name) <= 1 for name in wanted):
-            return [name for name, own in zip(tables, named, strict=True) if own in wanted or not wanted <= set(named)]
+            return [
+                name
+                for name, table_split in zip(tables, named, strict=True)
+                if table_split in wanted or not wanted <= set(named)
+            ]
     if len(tables) > 1:
         encoded = [name for name in tables[:10] if BASE64.search(_head(folder, name, 4096).decode(errors="ignore"))]
         raise InputError(
@@ -139,5 +143,5 @@ def passed_over(names: list[str], chosen: list[str]) -> list[str]:
     if chosen:  # a table names media itself, and shards need none
         used = {*chosen, *(beside if not chosen[0].endswith(_ARCHIVES) else ())}
     else:
-        used = {*beside, *(name for own in beside.values() for name in own.values())}
+        used = {*beside, *(name for files in beside.values() for name in files.values())}
     return [name for name in names if name not in used and not _NO_DATA.fullmatch(name) and not name.endswith(NOTES)]

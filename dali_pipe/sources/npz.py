@@ -50,8 +50,10 @@ def read_header(stream: IO[bytes], member: zipfile.ZipInfo) -> tuple[tuple[int, 
 
 def _open_array(path: str, archive: zipfile.ZipFile, name: str, dimensions: int, kinds: str) -> _Array:
     if f"{name}.npy" not in archive.namelist():
-        found = ", ".join(member.removesuffix(".npy") for member in archive.namelist()[:10])
-        raise InputError(f"{path}: an NPZ needs images, tokens and pair_ids, and this has no {name}. It holds: {found}")
+        members = ", ".join(member.removesuffix(".npy") for member in archive.namelist()[:10])
+        raise InputError(
+            f"{path}: an NPZ needs images, tokens and pair_ids, and this has no {name}. It holds: {members}"
+        )
     member = archive.getinfo(f"{name}.npy")
     check_expansion(path, member.compress_size, member.file_size)
     stream = archive.open(member)

@@ -55,13 +55,13 @@ class _Folder:
             folder, name = posixpath.split(spelling)
             if suffix(name) in MEDIA_SUFFIXES and self.has(spelling):
                 return spelling
-            if found := self._listing(fs.join(self.path, folder)).get(unicodedata.normalize("NFC", name)):
-                return posixpath.join(folder, found)
+            if entry := self._listing(fs.join(self.path, folder)).get(unicodedata.normalize("NFC", name)):
+                return posixpath.join(folder, entry)
         return bare
 
     def has(self, path: str) -> bool:
-        found = len(path) < 4096 and fs.stat(fs.join(self.path, path))
-        return bool(found and not found.is_folder)
+        stat = len(path) < 4096 and fs.stat(fs.join(self.path, path))
+        return bool(stat and not stat.is_folder)
 
 
 def _by_loose_name(folder: str) -> dict[str, str | None]:
@@ -131,7 +131,9 @@ def find_base(table: str, paths: list[str], root: str | None, more_folders: Sequ
     nearby = [fs.join(here, name) for name in beside if not suffix(name)][:_SUBFOLDERS_TRIED]
     nearby = [folder for folder in [*nearby, *[posixpath.dirname(here)] * (not root)] if holds(folder, 0)]
     same_split = [
-        own for own in nearby if split_of_media(posixpath.basename(own)) == split_of_part(posixpath.basename(table))
+        candidate
+        for candidate in nearby
+        if split_of_media(posixpath.basename(candidate)) == split_of_part(posixpath.basename(table))
     ]
     if len(chosen := same_split if len(nearby) > 1 else nearby) == 1:
         return chosen[0], 0

@@ -99,9 +99,9 @@ class Scan:
     splits: Counter[str] = field(default_factory=Counter)  # of all samples, chosen or not
     stated_splits: set[str] = field(default_factory=set)  # those that fields gave
 
-    def note_column(self, option: str, found: bool, fields: Iterable[str]) -> None:
+    def note_column(self, option: str, is_present: bool, fields: Iterable[str]) -> None:
         """For shards and folders, which have no header: each sample may or may not have the column."""
-        if found:
+        if is_present:
             self.used.add(option)
         else:
             self.lacking[option] += 1

@@ -64,11 +64,11 @@ def _parse_fields(sample: Sample, content: str) -> dict[str, Any]:
 def _note_columns(scan: Scan, fields: list[str], suffixes: list[str]) -> None:
     options, present = scan.options, [suffix for suffix in suffixes if suffix != "json"] + fields
     if wanted := options.caption_column:
-        found = wanted == "none" or (wanted in CAPTION_SUFFIXES and wanted in suffixes)
-        scan.note_column("caption_column", found or bool(caption_columns(fields, options)[0]), present)
+        is_present = wanted == "none" or (wanted in CAPTION_SUFFIXES and wanted in suffixes)
+        scan.note_column("caption_column", is_present or bool(caption_columns(fields, options)[0]), present)
     if wanted := options.label_column:
-        found = wanted == "cls" and wanted in suffixes
-        scan.note_column("label_column", found or bool(label_columns(fields, options)), present)
+        is_present = wanted == "cls" and wanted in suffixes
+        scan.note_column("label_column", is_present or bool(label_columns(fields, options)), present)
 
 
 def _take_fields(scan: Scan, sample: Sample, fields: dict[str, Any]) -> dict[str, Any]:

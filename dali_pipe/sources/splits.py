@@ -23,8 +23,8 @@ def canonical(name: str) -> str:
 
 
 def _bare(name: str) -> str | None:
-    found = len(name) <= _LONGEST and re.search(_WORD, name := name.lower()) and _BARE.fullmatch(name)
-    return canonical(found[1] or found[2]) if found else None
+    match = len(name) <= _LONGEST and re.search(_WORD, name := name.lower()) and _BARE.fullmatch(name)
+    return canonical(match[1] or match[2]) if match else None
 
 
 def split_of_media(path: str) -> str | None:
@@ -43,8 +43,8 @@ def split_of_fields(fields: Mapping[str, Any]) -> str | None:
     for name in fields:
         if (plain := name.lower()) in _FIELDS and fields[name] not in (None, ""):
             value = str(fields[name])[:_LONGEST]
-            if found := _bare(value.strip()) or (plain == "split" and canonical(value)):
-                return found
+            if split := _bare(value.strip()) or (plain == "split" and canonical(value)):
+                return split
     return None
 
 

@@ -16,8 +16,8 @@ NOT_UNICODE = "is not Unicode. Save it as UTF-8, or name its encoding with --enc
 
 def encoding_of(head: bytes, named: str | None = None) -> str:
     """UTF-16 and UTF-32 show in a file's first bytes, as does a byte order mark. All else is UTF-8, or as `named`."""
-    found = json.detect_encoding(head[:4])
-    return codecs.lookup(named).name if named and found == "utf-8" else found
+    detected = json.detect_encoding(head[:4])
+    return codecs.lookup(named).name if named and detected == "utf-8" else detected
 
 
 def decode(data: bytes, encoding: str | None = None) -> str:

@@ -28,7 +28,7 @@ _known: dict[str, Secret] = {}  # by the URL without them
 
 def _split(scheme: str, rest: str) -> tuple[str, Secret, str]:
     """The URL without its secrets, those, and the #split that follows."""
-    user = found[0] if (found := _USER.match(rest)) else ""
+    user = user_match[0] if (user_match := _USER.match(rest)) else ""
     user = "" if scheme in _AZURE and ":" not in user else user  # there it names a container
     place, mark, query = rest.removeprefix(user).partition("?")
     if not (scheme.lower() in ("http", "https") or re.match(r"[\w-]+=", query)) or scheme == "file":  # a glob
@@ -40,8 +40,8 @@ def _split(scheme: str, rest: str) -> tuple[str, Secret, str]:
 def without_secrets(text: str) -> str:
     """For a value that is a URL, or several joined by '::'."""
 
-    def cut(found: re.Match[str]) -> str:
-        url, _, split = _split(found[1], found[2])
+    def cut(match: re.Match[str]) -> str:
+        url, _, split = _split(match[1], match[2])
         return url + split
 
     return _WHOLE.sub(cut, text)
@@ -49,15 +49,15 @@ def without_secrets(text: str) -> str:
 
 def redacted(prose: str) -> str:
     """For a message, which may quote a library's."""
-    return _IN_PROSE.sub(lambda found: without_secrets(found[0]), prose)
+    return _IN_PROSE.sub(lambda match: without_secrets(match[0]), prose)
 
 
 def remember(texts: Iterable[str], where: str) -> None:
     """Keep the secrets of the URLs that the user gave for this process's requests."""
     given: dict[str, Secret] = {}
-    for found in (found for text in texts for found in _WHOLE.finditer(text)):
-        url, secret, _ = _split(found[1], found[2])
-        if any(secret) and found[1].lower() in _HAVE_A_LOGIN:
+    for match in (match for text in texts for match in _WHOLE.finditer(text)):
+        url, secret, _ = _split(match[1], match[2])
+        if any(secret) and match[1].lower() in _HAVE_A_LOGIN:
             raise InputError(
                 f"{where}: {url} is given with credentials or a query, which this store does not take from a URL. "
                 "Give credentials in the environment."
@@ -83,15 +83,19 @@ def with_secrets(url: str) -> str:
     """Those of the most alike URL on the same host: a pattern's serve its shards, and a table's its images."""
     scheme, _, rest = url.partition("://")
     origin = f"{scheme}://{rest.partition('/')[0]}/"
-    exported = (_split(found[1], found[2]) for found in map(_WHOLE.match, os.getenv(VARIABLE, "").split()) if found)
-    given = {own: secret for own, secret, _ in exported}
-    given |= {own: secret for own, secret in _known.items() if any(secret) or not given}
-    nearby = [own for own in given if f"{own}/".startswith(origin)]
+    exported = (_split(match[1], match[2]) for match in map(_WHOLE.match, os.getenv(VARIABLE, "").split()) if match)
+    given = {bare: secret for bare, secret, _ in exported}
+    given |= {bare: secret for bare, secret in _known.items() if any(secret) or not given}
+    nearby = [candidate for candidate in given if f"{candidate}/".startswith(origin)]
     if not nearby or without_secrets(url) != url:
         return url
-    patterns = [own for own in nearby if re.fullmatch(".*".join(map(re.escape, re.split(r"\{.*?\}|\*", own))), url)]
+    patterns = [
+        candidate
+        for candidate in nearby
+        if re.fullmatch(".*".join(map(re.escape, re.split(r"\{.*?\}|\*", candidate))), url)
+    ]
     nearby = patterns or nearby
-    secret = given.get(url) or given[max(nearby, key=lambda own: len(os.path.commonprefix([own, url])))]
+    secret = given.get(url) or given[max(nearby, key=lambda candidate: len(os.path.commonprefix([candidate, url])))]
     return f"{scheme}://{secret.user}{rest}{secret.query}"
 
 

@@ -49,8 +49,8 @@ def absolute(path: str) -> str:
 
 def url_in_pipe(command: str) -> str | None:
     """What WebDataset's pipe:aws s3 cp URL - and its like fetch."""
-    found = re.findall(r"\w+://[^\s'\"]+", command) or re.findall(r"^pipe:\s*cat\s+(\S+)$", command)
-    return max(found, key=lambda url: ".tar" in url, default=None)
+    urls = re.findall(r"\w+://[^\s'\"]+", command) or re.findall(r"^pipe:\s*cat\s+(\S+)$", command)
+    return max(urls, key=lambda url: ".tar" in url, default=None)
 
 
 def join(folder: str, path: str) -> str:
@@ -74,13 +74,13 @@ def _stat_once(path: str) -> Stat | None:
             with hub.one_at_a_time if hub.is_repository(path) else contextlib.nullcontext():
                 filesystem, name = locate_afresh(path)
                 return _remote_stat(filesystem.info(name))
-        found = os.stat(path)
+        status = os.stat(path)
     except (FileNotFoundError, NotADirectoryError, ValueError) as error:
         if http_status(error) not in (None, 404, 410) and error.__cause__:  # fsspec calls any refusal over HTTP so
             raise error.__cause__ from None
         return None
-    is_folder, stamp = S_ISDIR(found.st_mode), f"{found.st_size}:{found.st_mtime_ns}"
-    return Stat(is_folder, found.st_size, stamp, found.st_ctime_ns, not (is_folder or S_ISREG(found.st_mode)))
+    is_folder, stamp = S_ISDIR(status.st_mode), f"{status.st_size}:{status.st_mtime_ns}"
+    return Stat(is_folder, status.st_size, stamp, status.st_ctime_ns, not (is_folder or S_ISREG(status.st_mode)))
 
 
 def stat_all(paths: list[str]) -> list[Stat | None]:
@@ -89,7 +89,7 @@ def stat_all(paths: list[str]) -> list[Stat | None]:
     with ThreadPoolExecutor(32) as pool:
         starts = range(0, len(paths), stretch)
         stretches = pool.map(lambda start: [stat(path) for path in paths[start : start + stretch]], starts)
-        return [found for stats in stretches for found in stats]
+        return [one for stats in stretches for one in stats]
 
 
 def match(pattern: str) -> list[str]:
@@ -102,7 +102,7 @@ def match(pattern: str) -> list[str]:
         # The client's names lack the URL's account, host or revision, so the pattern's own start is put back.
         start = re.split(r"[*?\[]", pattern)[0].rpartition("/")[0]
         cut = len(filesystem._strip_protocol(locate(start)[1]).rstrip("/"))
-        return sorted(f"{start}/{own[cut:].lstrip('/')}" for own in names)
+        return sorted(f"{start}/{name[cut:].lstrip('/')}" for name in names)
 
     return retry_or_refuse(pattern, attempt)
 
@@ -225,10 +225,10 @@ def read_whole(path: str, limit: int = MAX_READ) -> bytes:
         data = filesystem.cat_file(name)
         check_size(len(data), limit)
         return data
-    found = os.stat(path)
-    if not (S_ISREG(found.st_mode) or S_ISDIR(found.st_mode)):
+    status = os.stat(path)
+    if not (S_ISREG(status.st_mode) or S_ISDIR(status.st_mode)):
         raise Unusable(NOT_REGULAR)
-    check_size(found.st_size, limit)
+    check_size(status.st_size, limit)
     return read(path)
 
 
@@ -280,9 +280,11 @@ def read_pieces_and_stat(path: str, pieces: Sequence[tuple[int, int]], file_size
         if end > first and s3.is_s3(path):
             data, etag = s3.get(filesystem_of(path), path, first, end - first, check_size)
             return cut(data), _remote_stat({"type": "file", "size": file_size, "ETag": etag})
-        found = cut(read(path, first, end - first)) if is_remote(path) else _read_local_pieces(path, pieces, first, end)
+        content = (
+            cut(read(path, first, end - first)) if is_remote(path) else _read_local_pieces(path, pieces, first, end)
+        )
         if now := _stat_once(path):  # afterwards, so that a write during the read shows too
-            return found, now
+            return content, now
         raise FileNotFoundError("it has gone")
 
     return with_retries(path, attempt)

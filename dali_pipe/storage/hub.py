@@ -32,9 +32,9 @@ def pinned(url: str) -> str:
     """A commit never changes, so its listings are fetched once and a read needs no check."""
     from huggingface_hub import HfApi
 
-    found = _REPOSITORY.match(url)
-    assert found
-    (kind, name, revision), start = found.groups(), found[0]
+    match = _REPOSITORY.match(url)
+    assert match
+    (kind, name, revision), start = match.groups(), match[0]
     with one_at_a_time:
         if start not in commits:
             commits[start] = str(HfApi().repo_info(name, repo_type=kind, revision=revision and unquote(revision)).sha)
@@ -43,5 +43,5 @@ def pinned(url: str) -> str:
 
 def unpin(url: str) -> None:
     """After writing there."""
-    if found := _REPOSITORY.match(url):
-        commits.pop(found[0], None)
+    if match := _REPOSITORY.match(url):
+        commits.pop(match[0], None)

@@ -62,7 +62,9 @@ def http_status(error: BaseException | None) -> int | None:
     if isinstance(error, OSError) and str(error).startswith("Forbidden"):  # gcsfs
         return 403
     places = (getattr(owner, name, None) for owner in (error, response) for name in ("status_code", "status", "code"))
-    return next((own for own in places if isinstance(own, int) and 400 <= own < 600), http_status(error.__cause__))
+    return next(
+        (status for status in places if isinstance(status, int) and 400 <= status < 600), http_status(error.__cause__)
+    )
 
 
 def with_current_credentials(url: str, attempt: Callable[[], T]) -> T:

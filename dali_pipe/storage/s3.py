@@ -45,9 +45,9 @@ def filesystem(url: str) -> Any:
     """Our options give way to the user's own fsspec configuration."""
     import fsspec
 
-    own = (fsspec.config.conf.get("s3", {}) | fsspec.config.conf.get("s3a", {})).get("config_kwargs", {})
-    connector = {"socket_factory": _open_socket} | own.get("connector_args", {})
-    options = {"max_pool_connections": _CONNECTIONS} | own | {"connector_args": connector}
+    configured = (fsspec.config.conf.get("s3", {}) | fsspec.config.conf.get("s3a", {})).get("config_kwargs", {})
+    connector = {"socket_factory": _open_socket} | configured.get("connector_args", {})
+    options = {"max_pool_connections": _CONNECTIONS} | configured | {"connector_args": connector}
     made = fsspec.core.url_to_fs(url, config_kwargs=options)[0]
     made.retries = 1  # botocore's and ours are enough, and they multiply
     return made

@@ -67,9 +67,9 @@ def local_copy(path: str) -> str:
     """A file or a folder, downloaded once for each version of it. A local path stays as it is."""
     if not fs.is_remote(path):
         return path
-    if not (found := fs.stat(path)):
+    if not (stat := fs.stat(path)):
         raise InputError(f"{path}: no such file or folder")
-    urls = [f"{path}/{name}" for name in fs.walk(path)] if found.is_folder else [path]
+    urls = [f"{path}/{name}" for name in fs.walk(path)] if stat.is_folder else [path]
     home = local_home("downloads", f"{path} {fs.stat_all(urls)}")
     for url in urls:
         if not (file := home / url[len(posixpath.dirname(path)) + 1 :]).exists():

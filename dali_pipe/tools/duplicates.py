@@ -53,15 +53,15 @@ def _are_alike(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 def duplicate_groups(rows: np.ndarray) -> np.ndarray:
     """For each thumbnail, the first of those that are copies of each other."""
-    keys, found = _sort_keys(rows), [np.zeros((2, 0), np.int64)]
-    for own, check in zip(keys, np.roll(keys, 1, 0), strict=True):
-        order = np.argsort(own, kind="stable")
+    keys, links = _sort_keys(rows), [np.zeros((2, 0), np.int64)]
+    for key, check in zip(keys, np.roll(keys, 1, 0), strict=True):
+        order = np.argsort(key, kind="stable")
         for step in range(1, _NEIGHBOURS + 1):
             pairs = np.stack([order[:-step], order[step:]])
             pairs = pairs[:, np.bitwise_count(check[pairs[0]] ^ check[pairs[1]]) <= 10]
             for part in np.array_split(pairs, pairs.shape[1] // _AT_ONCE + 1, axis=1):
-                found.append(part[:, _are_alike(rows[part[0]], rows[part[1]])])
-    return components(len(rows), *np.concatenate(found, axis=1))
+                links.append(part[:, _are_alike(rows[part[0]], rows[part[1]])])
+    return components(len(rows), *np.concatenate(links, axis=1))
 
 
 def is_copy(first: Image.Image, second: Image.Image) -> bool:
@@ -70,8 +70,8 @@ def is_copy(first: Image.Image, second: Image.Image) -> bool:
     width, height = (max(1, round(side * min(1, _CLOSE_SIDE / max(smaller)))) for side in smaller)
     size = width, height
     one, other = (
-        np.asarray(own.convert("L").resize(size, Image.Resampling.BICUBIC).filter(ImageFilter.GaussianBlur(_BLUR)))
-        for own in (first, second)
+        np.asarray(image.convert("L").resize(size, Image.Resampling.BICUBIC).filter(ImageFilter.GaussianBlur(_BLUR)))
+        for image in (first, second)
     )
     difference = np.abs(one.astype(np.int16) - other)
     return bool(difference.max() <= _WORST_PIXEL and difference.mean() <= _USUAL_PIXEL)
@@ -92,7 +92,7 @@ def confirmed_copies(
         distances = np.abs(thumbnails[:, :_PIXELS].astype(np.int16) - rows[suspect, :_PIXELS]).sum(1)
         alike = np.flatnonzero(_are_alike(thumbnails, rows[[suspect]]))
         nearest = (kept[at] for at in alike[np.argsort(distances[alike], kind="stable")][:_MOST_COMPARED])
-        if (original := next((own for own in nearest if are_same(own, suspect)), None)) is None:
+        if (original := next((original for original in nearest if are_same(original, suspect)), None)) is None:
             kept.append(suspect)
         else:
             yield suspect, original

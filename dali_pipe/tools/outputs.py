@@ -78,9 +78,9 @@ def check_outputs(outputs: Mapping[str, tuple[str, str]], inputs: Iterable[str])
     for (one, (first, _)), (other, (second, _)) in itertools.combinations(outputs.items(), 2):
         if _is_same(_place(first), _place(second)):
             raise InputError(f"{other} {second}: is also the file for {one}. Give each its own name.")
-    found = {flag: own for flag, (path, _) in outputs.items() if (own := fs.stat(fs.absolute(path)))}
-    read = _places_read(inputs) if found else []
-    for flag, stat in found.items():
+    existing = {flag: present for flag, (path, _) in outputs.items() if (present := fs.stat(fs.absolute(path)))}
+    read = _places_read(inputs) if existing else []
+    for flag, stat in existing.items():
         path, kind = outputs[flag]
         if stat.is_folder and kind == "report" and not suffix(path):  # its files have names of their own
             continue

@@ -89,9 +89,13 @@ class Packer:
         numbers = dataset.in_whole(samples.start, samples.stop)
         first = 0
         for part in dataset.parts:
-            own = numbers[slice(*numbers.searchsorted([first, first + part.summary.samples]))] - first
+            numbers_in_part = numbers[slice(*numbers.searchsorted([first, first + part.summary.samples]))] - first
             first += part.summary.samples
-            for stretch in np.split(own, np.flatnonzero(np.diff(own // _ROWS_AT_ONCE)) + 1) if len(own) else ():
+            for stretch in (
+                np.split(numbers_in_part, np.flatnonzero(np.diff(numbers_in_part // _ROWS_AT_ONCE)) + 1)
+                if len(numbers_in_part)
+                else ()
+            ):
                 rows = read_rows(metadata_path(dataset.index_of(part)), int(stretch[0]), int(stretch[-1]) + 1)
                 yield from (rows[at] for at in (stretch - stretch[0]).tolist())
 
@@ -167,22 +171,22 @@ class Packer:
                     continue
                 for suffix, data in self._members(sample, stored, result, row).items():
                     yield f"{sample:012d}.{suffix}", data
-        if 10 * len(unranged := [own for own in bad if "--pixel-range" in own.reason]) >= len(samples):
+        if 10 * len(unranged := [left_out for left_out in bad if "--pixel-range" in left_out.reason]) >= len(samples):
             raise InputError(": ".join(unranged[0]))
 
     def _members(self, sample: int, stored: Stored, verified: Verified, row: dict[str, Any]) -> dict[str, bytes]:
         part, entry, data = stored
         assert not isinstance(data, str)
         info = describe_sample(self.dataset, sample, part, entry)
-        own = {"version": PACK_VERSION, "key": info.key, "media_id": str(info.media_id) if entry.media_id else None}
-        own |= {"tokenizer": self.dataset.tokenizer_fingerprint, "tokens": info.tokens}
+        notes = {"version": PACK_VERSION, "key": info.key, "media_id": str(info.media_id) if entry.media_id else None}
+        notes |= {"tokenizer": self.dataset.tokenizer_fingerprint, "tokens": info.tokens}
         if self._keeps_fields:
             split = row[SPLIT] if row[SPLIT] not in ("", NONE) else self._splits_by_name.get(part.file.path)
-            own |= {"split": split, "origin": [row[IMAGE], row[CONTENT] or content_id(data)]}
-            own["fields"] = {
+            notes |= {"split": split, "origin": [row[IMAGE], row[CONTENT] or content_id(data)]}
+            notes["fields"] = {
                 name: redacted(cell) for name, cell in row.items() if name not in OURS and cell is not None
             }
-        fields = {"captions": info.captions, "labels": info.labels, PACK_FIELD: own}
+        fields = {"captions": info.captions, "labels": info.labels, PACK_FIELD: notes}
         fields |= {"pair_id": str(info.pair_id)} if entry.pair_id else {}
         members = self._media(bytes(data), verified, part.file.path) | {"json": json.dumps(fields).encode()}
         return members | ({"txt": info.captions[0].encode()} if info.captions else {})

@@ -45,7 +45,9 @@ def curation_sheet(dataset: Dataset, verdicts: Verdicts, transform: ImageTransfo
         "Too small": np.flatnonzero(verdicts.reasons == "too small"),
     }
     strips = [
-        draw_sheet(list(map(tile, own[:_COLUMNS].tolist())), _COLUMNS, title) for title, own in rows.items() if len(own)
+        draw_sheet(list(map(tile, samples[:_COLUMNS].tolist())), _COLUMNS, title)
+        for title, samples in rows.items()
+        if len(samples)
     ]
     strips = strips or [draw_sheet([], _COLUMNS, "No sample is usable")]
     strips += [_histogram(verdicts, strips[0].width)] if np.isfinite(verdicts.scores).any() else []

@@ -28,10 +28,12 @@ def plot_curves(runs: dict[str, tuple[RunFolder, str | None, str]], metric: str 
             continue
         wanted_set, _, wanted = (metric or ranking_metric).rpartition("/")
         scores = [line for line in read_lines(folder.validation) if line["set"] == (wanted_set or ranking_set)]
-        for title, own, key in (("training loss", lines, "loss"), (f"validation {wanted}", scores, wanted)):
-            if own := [line for line in own if isinstance(line.get(key), int | float)]:
-                steps = [line["step"] for line in own]
-                curves.setdefault(title, []).append((name, steps, _hours(lines, steps), [line[key] for line in own]))
+        for title, records, key in (("training loss", lines, "loss"), (f"validation {wanted}", scores, wanted)):
+            if records := [line for line in records if isinstance(line.get(key), int | float)]:
+                steps = [line["step"] for line in records]
+                curves.setdefault(title, []).append(
+                    (name, steps, _hours(lines, steps), [line[key] for line in records])
+                )
     if not curves or (metric and len(curves) == 1):
         raise InputError(f"--metric {metric}: no run has that score" if curves else "--plot: no run has logged a step")
     figure = Figure((10, 3.2 * len(curves)), layout="constrained")

@@ -56,13 +56,13 @@ def run_index(settings: IndexSettings) -> None:
     if not share or int(share[1]) >= int(share[2]):
         raise InputError(f"--part takes I/N with I from 0 to N - 1, not {settings.part}")
     listings = [discover(source) for source in split_sources(settings.source)]
-    own = [part for listing in listings for part in listing.parts][int(share[1]) :: int(share[2])]
+    parts = [part for listing in listings for part in listing.parts][int(share[1]) :: int(share[2])]
     indexer = make_indexer(blueprint.tokenizer(), source_options(settings, blueprint.spec), settings.index_dir)
-    results = indexer.build_missing(own, settings.workers).values()
+    results = indexer.build_missing(parts, settings.workers).values()
     report_problems(
         [problem for listing in listings for problem in listing.problems] + [r for r in results if isinstance(r, str)]
     )
-    print(f"indexed {len(own):,} file(s). When all parts are done, run this once without --part.")
+    print(f"indexed {len(parts):,} file(s). When all parts are done, run this once without --part.")
 
 
 def run_pack(settings: PackSettings) -> None:

@@ -81,14 +81,14 @@ def _gpu_decoding(ranks: Ranks) -> str:
 
 
 def compare_training_graph(device: torch.device, threads: int, count: int) -> str:
-    cpu, found = (try_training_graph(where, threads, count) for where in (torch.device("cpu"), device))
-    worst = np.abs(found.pixels - cpu.pixels).mean(axis=(1, 2, 3)).argmax()
+    cpu, on_device = (try_training_graph(where, threads, count) for where in (torch.device("cpu"), device))
+    worst = np.abs(on_device.pixels - cpu.pixels).mean(axis=(1, 2, 3)).argmax()
     figures = (
-        f"{_agreement(found.pixels[worst], cpu.pixels[worst], 'the CPU')}; one pipeline does "
-        f"{found.images_per_second:,.0f} images/s, against {cpu.images_per_second:,.0f} on {threads} CPU thread(s)"
+        f"{_agreement(on_device.pixels[worst], cpu.pixels[worst], 'the CPU')}; one pipeline does "
+        f"{on_device.images_per_second:,.0f} images/s, against {cpu.images_per_second:,.0f} on {threads} CPU thread(s)"
     )
-    if found.decoded_on_cpu:
-        raise RuntimeError(f"{found.decoded_on_cpu} of {count} JPEGs were decoded on the CPU; {figures}")
+    if on_device.decoded_on_cpu:
+        raise RuntimeError(f"{on_device.decoded_on_cpu} of {count} JPEGs were decoded on the CPU; {figures}")
     if cpu.decoded_on_cpu < count:
         return f"{figures}; this DALI does not say who decodes, so a fall-back to the CPU would not show"
     return f"none of {count} JPEGs fell back to the CPU; {figures}"
@@ -178,7 +178,7 @@ def run_doctor(settings: DoctorSettings) -> int:
             result = "-", str(reason)
         except Exception as error:
             result = "FAILED", f"on rank {ranks.rank}: {str(error).strip() or repr(error)}\n{advice}"
-        verdict, text = min(ranks.gather(result), key=lambda found: found[0] != "FAILED")
+        verdict, text = min(ranks.gather(result), key=lambda verdict: verdict[0] != "FAILED")
         status = NEEDS_ATTENTION if verdict == "FAILED" else status
         if ranks.is_first:
             print(f"{name:<14}{verdict:<8}{text}", flush=True)

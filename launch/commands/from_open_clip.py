@@ -64,18 +64,18 @@ def _launch(words: list[str], t: Translation) -> None:
         "max_restarts",
     ):
         parser.add_argument(*{f"--{name}", flag(name)}, dest=name, nargs="?")
-    found = parser.parse_known_args(words)[0]
-    counts = found.nproc_per_node or "1", found.nnodes or "1"
+    options = parser.parse_known_args(words)[0]
+    counts = options.nproc_per_node or "1", options.nnodes or "1"
     if any(os.path.basename(word) == "srun" for word in words) or not all(map(str.isdecimal, counts)):
         t.ranks = None
         t.notes.append("the number of ranks is not in the command: add --nproc, or use `daliclip submit` or srun")
         return
     each, nodes = map(int, counts)
-    t.ranks, t.ours["nproc"], t.ours["max_restarts"] = each * nodes, each if each > 1 else None, found.max_restarts
+    t.ranks, t.ours["nproc"], t.ours["max_restarts"] = each * nodes, each if each > 1 else None, options.max_restarts
     if nodes > 1:
-        master = found.rdzv_endpoint or found.master_addr or "HOST"
-        master += "" if ":" in master else f":{found.master_port or 29500}"
-        t.ours |= {"nodes": nodes, "node_rank": found.node_rank or 0, "master": master}
+        master = options.rdzv_endpoint or options.master_addr or "HOST"
+        master += "" if ":" in master else f":{options.master_port or 29500}"
+        t.ours |= {"nodes": nodes, "node_rank": options.node_rank or 0, "master": master}
         t.notes.append("run it on every node, each with its own --node-rank")
 
 

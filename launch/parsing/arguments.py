@@ -34,8 +34,8 @@ def sections(settings: type) -> Iterator[tuple[str, list[dataclasses.Field]]]:
     """The fields, grouped under the classes that declare them."""
     fields = {field.name: field for field in dataclasses.fields(settings)}
     for group in settings.__mro__:
-        if own := [fields.pop(name) for name in vars(group).get("__annotations__", {}) if name in fields]:
-            yield "Options" if group is settings else group.__doc__ or "", own
+        if declared := [fields.pop(name) for name in vars(group).get("__annotations__", {}) if name in fields]:
+            yield "Options" if group is settings else group.__doc__ or "", declared
 
 
 def shown_default(field: dataclasses.Field) -> str:
@@ -89,8 +89,8 @@ def _build_parser(command: str, settings: type, positional: str | None) -> _Pars
 def _unknown(name: str, known: Sequence[str], where: str, as_flag: bool) -> InputError:
     close = [_OTHER_NAMES[name]] if _OTHER_NAMES.get(name) in known else difflib.get_close_matches(name, known, 1)
     hint = f"Did you mean {flag(close[0]) if as_flag else close[0]}?" if close else "See --help."
-    if (found := advice(name)) and found[0] in (None, *known):
-        hint = found[1] if as_flag or not found[0] else f"Did you mean {found[0]}?"
+    if (advised := advice(name)) and advised[0] in (None, *known):
+        hint = advised[1] if as_flag or not advised[0] else f"Did you mean {advised[0]}?"
     return InputError(f"{where}: no such setting. {hint}")
 
 

@@ -133,11 +133,13 @@ _SPELLINGS = {
 
 def advice(name: str) -> tuple[str | None, str] | None:
     """For a flag of open_clip's, with underscores: our setting if there is one, and a sentence."""
-    for own in (_SPELLINGS.get(name, name), name.removeprefix("no_")):
-        if own in SAME_VALUE:
-            return SAME_VALUE[own], f"Did you mean --{SAME_VALUE[own].replace('_', '-')}?"
-        if own in WORKED_OUT:
-            return WORKED_OUT[own][2:].split()[0].strip(",;").replace("-", "_"), f"Did you mean {WORKED_OUT[own]}?"
-        if own in EXPLAINED:
-            return None, EXPLAINED[own]
+    for spelling in (_SPELLINGS.get(name, name), name.removeprefix("no_")):
+        if spelling in SAME_VALUE:
+            return SAME_VALUE[spelling], f"Did you mean --{SAME_VALUE[spelling].replace('_', '-')}?"
+        if spelling in WORKED_OUT:
+            return WORKED_OUT[spelling][2:].split()[0].strip(",;").replace(
+                "-", "_"
+            ), f"Did you mean {WORKED_OUT[spelling]}?"
+        if spelling in EXPLAINED:
+            return None, EXPLAINED[spelling]
     return None

@@ -18,5 +18,5 @@ def check_outputs_of(settings: Any) -> None:
     for path, kind in outputs.values():
         if kind == "picture":
             picture_format(path)
-    texts = (text for name, own in places.items() if name not in kinds for text in own)
+    texts = (text for name, given in places.items() if name not in kinds for text in given)
     check_outputs(outputs, (path for text in texts for path in _BEFORE_A_PATH.split(text) if path))

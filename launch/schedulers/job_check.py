@@ -26,10 +26,12 @@ def check_job(config: TrainConfig, ranks: int | None) -> None:
     """`ranks` is None where the scheduler decides."""
     run = RunFolder(config.output)
     check_run_may_write(run.url or str(run.path))
-    own = find_checkpoint(config.output) if (checkpoints_at(run.url) if run.url else any(run.checkpoints())) else None
-    if own and config.resume_from:
-        check_same_fork(config.resume_from, config.skip_batches, own)
-    checkpoint = own or (find_checkpoint(config.resume_from) if config.resume_from else None)
+    latest = (
+        find_checkpoint(config.output) if (checkpoints_at(run.url) if run.url else any(run.checkpoints())) else None
+    )
+    if latest and config.resume_from:
+        check_same_fork(config.resume_from, config.skip_batches, latest)
+    checkpoint = latest or (find_checkpoint(config.resume_from) if config.resume_from else None)
     if checkpoint:
         check_same_kind(config, checkpoint)
     else:

@@ -65,7 +65,7 @@ def _checked(name: str, what: str) -> str:
 
 
 def _claims(settings: SubmitSettings) -> list[tuple[str, str]]:
-    pairs = [own.partition(":")[::2] for own in settings.volume]
+    pairs = [volume.partition(":")[::2] for volume in settings.volume]
     if not all(path.startswith("/") for _, path in pairs):
         raise InputError("--volume: expected CLAIM:/PATH, a persistent volume claim and where to mount it")
     return [(_checked(claim, "--volume"), path) for claim, path in pairs]
@@ -98,7 +98,7 @@ def manifests(settings: SubmitSettings, arguments: list[str], config: TrainConfi
     index = {"fieldRef": {"fieldPath": "metadata.annotations['batch.kubernetes.io/job-completion-index']"}}
     ports = {"rendezvous": PORT} | ({"metrics": metrics_port} if metrics_port else {})
     volumes = [
-        {"name": f"volume-{at}", "persistentVolumeClaim": {"claimName": own}} for at, (own, _) in enumerate(claims)
+        {"name": f"volume-{at}", "persistentVolumeClaim": {"claimName": claim}} for at, (claim, _) in enumerate(claims)
     ]
     mounts = [{"name": f"volume-{at}", "mountPath": path} for at, (_, path) in enumerate(claims)]
     container = {
@@ -108,7 +108,7 @@ def manifests(settings: SubmitSettings, arguments: list[str], config: TrainConfi
         "args": [word.replace("$", "$$") for word in arguments],  # Kubernetes would expand $(NAME)
         "env": [{"name": "JOB_COMPLETION_INDEX", "valueFrom": index}],
         "envFrom": [{"secretRef": {"name": _checked(secret, "--secret")}} for secret in settings.secret],
-        "ports": [{"name": own, "containerPort": port} for own, port in ports.items()],
+        "ports": [{"name": purpose, "containerPort": port} for purpose, port in ports.items()],
         "resources": _resources(settings, ranks),
         "volumeMounts": [{"name": "shared-memory", "mountPath": "/dev/shm"}, *mounts],
     }
@@ -144,7 +144,7 @@ def manifests(settings: SubmitSettings, arguments: list[str], config: TrainConfi
     }
     # Without publishNotReadyAddresses, a pod's name would not resolve while it starts.
     service = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": labels}
-    service["ports"] = [{"name": own, "port": port} for own, port in ports.items()]
+    service["ports"] = [{"name": purpose, "port": port} for purpose, port in ports.items()]
     metadata: dict[str, Any] = {"name": name, "labels": labels}
     metadata |= {"namespace": _checked(settings.namespace, "--namespace")} if settings.namespace else {}
     return [
@@ -194,6 +194,8 @@ def _remove_ended_job(name: str, namespace: str | None) -> None:
     if not (stored := _kubectl("get", *job, "--ignore-not-found", "-o", "json").strip()).startswith("{"):
         return
     conditions = json.loads(stored).get("status", {}).get("conditions") or ()
-    if not any(own["type"] in ("Complete", "Failed") and own["status"] == "True" for own in conditions):
+    if not any(
+        condition["type"] in ("Complete", "Failed") and condition["status"] == "True" for condition in conditions
+    ):
         raise InputError(f"the job {name} is still running or queued. To replace it: kubectl delete {' '.join(job)}")
     print(_kubectl("delete", *job, "--cascade=foreground"), end="")

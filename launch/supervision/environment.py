@@ -90,23 +90,23 @@ def node_task(settings: Any, environment: Mapping[str, str] = os.environ) -> Tas
         and (port := first("PET_MASTER_PORT", "MASTER_PORT"))
     ):
         master = f"{environment[host]}:{environment[port]}"
-    found = re.fullmatch(r"\[?([^\s/\]]+?)\]?:(\d{1,5})", master or "")
-    if number is None or not found or not 0 < int(found[2]) < 2**16:
+    match = re.fullmatch(r"\[?([^\s/\]]+?)\]?:(\d{1,5})", master or "")
+    if number is None or not match or not 0 < int(match[2]) < 2**16:
         raise InputError(
             f"{total} nodes need --node-rank I and --master HOST:PORT"
-            + (f", not {master}" if master and not found else "")
+            + (f", not {master}" if master and not match else "")
         )
-    return Task(number, total, address=found[1], port=int(found[2]))
+    return Task(number, total, address=match[1], port=int(match[2]))
 
 
 def interface_towards(task: Task) -> dict[str, str]:
     """gloo goes by the host's name, which in a container often stands for the loopback interface."""
     with contextlib.suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect((task.address, task.port or 1))  # sends nothing
-        own = socket.inet_aton(probe.getsockname()[0])
+        address = socket.inet_aton(probe.getsockname()[0])
         for _, name in socket.if_nameindex():
             with contextlib.suppress(OSError):
-                if fcntl.ioctl(probe, _GET_ADDRESS, name.encode().ljust(40, b"\0"))[20:24] == own and name != "lo":
+                if fcntl.ioctl(probe, _GET_ADDRESS, name.encode().ljust(40, b"\0"))[20:24] == address and name != "lo":
                     return {"GLOO_SOCKET_IFNAME": name}
     return {}
 

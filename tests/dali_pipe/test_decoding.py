@@ -24,7 +24,6 @@ from dali_pipe import (
     Loader,
     SourceOptions,
     StorageError,
-    screening,
 )
 from dali_pipe.base.errors import Unusable
 from dali_pipe.base.processes import STOP_SIGNALS
@@ -34,7 +33,7 @@ from dali_pipe.feed.feed import Feed
 from dali_pipe.feed.packing import RowPacker
 from dali_pipe.index.reader import Reader
 from dali_pipe.loading import decoder, memory
-from dali_pipe.media import image_graph
+from dali_pipe.media import header_check, image_graph
 from tests.samples import (
     encode,
     encode_sound,
@@ -98,7 +97,7 @@ def test_mutated_headers_crash_nothing_at_batch_64(tmp_path, tokenizer):
     for batch in evaluation:
         for number, pixels in zip(batch.samples, batch.media, strict=True):
             try:
-                distances.append(distance(pixels, screening.decode_with_pillow(files[number], 10**6)))
+                distances.append(distance(pixels, header_check.decode_with_pillow(files[number], 10**6)))
             except Unusable:
                 continue  # DALI puts up with some damage that Pillow does not
     assert len(distances) > 40 and max(distances) < 3

@@ -44,20 +44,20 @@ class BadSamples(Callback):
 
     def on_checkpoint(self, run: Run) -> None:
         gathered = run.ranks.gather((self._found, self._rescued))
-        found = sorted(item for items, _ in gathered for item in items)
+        new_bad = sorted(item for items, _ in gathered for item in items)
         _count_rescues(run, [sample for _, samples in gathered for sample in samples])
         drawn = (run.step - self._counted_until) * run.plan.global_batch
         self._found, self._rescued, self._counted_until = [], [], run.step
         kept = math.exp(-drawn / _WINDOW)
-        self._bad, self._drawn = self._bad * kept + len(found), self._drawn * kept + drawn
-        if not found:
+        self._bad, self._drawn = self._bad * kept + len(new_bad), self._drawn * kept + drawn
+        if not new_bad:
             return
-        path, example = run.store.bad_samples, found[0][1]
+        path, example = run.store.bad_samples, new_bad[0][1]
         if not run.counts["bad_samples"]:
             log.warning(f"{example.file}: {example.key}: {example.reason}. Bad samples are replaced; see {path}")
-        run.counts["bad_samples"] += len(found)
+        run.counts["bad_samples"] += len(new_bad)
         if run.ranks.is_first:
-            self._list(run, found)
+            self._list(run, new_bad)
         if is_too_many(self._bad, self._drawn, run.config.max_bad_share):
             run.request_stop(
                 WRONG_INPUT,
@@ -67,11 +67,11 @@ class BadSamples(Callback):
                 f"saved, and {path} lists them. Repair the data or raise the limit, then run the same command.",
             )
 
-    def _list(self, run: Run, found: list[tuple[int, BadSample]]) -> None:
+    def _list(self, run: Run, new_bad: list[tuple[int, BadSample]]) -> None:
         if len(self._listed) > _REMEMBERED:
             self._listed.clear()
         with open(run.store.bad_samples, "a", encoding="utf-8") as file:
-            for step, bad in found:
+            for step, bad in new_bad:
                 if (identity := hash((bad.file, bad.key))) not in self._listed:
                     self._listed.add(identity)
                     shown = {name: redacted(text) for name, text in bad._asdict().items()}  # a table may hold URLs

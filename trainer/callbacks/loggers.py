@@ -171,7 +171,10 @@ class WeightsAndBiases(_Service):
     def on_start(self, run: Run) -> None:
         def start() -> None:
             # Every start that resumes lands on the same page, and a new run in the same folder on another.
-            folder, begun = run.folder.resolve(), [own["id"] for own in read_lines(run.store.starts) if "id" in own]
+            folder, begun = (
+                run.folder.resolve(),
+                [start["id"] for start in read_lines(run.store.starts) if "id" in start],
+            )
             self._session = self._wandb.init(
                 project=run.config.wandb_project,
                 name=folder.name,

@@ -87,8 +87,8 @@ def forget_returned_files(array: SideArray, dataset: Dataset, cache: Cache) -> l
     if not any(part.summary.base for part in dataset.parts):
         return []
     missing = list(_missing_files(array, dataset))
-    found = fs.stat_all([path for _, path in missing])
-    stale = list({chunk for (chunk, _), is_back in zip(missing, found, strict=True) if is_back})
+    stats = fs.stat_all([path for _, path in missing])
+    stale = list({chunk for (chunk, _), is_back in zip(missing, stats, strict=True) if is_back})
     for chunk in stale:
         cache.remove(array.path(*chunk))
     return stale
@@ -118,14 +118,14 @@ def fill(
         return
     size = rows * (array.views or 1) * array.width * np.dtype(array.dtype).itemsize
     ranks.on_all(lambda: _check_room(array, size * (1 - present[ranks.rank].mean()), title))
-    missing = [chunk for chunk, found in zip(chunks, present.T, strict=True) if not found.any()]
+    missing = [chunk for chunk, held in zip(chunks, present.T, strict=True) if not held.any()]
     log.info(f"{title}: computing {len(missing):,} of {len(chunks):,} chunks ({size / 1e6:,.1f} MB) in {array.folder}")
 
     def compute_own() -> None:
-        own = missing[len(missing) * ranks.rank // ranks.size : len(missing) * (ranks.rank + 1) // ranks.size]
-        with contextlib.closing(_computed(array, own, compute)) as computed:
-            due = in_time(own, f"computing {title}")
-            progress = tqdm(due, title, len(own), disable=None if ranks.is_first else True, leave=False)
+        of_rank = missing[len(missing) * ranks.rank // ranks.size : len(missing) * (ranks.rank + 1) // ranks.size]
+        with contextlib.closing(_computed(array, of_rank, compute)) as computed:
+            due = in_time(of_rank, f"computing {title}")
+            progress = tqdm(due, title, len(of_rank), disable=None if ranks.is_first else True, leave=False)
             for (view, number), chunk_rows in zip(progress, computed, strict=True):
                 with _writing(array):
                     array.write(view, number, chunk_rows)
@@ -142,9 +142,9 @@ def fill(
     ranks.on_all(compute_own)
     if media_of:
         ranks.on_first(check_files_stayed)
-    for chunk, found in zip(chunks, holders().T, strict=True):
-        if not found.all():
-            _hand_over(array, chunk, int(found.argmax()), ranks)
+    for chunk, held in zip(chunks, holders().T, strict=True):
+        if not held.all():
+            _hand_over(array, chunk, int(held.argmax()), ranks)
     log.info(f"{title}: stored in {time.monotonic() - began:,.0f} s")
 
 

@@ -41,8 +41,8 @@ class Bucket:
             dense = torch.empty_like(parameter, device="meta")
             self.shardings[name] = sharding = Sharding(tuple(dense.shape), dense.stride(), bounds)
             first = max(0, start - group.index * length)
-            own = slice(first, first + sharding.held_by(group.index))
-            self.shards[name], self.shard_gradients[name] = self.own_weights[own], self.mean_gradients[own]
+            owned = slice(first, first + sharding.held_by(group.index))
+            self.shards[name], self.shard_gradients[name] = self.own_weights[owned], self.mean_gradients[owned]
             self._homes.append(self._home(start, sharding))
             self._slots.append(sharding.shaped(self.gradients[start:]))
         self.adopt_weights()

@@ -41,12 +41,12 @@ class Sharded(OneRank):
     def finish_backward(self) -> None:
         """Each backward pass has exchanged its own: held back, gradients would stay whole, and fill the memory."""
         whole = []
-        for name, own in self.trained.items():
+        for name, shard in self.trained.items():
             gradient: Any = self.weights[name].grad
             if gradient is None:
                 continue
             if name in self.shardings:
-                own.grad, self.weights[name].grad = gradient.to_local(), None
+                shard.grad, self.weights[name].grad = gradient.to_local(), None
             else:
                 whole.append(gradient)
         if whole:
@@ -55,25 +55,25 @@ class Sharded(OneRank):
             torch._foreach_copy_(whole, [part.view_as(gradient) for part, gradient in zip(parts, whole, strict=True)])
 
     def gradient_norm(self) -> Tensor:
-        counted = (own for name, own in self.trained.items() if self.ranks.is_first or name in self.shardings)
+        counted = (shard for name, shard in self.trained.items() if self.ranks.is_first or name in self.shardings)
         dist.all_reduce(squared := gradient_norm(counted, self.ranks.device).square())
         return squared.sqrt()
 
     def whole_weight(self, name: str) -> Tensor:
         return self.whole(self._own_part(name), name)
 
-    def whole(self, own: Tensor, name: str) -> Tensor:
-        if not _is_sharded(self.weights[name]) or own.ndim == 0:
-            return own
-        padded = own.new_zeros(self.ranks.size, self._rows_each(name), *own.shape[1:])
-        padded[self.ranks.rank, : len(own)] = own
+    def whole(self, shard: Tensor, name: str) -> Tensor:
+        if not _is_sharded(self.weights[name]) or shard.ndim == 0:
+            return shard
+        padded = shard.new_zeros(self.ranks.size, self._rows_each(name), *shard.shape[1:])
+        padded[self.ranks.rank, : len(shard)] = shard
         dist.all_gather(list(padded), padded[self.ranks.rank].clone())
         return padded.flatten(0, 1)[: len(self.weights[name])]
 
-    def load(self, own: Tensor, whole: Tensor, name: str) -> None:
-        if name in self.shardings and own.ndim:
-            whole = whole[self.ranks.rank * self._rows_each(name) :][: len(own)]
-        own.copy_(whole)
+    def load(self, shard: Tensor, whole: Tensor, name: str) -> None:
+        if name in self.shardings and shard.ndim:
+            whole = whole[self.ranks.rank * self._rows_each(name) :][: len(shard)]
+        shard.copy_(whole)
 
 
 def _fully_shard(task: Task, bf16_gradients: bool, gathers_bf16: bool) -> None:

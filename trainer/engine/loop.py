@@ -97,10 +97,10 @@ def _log(run: Run, speed: SpeedCallBack) -> None:
     speed.on_log(run, record)
     run.status |= {name: record[name] for name in ("loss", "samples_per_s_total", "seconds_left")}
     for callback in run.callbacks:
-        own = record | run.metrics.beside(record)  # a copy, so that no callback can spoil the loggers' record
-        given = set(own)
-        callback.on_log(run, own)
-        run.log(**{name: own[name] for name in own if name not in given and isinstance(own[name], Real)})
+        copy = record | run.metrics.beside(record)  # a copy, so that no callback can spoil the loggers' record
+        given = set(copy)
+        callback.on_log(run, copy)
+        run.log(**{name: copy[name] for name in copy if name not in given and isinstance(copy[name], Real)})
     run.metrics.take()
 
 

@@ -48,10 +48,10 @@ class OneRank:
     def whole_weight(self, name: str) -> Tensor:
         return self.weights[name].detach()
 
-    def whole(self, own: Tensor, name: str) -> Tensor:
+    def whole(self, shard: Tensor, name: str) -> Tensor:
         """Put together a tensor that is divided as this weight is."""
-        return own
+        return shard
 
-    def load(self, own: Tensor, whole: Tensor, name: str) -> None:
+    def load(self, shard: Tensor, whole: Tensor, name: str) -> None:
         """The reverse of `whole`."""
-        own.copy_(whole)
+        shard.copy_(whole)

@@ -42,9 +42,9 @@ class Replicated(OneRank):
         self.note_freezing()
 
     def _check_that_ranks_agree(self) -> None:
-        own = {(name, weight.shape, weight.dtype, weight.requires_grad) for name, weight in self.weights.items()}
-        first = self.ranks.broadcast(own, 0)
-        odd = min((name for name, *_ in own ^ first), default=None)
+        signature = {(name, weight.shape, weight.dtype, weight.requires_grad) for name, weight in self.weights.items()}
+        first = self.ranks.broadcast(signature, 0)
+        odd = min((name for name, *_ in signature ^ first), default=None)
         for rank, name in enumerate(self.ranks.gather(odd)):
             if name:
                 raise InputError(f"ranks 0 and {rank} have built different models: they disagree on {name}")
@@ -96,27 +96,27 @@ class Replicated(OneRank):
     def gather_weights(self, frozen_too: bool = False) -> None:
         self._transport.gather_weights(self._buckets if frozen_too else self._reducer.buckets)
 
-    def _bounds(self, own: Tensor, name: str) -> list[int]:
+    def _bounds(self, shard: Tensor, name: str) -> list[int]:
         """A shard is flat, and what is kept for each of its blocks has a row for each."""
-        return [-(-bound // (BLOCK if own.ndim == 2 else 1)) for bound in self.shardings[name].bounds]
+        return [-(-bound // (BLOCK if shard.ndim == 2 else 1)) for bound in self.shardings[name].bounds]
 
-    def whole(self, own: Tensor, name: str) -> Tensor:
-        if own.ndim == 0:
-            return own
-        bounds, group = self._bounds(own, name), self.group
-        whole = own.new_empty(bounds[-1], *own.shape[1:])
+    def whole(self, shard: Tensor, name: str) -> Tensor:
+        if shard.ndim == 0:
+            return shard
+        bounds, group = self._bounds(shard, name), self.group
+        whole = shard.new_empty(bounds[-1], *shard.shape[1:])
         for index, part in enumerate(whole.tensor_split(bounds[1:-1])):
             if len(part):
                 dist.broadcast(
-                    part.copy_(own) if index == group.index else part, group.first_rank + index, group.within
+                    part.copy_(shard) if index == group.index else part, group.first_rank + index, group.within
                 )
-        return whole if own.ndim == 2 else self.shardings[name].shaped(whole)
+        return whole if shard.ndim == 2 else self.shardings[name].shaped(whole)
 
-    def load(self, own: Tensor, whole: Tensor, name: str) -> None:
-        if own.ndim == 1:
+    def load(self, shard: Tensor, whole: Tensor, name: str) -> None:
+        if shard.ndim == 1:
             sharding = self.shardings[name]
             if whole.stride() != sharding.stride:
                 whole = whole.new_empty_strided(sharding.shape, sharding.stride).copy_(whole)
             whole = in_memory_order(whole)
         index = self.group.index
-        own.copy_(whole[slice(*self._bounds(own, name)[index : index + 2])] if own.ndim else whole)
+        shard.copy_(whole[slice(*self._bounds(shard, name)[index : index + 2])] if shard.ndim else whole)

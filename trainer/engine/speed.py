@@ -104,10 +104,10 @@ class SpeedCallBack(Callback):
         """Over the steps since the last record, which the device has finished."""
         seconds = time.perf_counter() - self._since
         waited = run.seconds_waited - self._waited
-        own = waited / self._steps + run.stepper.first_forward.seconds() * len(run.batches)
+        rank_seconds = waited / self._steps + run.stepper.first_forward.seconds() * len(run.batches)
         rates = self._samples / seconds, self._flops / seconds / 1e12, waited / seconds
         memory = memory_gb(run.ranks.device), reserved_gb(run.ranks.device)
-        ranks = run.ranks.gather(_Measured(*rates, own, *memory, self._backlog_seconds))
+        ranks = run.ranks.gather(_Measured(*rates, rank_seconds, *memory, self._backlog_seconds))
         tflops = statistics.fmean(rank.tflops for rank in ranks)
         run.seconds_trained += seconds
         if run.step - self._steps >= self._first_step:  # the first step may compile

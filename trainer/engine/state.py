@@ -54,14 +54,14 @@ class TrainingState:
         self.parameters = [
             Trained(
                 name,
-                own,
+                shard,
                 task.roles(name),
                 name in decayed,
                 depth_of.get(name, 0),
                 bool(blocks & {*lineage(name)}),
                 parallel.shardings.get(name),
             )
-            for name, own in self.trained.items()
+            for name, shard in self.trained.items()
         ]
         self.optimizer = build_optimizer(config, self.parameters, parallel.group)
         if compiled:
@@ -82,16 +82,16 @@ class TrainingState:
         for name in self.weights:
             if self.task.is_saved(name):
                 yield "model", name, self.parallel.whole_weight(name)
-        for file, name, own, weight in self._beside_weights():
-            yield file, name, self.parallel.whole(own, weight)
+        for file, name, shard, weight in self._beside_weights():
+            yield file, name, self.parallel.whole(shard, weight)
         if self.float8:
             yield "optimizer", _FLOAT8_PEAKS, self.float8.peaks
 
     def load(self, files: Mapping[str, Mapping[str, Tensor]], scaler: dict) -> None:
         """All but the weights, which the task came with. What is missing after an allowed change starts afresh."""
-        for file, name, own, weight in self._beside_weights():
+        for file, name, shard, weight in self._beside_weights():
             if name in files[file]:
-                self.parallel.load(own, files[file][name], weight)
+                self.parallel.load(shard, files[file][name], weight)
         self.scaler.load_state_dict(scaler)
         if self.float8:
             self.float8.load(files["optimizer"].get(_FLOAT8_PEAKS))

@@ -47,15 +47,15 @@ class Collectives(Transport):
         self._between_stages = self._streams.Stream() if group.across else None
 
     def start_averaging(self, bucket: Bucket) -> None:
-        group, own, mean = self._group, bucket.own_gradients, dist.ReduceOp.AVG
+        group, shard, mean = self._group, bucket.own_gradients, dist.ReduceOp.AVG
         if group.size == 1:  # NCCL's mean over a single rank can be wrong
-            self._under_way.append(dist.all_reduce(own, mean, group.across, async_op=True))
+            self._under_way.append(dist.all_reduce(shard, mean, group.across, async_op=True))
             return
-        work: Any = reduce_scatter_single(own, bucket.gradients, mean, group.within, async_op=True)
+        work: Any = reduce_scatter_single(shard, bucket.gradients, mean, group.within, async_op=True)
         if group.across:
             with self._streams.stream(self._between_stages):  # or the backward pass would wait too
                 work.wait()
-                work = dist.all_reduce(own, mean, group.across, async_op=True)
+                work = dist.all_reduce(shard, mean, group.across, async_op=True)
         self._under_way.append(work)
 
     def gather_weights(self, buckets: Sequence[Bucket]) -> None:
@@ -73,9 +73,11 @@ class Messages(Transport):
         self._started: list[Bucket] = []
 
     def start_averaging(self, bucket: Bucket) -> None:
-        ranks, own = self._ranks, bucket.own_gradients
+        ranks, shard = self._ranks, bucket.own_gradients
         if bucket not in self._terms:
-            self._terms[bucket] = [own if rank == ranks.rank else torch.empty_like(own) for rank in range(ranks.size)]
+            self._terms[bucket] = [
+                shard if rank == ranks.rank else torch.empty_like(shard) for rank in range(ranks.size)
+            ]
         for rank, term in enumerate(self._terms[bucket]):
             self._swap(rank, bucket.part(bucket.gradients, rank % self._group.size), term)
         self._started.append(bucket)

@@ -20,7 +20,10 @@ class _Interrupted(Exception):
 
 def _interval(run: Run) -> int:
     """A short run gets ten candidates for its best checkpoint, or as few as four where its sets are large."""
-    steps, held_out = run.steps - run.plan.schedule_start, sum(len(own.dataset) for own in run.validation_sets)
+    steps, held_out = (
+        run.steps - run.plan.schedule_start,
+        sum(len(held_out.dataset) for held_out in run.validation_sets),
+    )
     derived = max(_FEWEST_STEPS, steps / 10, min(steps / 4, held_out / run.plan.global_batch))
     return run.config.val_every or min(_MOST_STEPS, math.ceil(derived))
 

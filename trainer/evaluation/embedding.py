@@ -40,13 +40,13 @@ def padded(captions: Sequence[Sequence[int]], context: int, pad_id: int) -> tupl
 def embed_shared_texts(encoder: Encoder, captions: Sequence[Sequence[int]], evaluation: Evaluation) -> Tensor:
     """Embed a list that all ranks hold, a part on each, and give the whole result to all."""
     ranks, dataset, size = evaluation.ranks, evaluation.dataset, evaluation.batch_size
-    own = captions[len(captions) * ranks.rank // ranks.size : len(captions) * (ranks.rank + 1) // ranks.size]
+    of_rank = captions[len(captions) * ranks.rank // ranks.size : len(captions) * (ranks.rank + 1) // ranks.size]
     parts = []
-    for start in range(0, len(own), size):
+    for start in range(0, len(of_rank), size):
         evaluation.beat()
         parts.append(
             embed_tokens(
-                encoder, own[start : start + size], dataset.context_length, dataset.pad_id, evaluation.precision
+                encoder, of_rank[start : start + size], dataset.context_length, dataset.pad_id, evaluation.precision
             )
         )
     return gather_rows(parts, evaluation)
@@ -54,7 +54,7 @@ def embed_shared_texts(encoder: Encoder, captions: Sequence[Sequence[int]], eval
 
 def gather_rows(parts: list[Tensor], evaluation: Evaluation) -> Tensor:
     """All ranks' rows in order, on this rank's device. Ranks may have different numbers of them, or none."""
-    own = torch.cat(parts).cpu().numpy() if parts else None
+    of_rank = torch.cat(parts).cpu().numpy() if parts else None
     parts.clear()
-    arrays = [array for array in evaluation.ranks.gather(own) if array is not None]
+    arrays = [array for array in evaluation.ranks.gather(of_rank) if array is not None]
     return torch.from_numpy(arrays[0] if len(arrays) == 1 else np.concatenate(arrays)).to(evaluation.ranks.device)

@@ -16,15 +16,15 @@ def possible_templates(captions: Sequence[str], labels: Sequence[str]) -> frozen
 
 @functools.lru_cache(1 << 15)  # so that the samples of a class share one set
 def _fitting(captions: tuple[str, ...], labels: tuple[str, ...]) -> frozenset[str]:
-    caption, found = captions[0], set()
+    caption, candidates = captions[0], set()
     for name in {labels[0], caption_from_label("{}", labels[0])}:
         # The name may occur in the template's own words too, as "a" does in "a photo of a a."
         places = [match.span() for match in re.finditer(re.escape(name), caption)][:20]
-        found |= {f"{caption[:start]}{{}}{caption[end:]}" for start, end in places}
-        found |= {caption.replace(name, "{}")} if places else set()
+        candidates |= {f"{caption[:start]}{{}}{caption[end:]}" for start, end in places}
+        candidates |= {caption.replace(name, "{}")} if places else set()
     return frozenset(
         template
-        for template in found
+        for template in candidates
         if all(
             text in (caption_from_label(template, label), template.replace("{}", label))
             for text, label in zip(captions, labels, strict=True)

@@ -38,12 +38,13 @@ class Classified:
 
     def _labelled(self) -> list[tuple[set[int], list[int]]]:
         truths = (
-            {self.column_of[label] for label in own.labels if label in self.column_of} for own in self.predictions
+            {self.column_of[label] for label in prediction.labels if label in self.column_of}
+            for prediction in self.predictions
         )
         return [
-            (truth, own.best)
-            for truth, own in zip(truths, self.predictions, strict=True)
-            if truth and not own.is_trained_on
+            (truth, prediction.best)
+            for truth, prediction in zip(truths, self.predictions, strict=True)
+            if truth and not prediction.is_trained_on
         ]
 
     @property
@@ -80,8 +81,13 @@ class Classified:
         with output_file(path) as file:
             write_csv(file, [PREDICTION_COLUMNS])
             rows = (
-                [own.key, self.names[own.best[0]], round(own.probability, 6), "; ".join(own.labels)]
-                for own in self.predictions
+                [
+                    prediction.key,
+                    self.names[prediction.best[0]],
+                    round(prediction.probability, 6),
+                    "; ".join(prediction.labels),
+                ]
+                for prediction in self.predictions
             )
             write_csv(file, rows)
 
@@ -112,18 +118,20 @@ def match_labels(labels: Sequence[str], classes: dict[str, str]) -> dict[str, in
     def plain(text: str) -> str:
         return text.replace("_", " ").casefold()
 
-    columns = {own: at for at, pair in enumerate(classes.items()) for text in pair for own in (text, plain(text))}
+    columns = {
+        spelling: at for at, pair in enumerate(classes.items()) for text in pair for spelling in (text, plain(text))
+    }
     columns |= {label: at for at, label in enumerate(classes)}
-    found = {label: at for label in labels if (at := columns.get(label, columns.get(plain(label)))) is not None}
-    if not found and all(label.isdecimal() and int(label) < len(classes) for label in labels):
+    matched = {label: at for label in labels if (at := columns.get(label, columns.get(plain(label)))) is not None}
+    if not matched and all(label.isdecimal() and int(label) < len(classes) for label in labels):
         return {label: int(label) for label in labels}
-    return found
+    return matched
 
 
 @torch.no_grad()
 def classify(logits_of: Callable[[Batch], Tensor], classes: dict[str, str], evaluation: Evaluation) -> Classified:
     labels = evaluation.dataset.labels()
-    column_of, names, own = match_labels(labels, classes), SampleNames(evaluation.dataset), []
+    column_of, names, of_rank = match_labels(labels, classes), SampleNames(evaluation.dataset), []
     if unknown := [label for label in labels if label not in column_of]:
         evaluation.remark(
             f"{len(unknown):,} label(s) are not among the classes and are not scored, such as {unknown[0]!r}"
@@ -131,7 +139,7 @@ def classify(logits_of: Callable[[Batch], Tensor], classes: dict[str, str], eval
     for batch in evaluation.batches():
         chances, best = logits_of(batch).float().softmax(1).topk(min(5, len(classes)))
         rows = zip(batch.info, best.tolist(), chances[:, 0].tolist(), strict=True)
-        own += [
+        of_rank += [
             Prediction(
                 names.of_number(evaluation.dataset, info.number),
                 info.labels,
@@ -141,4 +149,6 @@ def classify(logits_of: Callable[[Batch], Tensor], classes: dict[str, str], eval
             )
             for info, best, chance in rows
         ]
-    return Classified(list(classes.values()), column_of, [row for part in evaluation.ranks.gather(own) for row in part])
+    return Classified(
+        list(classes.values()), column_of, [row for part in evaluation.ranks.gather(of_rank) for row in part]
+    )

@@ -55,14 +55,14 @@ def rank_of_first_match(
     The positives are those with the query's pair id, unless `links` name them.
     """
     count, device = len(queries.rows), queries.vectors.device
-    own = range(count * ranks.rank // ranks.size, count * (ranks.rank + 1) // ranks.size)
+    of_rank = range(count * ranks.rank // ranks.size, count * (ranks.rank + 1) // ranks.size)
     size = max(1, _SCORES_AT_ONCE // len(candidates.rows))
     positions = torch.arange(len(candidates.rows), device=device)
     shares_rows = len(candidates.rows) != len(candidates.vectors) or not torch.equal(candidates.rows, positions)
-    found = torch.zeros(len(own), dtype=torch.int64, device=device)
-    for start in range(own.start, own.stop, size):
+    places = torch.zeros(len(of_rank), dtype=torch.int64, device=device)
+    for start in range(of_rank.start, of_rank.stop, size):
         beat()
-        chunk = slice(start, min(start + size, own.stop))
+        chunk = slice(start, min(start + size, of_rank.stop))
         scores = (queries.vectors[queries.rows[chunk]] @ candidates.vectors.T).nan_to_num_(0.0)
         scores = scores[:, candidates.rows] if shares_rows else scores
         if links:
@@ -71,8 +71,8 @@ def rank_of_first_match(
             positive = queries.pair_ids[chunk, None] == candidates.pair_ids
         best, where = torch.where(positive, scores, -torch.inf).max(1, keepdim=True)
         ahead = (scores > best).logical_or_((scores == best).logical_and_(positions < where))
-        found[start - own.start : chunk.stop - own.start] = ahead.sum(1, dtype=torch.int32)
-    return np.concatenate(ranks.gather(found.cpu().numpy()))
+        places[start - of_rank.start : chunk.stop - of_rank.start] = ahead.sum(1, dtype=torch.int32)
+    return np.concatenate(ranks.gather(places.cpu().numpy()))
 
 
 def recalls(name: str, places: np.ndarray, suffix: str = "") -> dict[str, float]:

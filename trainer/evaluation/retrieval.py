@@ -24,12 +24,16 @@ def _recalls(
 
     `groups` are those of each image. Images that have the same ones share a number.
     """
-    numbers = {own: number for number, own in enumerate(dict.fromkeys(groups))}
-    owners, text_groups, captions = [numbers[own] for own in groups], texts.pair_ids.tolist(), texts.rows.tolist()
+    numbers = {of_image: number for number, of_image in enumerate(dict.fromkeys(groups))}
+    owners, text_groups, captions = (
+        [numbers[of_image] for of_image in groups],
+        texts.pair_ids.tolist(),
+        texts.rows.tolist(),
+    )
     captions_of = defaultdict(set)
     for group, caption in zip(text_groups, captions, strict=True):
         captions_of[group].add(caption)
-    by_group = {(number, group) for own, number in numbers.items() for group in own}
+    by_group = {(number, group) for of_image, number in numbers.items() for group in of_image}
     by_caption = {(number, caption) for number, group in by_group for caption in captions_of[group]}
     has_several, is_shared = len(by_group) > len(numbers), sum(map(len, captions_of.values())) > len(texts.vectors)
 
@@ -70,12 +74,14 @@ def retrieval(embedded: Embedded) -> Report | None:
     for sample in captioned:
         shown[sample.media_id].append(sample)
     images = Items(
-        media, tensor([first_rows[own] for own in shown]), tensor([own[0].pair_id for own in shown.values()])
+        media,
+        tensor([first_rows[media_id] for media_id in shown]),
+        tensor([rows[0].pair_id for rows in shown.values()]),
     )
-    groups = [frozenset(sample.pair_id for sample in own) for own in shown.values()]
+    groups = [frozenset(sample.pair_id for sample in rows) for rows in shown.values()]
     metrics, to_media = _recalls(images, texts, groups, kind, evaluation)
 
-    first_captions = tensor([distinct[own[0].captions[0]] for own in shown.values()])
+    first_captions = tensor([distinct[rows[0].captions[0]] for rows in shown.values()])
     scale, bias = encoder.logit_terms()
     outputs = {"media": media[images.rows], "text": vectors[first_captions], "logit_scale": scale, "logit_bias": bias}
     outputs |= {"media_ids": tensor(list(shown)), "pair_ids": images.pair_ids, "caption_ids": first_captions}

@@ -70,11 +70,11 @@ def evaluate_robustness(
         )
     ranks, precision = evaluation.ranks, evaluation.precision
     pixels, source_pixels = (Pixels(encoder.spec).to(ranks.device) for encoder in (victim, source))
-    own, target_embeddings = [], []
+    of_rank, target_embeddings = [], []
     for batch in evaluation.batches():
-        own += scored_samples(batch)
+        of_rank += scored_samples(batch)
         target_embeddings.append(source.encode_media(source_pixels.normalise(pixels.restore(batch.media))))
-    parts = ranks.gather(own)
+    parts = ranks.gather(of_rank)
     samples, done = [sample for part in parts for sample in part], sum(map(len, parts[: ranks.rank]))
     targets = torch.from_numpy(_targets(len(samples))).to(ranks.device)
     wanted = gather_rows(target_embeddings, evaluation)[targets]
@@ -92,7 +92,7 @@ def evaluate_robustness(
         for name, noisy in images.items():
             embedded[name].append(embed_media(victim, pixels.normalise(noisy), precision))
         largest = max(largest, (images["generator"] - clean).abs().max().item())
-        shown = [row for row in range(len(batch)) if (done + row) % max(1, len(own) // _EXAMPLES) == 0]
+        shown = [row for row in range(len(batch)) if (done + row) % max(1, len(of_rank) // _EXAMPLES) == 0]
         examples += [[noisy[row].cpu() for noisy in images.values()] for row in shown]
         done += len(batch)
 

@@ -50,7 +50,9 @@ def compare_prompts(caption_templates: frozenset[str], evaluation: Evaluation, m
 
 def class_vectors(encoder: Encoder, classes: Sequence[str], evaluation: Evaluation) -> Tensor:
     prompts = class_prompts(classes, evaluation.templates, encoder.spec.modality)
-    tokens = encode_known([prompt for own in prompts for prompt in own], TokenCodec(evaluation.tokenizer), classes)
+    tokens = encode_known(
+        [prompt for ensemble in prompts for prompt in ensemble], TokenCodec(evaluation.tokenizer), classes
+    )
     return F.normalize(embed_shared_texts(encoder, tokens, evaluation).unflatten(0, (len(classes), -1)).mean(1), dim=-1)
 
 

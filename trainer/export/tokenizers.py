@@ -30,8 +30,8 @@ def probe_captions(tokenizer: Any) -> list[str]:
 
 def tokenizer_difference(ours: Any, theirs: Any) -> str | None:
     """Compares the whole vocabularies, and the ids of captions and of words from all over them."""
-    known, found = _vocabulary(ours), _vocabulary(theirs)
-    if odd := known.items() ^ found.items():
+    known, exported = _vocabulary(ours), _vocabulary(theirs)
+    if odd := known.items() ^ exported.items():
         return f"its vocabulary differs in {len(odd):,} token(s), such as {min(odd)[0]!r}"
     words = sorted(word for token in known if (word := token.removesuffix("</w>")).isascii() and word.isalnum())
     texts = probe_captions(ours) + words[:: len(words) // _WORDS_TRIED + 1]

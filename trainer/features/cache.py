@@ -177,8 +177,9 @@ class FeatureCache:
             return of(dataset), of(dataset.view(None)) if dataset.selection and not views else None
 
         array, whole = (
-            own and dataclasses.replace(own, folder=dataset.cache / "arrays" / own.folder.name)  # this node's cache
-            for own in self.ranks.on_first(locate)
+            located
+            and dataclasses.replace(located, folder=dataset.cache / "arrays" / located.folder.name)  # this node's cache
+            for located in self.ranks.on_first(locate)
         )
         assert array
         compute: Compute
@@ -214,4 +215,4 @@ class FeatureCache:
 
 def _rows_of_subset(whole: SideArray, dataset: Dataset, span: range, view: int) -> list[np.ndarray | str]:
     contents = whole.read(dataset.numbers[span.start : span.stop].tolist())
-    return [own if isinstance(own, str) else np.frombuffer(own, whole.dtype) for own in contents]
+    return [content if isinstance(content, str) else np.frombuffer(content, whole.dtype) for content in contents]

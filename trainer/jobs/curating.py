@@ -85,12 +85,12 @@ def _store_thumbnails(evaluation: Evaluation, transform: ImageTransform) -> Side
     array = SideArray(dataset.cache / "arrays" / f"thumbnails-{key}", len(dataset), duplicates.ROW_BYTES, "u1")
 
     def of_sample(stored: Stored) -> np.ndarray | str:
-        if isinstance(found := verify(stored, transform, needs_captions=False), BadSample):
-            return found.reason
-        if found.content is None:
+        if isinstance(verified := verify(stored, transform, needs_captions=False), BadSample):
+            return verified.reason
+        if verified.content is None:
             raise InputError(f"{stored[0].file.path}: --deduplicate and --min-side are for images, and this is audio")
         return duplicates.thumbnail(
-            to_picture(found.content) if isinstance(found.content, np.ndarray) else found.content
+            to_picture(verified.content) if isinstance(verified.content, np.ndarray) else verified.content
         )
 
     reader = Reader(dataset)
@@ -110,14 +110,14 @@ def _usable_rows(verdicts: Verdicts, *arrays: SideArray) -> Iterator[tuple[int, 
         span = arrays[0].span(chunk)
         contents: Any
         for sample, *contents in zip(span, *(array.read(span) for array in arrays), strict=True):
-            if reason := next((own for own in contents if isinstance(own, str)), None):
+            if reason := next((content for content in contents if isinstance(content, str)), None):
                 verdicts.drop([sample], f"unusable: {reason}")
             else:
                 yield (
                     sample,
                     [
-                        np.frombuffer(own, array.dtype).reshape(-1, array.width)
-                        for own, array in zip(contents, arrays, strict=True)
+                        np.frombuffer(content, array.dtype).reshape(-1, array.width)
+                        for content, array in zip(contents, arrays, strict=True)
                     ],
                 )
 
@@ -161,12 +161,12 @@ def _drop_copies(
             rows_of.setdefault(dataset.identities(sample, part, entry)[0], []).append(row)
             merit[row] = bool(entry.caption_count), areas[row]
         images = {max(rows, key=merit.__getitem__): rows for rows in rows_of.values()}
-        found = duplicates.confirmed_copies(
+        copies = duplicates.confirmed_copies(
             sorted(images, key=merit.__getitem__, reverse=True),
             thumbnails,
             lambda row: picture_of(dataset, int(samples[row]), transform)[0],
         )
-        return [(images[copy], original) for copy, original in found]
+        return [(images[copy], original) for copy, original in copies]
 
     with ThreadPoolExecutor(usable_cores()) as pool:
         parts = np.split(suspects, np.flatnonzero(np.diff(groups[suspects])) + 1) if len(suspects) else []

@@ -109,7 +109,7 @@ def trained_task(blueprint: Blueprint, settings: PassSettings, ranks: Ranks) -> 
 def evaluate_under_noise(victim: Task, generator: str, settings: PassSettings, evaluation: Evaluation) -> Report:
     """`generator` is a perturbation run, which brings its own encoder, or a published file made for the victim's."""
     ranks = evaluation.ranks
-    if (found := fs.stat(generator)) and found.is_folder:
+    if (stat := fs.stat(generator)) and stat.is_folder:
         task = trained_task(
             resolve_model(ModelSettings(model=generator, trust_code=settings.trust_code)), settings, ranks
         )
@@ -133,7 +133,7 @@ def classify_all(task: Task, classes_file: str | None, evaluation: Evaluation) -
     classes = (
         read_names(classes_file, "--classes", evaluation.settings.encoding)
         if classes_file
-        else {own: own for own in evaluation.dataset.labels()}
+        else {label: label for label in evaluation.dataset.labels()}
     )
     if not classes:
         raise InputError(f"{evaluation.dataset.sources[0]}: has no labels. Name the classes with --classes.")

@@ -20,13 +20,13 @@ _PIECE = 64 << 20
 
 def starting_point(config: TrainConfig) -> tuple[Checkpoint | None, bool]:
     """The checkpoint, and whether it is another run's."""
-    own = latest_checkpoint(RunFolder(config.output), for_training=True)
+    latest = latest_checkpoint(RunFolder(config.output), for_training=True)
     if config.resume_from is None:
-        return own, False
-    if own is None:
+        return latest, False
+    if latest is None:
         return find_checkpoint(config.resume_from, for_training=True), True
-    check_same_fork(config.resume_from, config.skip_batches, own)
-    return own, False
+    check_same_fork(config.resume_from, config.skip_batches, latest)
+    return latest, False
 
 
 def on_every_node(checkpoint: Checkpoint, ranks: Ranks) -> Checkpoint:
@@ -41,7 +41,7 @@ def on_every_node(checkpoint: Checkpoint, ranks: Ranks) -> Checkpoint:
             else None
         )
     stamps = ranks.gather(stamp and digest(stamp))
-    if all(own == stamps[0] for own in stamps):
+    if all(other == stamps[0] for other in stamps):
         return checkpoint
     is_lacking = stamps[ranks.rank] != stamps[0]
     folder = local_home("received", str(checkpoint.folder.parent)) if is_lacking else checkpoint.folder
@@ -60,32 +60,36 @@ def on_every_node(checkpoint: Checkpoint, ranks: Ranks) -> Checkpoint:
     return dataclasses.replace(checkpoint, folder=folder)
 
 
-def with_stored_paths(config: TrainConfig, own: Checkpoint) -> TrainConfig:
+def with_stored_paths(config: TrainConfig, checkpoint: Checkpoint) -> TrainConfig:
     """A relative path is made absolute only while it exists, and a base or a teacher may have been pruned since."""
     given = {name: path for name in ("model", "teacher") if type(path := getattr(config, name)) is str}
-    stored = {name: own.settings[name] for name, path in given.items() if os.path.abspath(path) == own.settings[name]}
+    stored = {
+        name: checkpoint.settings[name]
+        for name, path in given.items()
+        if os.path.abspath(path) == checkpoint.settings[name]
+    }
     return dataclasses.replace(config, **stored) if stored else config
 
 
-def with_origin(config: TrainConfig, own: Checkpoint) -> TrainConfig:
+def with_origin(config: TrainConfig, checkpoint: Checkpoint) -> TrainConfig:
     """A fork that is resumed without its flags remembers them, so that its first command still resumes it later."""
-    before = own.config
+    before = checkpoint.config
     return dataclasses.replace(config, resume_from=before.resume_from, skip_batches=before.skip_batches)
 
 
-def check_same_fork(source: str, skip_batches: int, own: Checkpoint) -> None:
+def check_same_fork(source: str, skip_batches: int, checkpoint: Checkpoint) -> None:
     """The command that began a fork resumes it. Any other would have to throw the run's own steps away."""
-    before = own.config
+    before = checkpoint.config
     skipped = before.skip_batches
     if before.resume_from and skip_batches == skipped and _same_source(source, before.resume_from):
         return
-    if not skip_batches and _state_at(source) == own.state:
+    if not skip_batches and _state_at(source) == checkpoint.state:
         return
     asked = f"--resume-from {source}" + (f" --skip-batches {skip_batches}" if skip_batches or skipped else "")
     origin = f", forked from {before.resume_from} with {skipped} batches skipped" if before.resume_from else ""
     raise InputError(
-        f"{asked}: {own.url or own.run.path} already holds a run at step {own.step}{origin}. Choose a new --output "
-        "for this fork, or leave out --resume-from and --skip-batches to resume that run."
+        f"{asked}: {checkpoint.url or checkpoint.run.path} already holds a run at step {checkpoint.step}{origin}. "
+        "Choose a new --output for this fork, or leave out --resume-from and --skip-batches to resume that run."
     )
 
 

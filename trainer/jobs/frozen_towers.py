@@ -38,7 +38,7 @@ def store_frozen_towers(
     task: Task, data: TrainData, sets: list[ValidationSet], precision: Precision
 ) -> list[ValidationSet]:
     """Fills `task.arrays`, and returns the validation sets with theirs."""
-    config, plan, found = task.config, data.plan, {}
+    config, plan, cached = task.config, data.plan, {}
     media, text = (_is_constant(task, tower) for tower in ("media", "text"))
     if not (media or text):
         return sets
@@ -47,12 +47,14 @@ def store_frozen_towers(
         log.info("frozen towers' outputs are not stored, since this run ends before it has seen every sample")
     elif data.dataset:
         if media and not (config.augment or config.mixup or config.patch_dropout or config.early_image_size):
-            found["media"] = _if_room(outputs.of_media, data.dataset, data.transform())
+            cached["media"] = _if_room(outputs.of_media, data.dataset, data.transform())
         if text:
-            found["text"] = _if_room(outputs.of_captions, data.dataset)
-    task.arrays |= {tower: array for tower, array in found.items() if array}
+            cached["text"] = _if_room(outputs.of_captions, data.dataset)
+    task.arrays |= {tower: array for tower, array in cached.items() if array}
     if media:
         transform = plain_transform(data.spec, config)
-        sets = [own._replace(stored_media=_if_room(outputs.of_media, own.dataset, transform)) for own in sets]
+        sets = [
+            held_out._replace(stored_media=_if_room(outputs.of_media, held_out.dataset, transform)) for held_out in sets
+        ]
     task.train()
     return sets

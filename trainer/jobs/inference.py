@@ -83,7 +83,9 @@ class Model:
         templates = [templates] if isinstance(templates, str) else templates
         prompts = class_prompts(classes, templates, self.encoder.spec.modality)
         encode_known(classes, self._codec)
-        texts = self.encode_text([prompt for own in prompts for prompt in own]).unflatten(0, (len(classes), -1))
+        texts = self.encode_text([prompt for ensemble in prompts for prompt in ensemble]).unflatten(
+            0, (len(classes), -1)
+        )
         return (
             self.encoder.logit_terms()[0].item() * self.encode_image(media) @ F.normalize(texts.mean(1), dim=-1).T
         ).softmax(1)

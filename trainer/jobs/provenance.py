@@ -26,7 +26,7 @@ def _from_anywhere(config: TrainConfig) -> dict[str, Any]:
     settings = settings_of(config)
     settings |= {name: absolute(settings[name]) for name in ("keys", "media_root", "index_dir") if settings[name]}
     sources = zip(config.val_data, named_sources(config.val_data).values(), strict=True)
-    settings["val_data"] = [given.removesuffix(own) + "::".join(split_sources(own)) for given, own in sources]
+    settings["val_data"] = [given.removesuffix(source) + "::".join(split_sources(source)) for given, source in sources]
     return settings | ({} if config.is_synthetic else {"train_data": split_sources(config.train_data)})
 
 

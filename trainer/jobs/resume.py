@@ -154,10 +154,10 @@ def check_classes(config: TrainConfig, labels: list[str], checkpoint: Checkpoint
         )
     unknown = sorted(set(labels) - set(classes))
     if not set(labels) & set(classes) or (unknown and not config.classes):
-        found = f"{len(unknown)} other label(s), such as {unknown[0]!r}" if unknown else "no labels"
+        described = f"{len(unknown)} other label(s), such as {unknown[0]!r}" if unknown else "no labels"
         raise InputError(
             f"{checkpoint.folder} is a probe of the classes {classes[:5]}, and cannot take others. The data has "
-            f"{found}. {_KEEP_ONLY_WEIGHTS}"
+            f"{described}. {_KEEP_ONLY_WEIGHTS}"
         )
     if unknown:
         log.warning(f"{len(unknown)} label(s) are not in {config.classes} and are ignored, such as {unknown[0]!r}")

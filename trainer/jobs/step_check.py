@@ -28,15 +28,15 @@ def _gradients(folder: str, ranks: Ranks, **settings: Any) -> list[dict[str, Ten
     """Of the same weights on several batches."""
     job = {"model": f"local-dir:{folder}", "train_data": ("synthetic",), "output": folder, "steps": 99}
     run = assemble(TrainConfig(**job, batch_size=64, **settings), ranks)  # type: ignore[arg-type]
-    stepper, found = run.stepper, []
+    stepper, results = run.stepper, []
     with contextlib.closing(stepper.task.batches(run.data, 0)) as batches:
         for step in range(_PASSES):
             stepper.backward([next(batches)], step)
-            found.append(
+            results.append(
                 {name: tensor.grad.clone() for name, tensor in run.state.trained.items() if tensor.grad is not None}
             )
             run.state.optimizer.zero_grad()
-    return found
+    return results
 
 
 def compiled_gradient_error(device: torch.device) -> tuple[float, str]:
@@ -52,8 +52,8 @@ def compiled_gradient_error(device: torch.device) -> tuple[float, str]:
     finally:
         logging.disable(logging.NOTSET)
     return max(
-        (((found[name] - expected).norm() / expected.norm()).nan_to_num(torch.inf).item(), name)
-        for found, gradients in zip(compiled, plain, strict=True)
+        (((compiled_gradients[name] - expected).norm() / expected.norm()).nan_to_num(torch.inf).item(), name)
+        for compiled_gradients, gradients in zip(compiled, plain, strict=True)
         for name, expected in gradients.items()
         if expected.ndim  # the logit scale's is a small difference of large sums
     )

@@ -104,7 +104,8 @@ def _share_outranked(media: SideArray, text: SideArray) -> float:
     if len(pairs) < _LEAST_PAIRS:
         return 1.0
     rows, columns = (
-        array.stack(own).astype(np.float32) for array, own in zip((media, text), zip(*pairs, strict=True), strict=True)
+        array.stack(contents).astype(np.float32)
+        for array, contents in zip((media, text), zip(*pairs, strict=True), strict=True)
     )
     scores = rows @ columns.T
     return float((1 + np.sign(scores.diagonal()[:, None] - scores).mean()) / 2)

@@ -51,9 +51,11 @@ class ClipLoss(Term):
     def of_set(self, outputs: Outputs, ranks: Ranks) -> float:
         """Its `links` may cover further captions."""
         media, ids = outputs["media"], torch.stack([outputs.get(name, outputs["pair_ids"]) for name in IDS])
-        own = slice(len(media) * ranks.rank // ranks.size, len(media) * (ranks.rank + 1) // ranks.size)
-        matches = Matches.of(outputs.get("links", ids), ids[0, own], ids[2])
-        pairs = Pairs(media[own], outputs["text"], own.start, matches, outputs["logit_scale"], outputs["logit_bias"])
+        of_rank = slice(len(media) * ranks.rank // ranks.size, len(media) * (ranks.rank + 1) // ranks.size)
+        matches = Matches.of(outputs.get("links", ids), ids[0, of_rank], ids[2])
+        pairs = Pairs(
+            media[of_rank], outputs["text"], of_rank.start, matches, outputs["logit_scale"], outputs["logit_bias"]
+        )
         total, factor = self.rank_part(pairs, ranks)
         return ranks.sum([total.item() * factor])[0] / ranks.size
 

@@ -22,9 +22,9 @@ def all_gather(tensor: Tensor, ranks: Ranks) -> Tensor:
 def reduce_scatter(tensor: Tensor, ranks: Ranks) -> Tensor:
     if ranks.size == 1:
         return tensor
-    own = tensor.new_empty(len(tensor) // ranks.size, *tensor.shape[1:])
-    reduce_scatter_single(own, tensor)
-    return own
+    of_rank = tensor.new_empty(len(tensor) // ranks.size, *tensor.shape[1:])
+    reduce_scatter_single(of_rank, tensor)
+    return of_rank
 
 
 def gather_with_gradient(tensor: Tensor, ranks: Ranks) -> Tensor:
@@ -36,6 +36,6 @@ def gather_with_gradient(tensor: Tensor, ranks: Ranks) -> Tensor:
         return tensor
     parts = list(all_gather(tensor.detach(), ranks).split(len(tensor)))
     if tensor.requires_grad:
-        parts[ranks.rank] = own = tensor.view_as(tensor)
-        own.register_hook(lambda gradient: gradient * ranks.size)
+        parts[ranks.rank] = local = tensor.view_as(tensor)
+        local.register_hook(lambda gradient: gradient * ranks.size)
     return torch.cat(parts)

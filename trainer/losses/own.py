@@ -113,6 +113,6 @@ def _checked(result: Any, name: str) -> tuple[Tensor, dict[str, Any]]:
     has_metrics = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
     value, metrics = result if has_metrics else (result, {})
     if not isinstance(value, Tensor) or value.numel() != 1:
-        found = f"a tensor of the shape {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
-        raise InputError(f"{name}: a loss must give a scalar tensor, such as a .mean(), and this gave {found}")
+        described = f"a tensor of the shape {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+        raise InputError(f"{name}: a loss must give a scalar tensor, such as a .mean(), and this gave {described}")
     return value.reshape(()), metrics

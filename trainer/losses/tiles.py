@@ -111,8 +111,8 @@ def _divergence_terms(student: tuple[Tensor, ...], teacher: tuple[Tensor, ...]) 
     """Each is rows, columns, scale and the two log-sum-exps. Gives the tile's sum, and its gradients."""
     logits, taught = (rows * scale @ columns.T for rows, columns, scale, _, _ in (student, teacher))
     chances, wanted = (
-        (own - by_row[:, None]).exp_().add_((own - by_column).exp_())
-        for own, (*_, by_row, by_column) in ((logits, student), (taught, teacher))
+        (side - by_row[:, None]).exp_().add_((side - by_column).exp_())
+        for side, (*_, by_row, by_column) in ((logits, student), (taught, teacher))
     )
     by_logit = chances.sub_(wanted)
     return taught.sub_(logits).mul_(wanted).sum(), by_logit @ student[1], by_logit.T @ student[0]

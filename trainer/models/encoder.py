@@ -107,8 +107,10 @@ class Encoder(nn.Module):
     def _learns(self, name: str) -> bool:
         """A module without weights goes by the nearest one around it that has some, or else by its tower."""
         weights = {
-            key: own for key, own in self.net.named_parameters() if own.numel() > 1 and key not in self.projections
+            key: weight
+            for key, weight in self.net.named_parameters()
+            if weight.numel() > 1 and key not in self.projections
         }
-        around = ([own for key, own in weights.items() if key.startswith(f"{part}.")] for part in lineage(name))
-        in_tower = [own for key, own in weights.items() if self.tower_of(key) == self.tower_of(name)]
-        return any(own.requires_grad for own in next(filter(None, around), in_tower))
+        around = ([weight for key, weight in weights.items() if key.startswith(f"{part}.")] for part in lineage(name))
+        in_tower = [weight for key, weight in weights.items() if self.tower_of(key) == self.tower_of(name)]
+        return any(weight.requires_grad for weight in next(filter(None, around), in_tower))

@@ -37,7 +37,7 @@ def _peaks(*of_rows: Tensor) -> Tensor:
     length = 4 * ((of_rows[0].shape[0] + of_rows[1].shape[0]) // 4 + 1)
     roles = torch.arange(4, device=of_rows[0].device)[:, None]
     first, second, third = (
-        torch.where(roles == at, F.pad(own, (0, length - own.shape[0])), 0) for at, own in enumerate(of_rows)
+        torch.where(roles == at, F.pad(peaks, (0, length - peaks.shape[0])), 0) for at, peaks in enumerate(of_rows)
     )
     return (first + second + third).view(16, -1).amax(1)
 

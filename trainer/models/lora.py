@@ -69,8 +69,8 @@ def choose_adapters(encoder: Encoder, settings: TuningSettings, frozen_from_star
         encoder.spec.lora["exclude_modules"] = lookalikes
     encoder.spec.base |= _checksums(encoder)
     for tower in ("media", "text"):
-        own = [tensor for block in encoder.layers(tower).values() for tensor in block.parameters()]
-        is_frozen = tower in settings.freeze or (own and frozen_tensors.issuperset(map(id, own)))
+        in_blocks = [tensor for block in encoder.layers(tower).values() for tensor in block.parameters()]
+        is_frozen = tower in settings.freeze or (in_blocks and frozen_tensors.issuperset(map(id, in_blocks)))
         if not is_frozen and not any(encoder.tower_of(layer) == tower for layer in chosen):
             raise InputError(
                 f"LoRA adapts nothing in the {tower} tower, so it would never train: no linear layer in its blocks "
@@ -97,12 +97,12 @@ def attach_adapters(encoder: Encoder) -> None:
     assert spec.lora and spec.base
     # In evaluation, nn.TransformerEncoder's fast path reads the matrices and passes their adapters by.
     torch.backends.mha.set_fastpath_enabled(False)
-    base, found = spec.base["pretrained"] or spec.base["model"], _checksums(encoder)
-    if any(spec.base.get(name, value) != value for name, value in found.items()):
+    base, checksums = spec.base["pretrained"] or spec.base["model"], _checksums(encoder)
+    if any(spec.base.get(name, value) != value for name, value in checksums.items()):
         raise InputError(f"{base}: these are not the weights that the LoRA adapters were trained on")
     if "whole_checksum" not in spec.base:
         log.warning(f"{base}: only its adapted matrices could be checked, since this LoRA run recorded no more")
-    spec.base |= found
+    spec.base |= checksums
     peft.inject_adapter_in_model(peft.LoraConfig(**spec.lora), encoder.net)
     for name, tensor in encoder.weights().items():
         if isinstance(tensor, nn.Parameter):

@@ -94,7 +94,7 @@ def _with_scheme(name: str) -> str:
 
 def _downloaded(name: str) -> str:
     """A model's folder at a URL. A run's checkpoint is fetched when it is opened."""
-    scheme = next((own for own in ("local-dir:", "transformers:", "rwkv:") if name.startswith(own)), "")
+    scheme = next((prefix for prefix in ("local-dir:", "transformers:", "rwkv:") if name.startswith(prefix)), "")
     place = name.removeprefix(scheme).rstrip("/")
     if not fs.is_remote(place) or (not scheme and checkpoints_at(place)):
         return name
@@ -215,7 +215,7 @@ def _base_weights(model: str, pretrained: str | None, trust_code: bool) -> str |
     # A base that is a LoRA run too passes `pretrained` on to its own base.
     is_lora_run = pretrained and os.path.isdir(_with_scheme(model)) and ModelSpec.of(find_checkpoint(Path(model))).lora
     if pretrained and not is_lora_run:
-        if (found := fs.stat(pretrained)) and not found.is_folder and not pretrained.endswith("/best"):
+        if (stat := fs.stat(pretrained)) and not stat.is_folder and not pretrained.endswith("/best"):
             return local_copy(pretrained)
         if ":" in pretrained or os.sep in pretrained:  # a tag has neither
             model, pretrained = pretrained, None

@@ -25,7 +25,9 @@ class Muon(Optimizer):
         super().__init__(groups)
         self._group_of = {name: group for group in groups for name in group.parameters if name in matrices}
         rest = [
-            replace(group, parameters={name: own for name, own in group.parameters.items() if name not in matrices})
+            replace(
+                group, parameters={name: tensor for name, tensor in group.parameters.items() if name not in matrices}
+            )
             for group in groups
         ]
         self._adam = Adam(rest) if len(self._group_of) < len(self.parameters) else None

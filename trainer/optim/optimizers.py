@@ -22,8 +22,8 @@ class Group:
     def with_gradients(self) -> tuple[list[str], list[Tensor], list[Tensor]]:
         """Names, parameters and gradients. What was frozen on the way has none, and empty shards are left out."""
         held = (pair for pair in self.parameters.items() if pair[1].numel())
-        found = [(name, tensor, grad) for name, tensor in held if (grad := tensor.grad) is not None]
-        return tuple(map(list, zip(*found, strict=True))) if found else ([], [], [])  # type: ignore[return-value]
+        with_gradient = [(name, tensor, grad) for name, tensor in held if (grad := tensor.grad) is not None]
+        return tuple(map(list, zip(*with_gradient, strict=True))) if with_gradient else ([], [], [])  # type: ignore[return-value]
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,9 @@ class Adam(Optimizer):
     def _move_group(self, group: Group, update: Update, first: dict[str, Tensor], second: dict[str, Tensor]) -> None:
         names, parameters, gradients = group.with_gradients()
         if names:
-            firsts, seconds, steps = ([own[name] for name in names] for own in (first, second, self.state["step"]))
+            firsts, seconds, steps = (
+                [moments[name] for name in names] for moments in (first, second, self.state["step"])
+            )
             self._kernel(
                 parameters, gradients, firsts, seconds, [], steps,
                 lr=group.lr * update.lr_factor, weight_decay=group.weight_decay, eps=group.eps,

@@ -19,8 +19,8 @@ def driver_version() -> str | None:
         answer = subprocess.run(query, capture_output=True, text=True, timeout=30).stdout
     except (OSError, subprocess.TimeoutExpired):
         return None
-    found = re.match(r"\d+(\.\d+)+", answer)
-    return found[0] if found else None
+    match = re.match(r"\d+(\.\d+)+", answer)
+    return match[0] if match else None
 
 
 def sign_of_a_gpu() -> str | None:

@@ -104,11 +104,11 @@ def hide_gpus_from_each_other(devices: Sequence[RankDevice]) -> bool:
     return any(0 < rank_device.visible_gpus < hosts.count(rank_device.host) for rank_device in devices)
 
 
-def share_of_cores(own: RankDevice, devices: Sequence[RankDevice], place: DistEnv) -> int:
+def share_of_cores(local: RankDevice, devices: Sequence[RankDevice], place: DistEnv) -> int:
     """Cores are divided only among the ranks that may run on them: a launcher may have bound each to its own."""
     if place.cores:
         return min(place.cores, usable_cores())
-    apart = sum(rank_device.host == own.host and not rank_device.mask & own.mask for rank_device in devices)
+    apart = sum(rank_device.host == local.host and not rank_device.mask & local.mask for rank_device in devices)
     return usable_cores(max(1, place.local_size - apart), place.local_size)
 
 

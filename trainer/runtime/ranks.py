@@ -96,15 +96,15 @@ class Ranks:
 
     def first_then_all(self, work: Callable[[Any], T], hint: Callable[[T], Any] = lambda result: None) -> T:
         """Every rank's own result. Rank 0 goes first, with None, and may fill a shared cache. The others get `hint`."""
-        own: list[T] = []
+        results: list[T] = []
 
         def lead() -> Any:
-            own.append(work(None))
-            return hint(own[0])
+            results.append(work(None))
+            return hint(results[0])
 
         def follow() -> T:
             try:
-                return own[0] if own else work(given)
+                return results[0] if results else work(given)
             except InputError as error:
                 raise InputError(f"on rank {self.rank}: {error}") from error
 
@@ -135,8 +135,8 @@ def joined_ranks() -> Ranks | None:
 
 def _threads_asked_for() -> int:
     """OpenMP also takes a list, whose first number is for the outermost level."""
-    found = re.match(r"\s*(\d{1,6})\s*(,|$)", os.environ.get("OMP_NUM_THREADS", ""))
-    return int(found[1]) if found else 0
+    match = re.match(r"\s*(\d{1,6})\s*(,|$)", os.environ.get("OMP_NUM_THREADS", ""))
+    return int(match[1]) if match else 0
 
 
 def join_ranks(device: str = "auto", timeout: float = 600) -> Ranks:
@@ -148,14 +148,14 @@ def join_ranks(device: str = "auto", timeout: float = 600) -> Ranks:
     if _joined is not None and _joined.size > 1:
         return _joined
     dist_env = read_dist_env()
-    own = claim_device(device, dist_env)
+    local = claim_device(device, dist_env)
     rendezvous = Rendezvous(dist_env, timeout)
-    devices = rendezvous.exchange(own) if dist_env.size > 1 else [own]
+    devices = rendezvous.exchange(local) if dist_env.size > 1 else [local]
     check_devices(devices)
-    chosen = torch.device(own.device)
+    chosen = torch.device(local.device)
     if chosen.type == "cuda" and dist_env.rank == 0 and (_joined is None or _joined.device != chosen):
         log.info(describe_devices(devices))
-    cores = share_of_cores(own, devices, dist_env)
+    cores = share_of_cores(local, devices, dist_env)
     torch.set_num_threads(_threads_asked_for() or (cores if chosen.type == "cpu" else min(cores, 4)))
     hosts = rendezvous.connect(devices) if dist_env.size > 1 else None
     _joined = Ranks(dist_env.rank, dist_env.size, chosen, cores, hosts, rendezvous.store, tuple(devices))

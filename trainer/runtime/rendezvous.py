@@ -69,19 +69,21 @@ class Rendezvous:
         self._name = self._doing = ""
         self.store: Any = None
 
-    def exchange(self, own: RankDevice) -> list[RankDevice]:
+    def exchange(self, local: RankDevice) -> list[RankDevice]:
         """Every rank's. This uses only rank 0's store, so that devices can be checked before NCCL sees them."""
         place = self._place
         try:
             # Rank 0 knows who is missing, so it speaks first.
-            return finish_within(self._timeout + bool(place.rank) * 2 * _ROLL_CALL_SECONDS, lambda: self._exchange(own))
+            return finish_within(
+                self._timeout + bool(place.rank) * 2 * _ROLL_CALL_SECONDS, lambda: self._exchange(local)
+            )
         except TimeoutError:
             who = _listed(self._missing) if self._missing else "some ranks"
             cause = f"{who} of {place.size} did not arrive within {self._timeout:g} s"
         except RuntimeError as error:
             cause = str(error).partition("\n")[0]
         raise CannotConnect(
-            f"rank {place.rank} on {own.host} cannot meet the others at {place.address}:{place.port}: {cause}. Check "
+            f"rank {place.rank} on {local.host} cannot meet the others at {place.address}:{place.port}: {cause}. Check "
             "that all have started, with the same MASTER_ADDR, MASTER_PORT and WORLD_SIZE, and that the port is free "
             "and reachable."
         )
@@ -93,7 +95,7 @@ class Rendezvous:
             return serve_store(place.address, place.port, _FOREVER)
         return dist.TCPStore(place.address, place.port, None, False, _FOREVER, wait_for_workers=False)
 
-    def _exchange(self, own: RankDevice) -> list[RankDevice]:
+    def _exchange(self, local: RankDevice) -> list[RankDevice]:
         rank, size = self._place.rank, self._place.size
         store = self._open_store(serve=rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True")
         # torchrun keeps its store across restarts, dead ranks' addresses and all, so each start takes a new name.
@@ -101,7 +103,7 @@ class Rendezvous:
         ticket = store.add(f"ticket/{rank}", 1)
         self._name = store.get(f"answer/{rank}/{ticket}").decode() if rank else f"attempt-{ticket}"
         self.store = dist.PrefixStore(self._name, store)
-        self.store.set(f"rank_device/{rank}", json.dumps(own))
+        self.store.set(f"rank_device/{rank}", json.dumps(local))
         self._missing = [] if rank else list(range(1, size))
         while self._missing:
             for other in self._missing:

@@ -52,7 +52,7 @@ class Stalls:
 
     def report(self, frame: FrameType, step: int | None, doing: str, waits: bool) -> str | None:
         """Leave this rank's report. One of the ranks that do gets the verdict."""
-        own = {
+        local = {
             "rank": self._rank,
             "host": socket.gethostname(),
             "place": (step, doing),
@@ -61,11 +61,11 @@ class Stalls:
         }
         if not self._folder:
             time.sleep(2 * GATHER_SECONDS * waits)  # the stuck rank has the real story
-            return _describe(own)
-        reports: dict[int, dict[str, Any]] = {self._rank: own}
+            return _describe(local)
+        reports: dict[int, dict[str, Any]] = {self._rank: local}
         with contextlib.suppress(OSError):
             self._folder.mkdir(exist_ok=True)
-            (self._folder / f"rank-{self._rank}.json").write_text(json.dumps(own))
+            (self._folder / f"rank-{self._rank}.json").write_text(json.dumps(local))
         time.sleep(GATHER_SECONDS if self._size > 1 else 0)
         for path in self.reported():
             with contextlib.suppress(OSError, ValueError):

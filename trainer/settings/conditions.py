@@ -66,7 +66,7 @@ class Situation:
     def uses(self, role: str | None, setting: str) -> bool:
         """Whether any tensor takes its `lr` or `weight_decay` from this role's flag, or for None the general one."""
         return role in {
-            next((own for own in roles if getattr(self.config, f"{own}_{setting}") is not None), None)
+            next((prefix for prefix in roles if getattr(self.config, f"{prefix}_{setting}") is not None), None)
             for roles in self.roles[setting]
         }
 

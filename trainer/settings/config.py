@@ -40,8 +40,8 @@ _SEEDS = Range("0 or more and below 2**64", lambda value: 0 <= value < 2**64)
 
 
 def _count(text: str) -> int:
-    found = re.fullmatch(r"(\d{1,9}(?:\.\d{1,9})?)([KMBT])", text.upper())
-    if not found or not (count := round(float(found[1]) * 1000 ** ("KMBT".index(found[2]) + 1))):
+    match = re.fullmatch(r"(\d{1,9}(?:\.\d{1,9})?)([KMBT])", text.upper())
+    if not match or not (count := round(float(match[1]) * 1000 ** ("KMBT".index(match[2]) + 1))):
         raise InputError(f"--samples {text}: expected a number above 0, such as 50000, 400M or 12.8B")
     return count
 

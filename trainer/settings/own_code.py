@@ -56,16 +56,16 @@ class OwnCode(str):
         importlib.invalidate_caches()
         if parts[0] not in sys.modules and not importlib.util.find_spec(parts[0]):
             raise InputError(f"{self}: there is no module {parts[0]} in the working directory or on PYTHONPATH")
-        found = importlib.import_module(parts[0])
+        target = importlib.import_module(parts[0])
         for count, part in enumerate(parts[1:], 2):
             name = ".".join(parts[:count])
-            if hasattr(found, "__path__") and importlib.util.find_spec(name) and count < len(parts):
-                found = importlib.import_module(name)
-            elif hasattr(found, part):
-                found = getattr(found, part)
+            if hasattr(target, "__path__") and importlib.util.find_spec(name) and count < len(parts):
+                target = importlib.import_module(name)
+            elif hasattr(target, part):
+                target = getattr(target, part)
             else:
-                raise InputError(f"{self}: {getattr(found, '__file__', None) or parts[count - 2]} has no {part}")
-        return found
+                raise InputError(f"{self}: {getattr(target, '__file__', None) or parts[count - 2]} has no {part}")
+        return target
 
     def make(self, kind: Any) -> Any:
         """Call a class or function that was promised to take no arguments."""

@@ -93,7 +93,7 @@ def named_places(settings: Any) -> dict[str, list[str]]:
         field.name: getattr(settings, field.name) for field in given_fields(settings) if not field.metadata["is_prose"]
     }
     listed = {name: value if isinstance(value, tuple) else (value,) for name, value in values.items()}
-    return {name: list(texts) for name, texts in listed.items() if texts and all(type(own) is str for own in texts)}
+    return {name: list(texts) for name, texts in listed.items() if texts and all(type(text) is str for text in texts)}
 
 
 def _cut_secrets_off(settings: Any) -> None:

@@ -14,7 +14,7 @@ _WHOLE = re.compile(rf"checkpoints/step-(\d+)/{re.escape(STATE)}")
 
 def whole_steps(names: list[str]) -> list[int]:
     """`names` are a run's files. A checkpoint's state is uploaded last."""
-    return sorted(int(found[1]) for name in names if (found := _WHOLE.fullmatch(name)))
+    return sorted(int(match[1]) for name in names if (match := _WHOLE.fullmatch(name)))
 
 
 def fetch_checkpoint(url: str, folder: Path, for_training: bool) -> None:
@@ -34,7 +34,7 @@ def checkpoints_at(url: str) -> list[str]:
     if fs.stat(f"{url}/{STATE}"):
         return [url]
     run, name = posixpath.split(url)
-    if name == "best" and (found := fs.stat(url)) and not found.is_folder:
+    if name == "best" and (stat := fs.stat(url)) and not stat.is_folder:
         return [f"{run}/{fs.read_whole(url, 4096).decode(errors='replace').strip()}"]
     return [folder for folder in _whole_checkpoints(url) if step_of(Path(folder))]
 
@@ -58,7 +58,7 @@ def looked_at(place: str, scratch: Path) -> RunFolder:
         return RunFolder(place)
     url, run = fs.absolute(place), RunFolder(scratch)
     for file in (run.status, run.metrics, run.validation, run.resolved, run.retention, run.best):
-        if (found := fs.stat(f"{url}/{file.name}")) and not found.is_folder:
+        if (stat := fs.stat(f"{url}/{file.name}")) and not stat.is_folder:
             transfer.download(f"{url}/{file.name}", file)
     for checkpoint in _whole_checkpoints(url):
         (run.checkpoint_root / posixpath.basename(checkpoint)).mkdir(parents=True)

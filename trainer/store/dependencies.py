@@ -39,7 +39,10 @@ def keep_copy(run: RunFolder, name: str, checkpoint: Checkpoint) -> None:
         transfer.remove(state)
     try:
         shutil.rmtree(copy, ignore_errors=True)
-        for file in (*(own for own in checkpoint.state["checksums"] if not own.startswith("optimizer")), STATE):
+        for file in (
+            *(stored for stored in checkpoint.state["checksums"] if not stored.startswith("optimizer")),
+            STATE,
+        ):
             if run.url:
                 transfer.upload(source / file, run.url_of(copy / file))
             else:

@@ -68,10 +68,10 @@ class _Progress:
 def _check_place(url: str) -> None:
     if hub.is_repository(url):
         raise InputError(f"--output {url}: a repository cannot hold a run. Give a bucket or a folder.")
-    if (found := fs.stat(url)) and not found.is_folder:
+    if (stat := fs.stat(url)) and not stat.is_folder:
         raise InputError(f"--output {url}: is a file")
     bucket = "/".join(url.split("/")[:3])
-    if not found and s3.is_s3(url) and not fs.retry_or_refuse(url, lambda: s3.exists(filesystem_of(url), bucket)):
+    if not stat and s3.is_s3(url) and not fs.retry_or_refuse(url, lambda: s3.exists(filesystem_of(url), bucket)):
         raise InputError(f"--output {url}: there is no bucket {bucket}")  # some stores would make it
     check_run_may_write(url)
 
@@ -245,9 +245,9 @@ class Mirror:
         for file in (*run.records, *(file for folder in run.record_folders for file in folder.glob("[!.]*"))):
             if not file.exists():
                 continue
-            found = file.stat()
-            version, (sent, when) = (found.st_size, found.st_mtime_ns), self._sent.get(file, (None, 0.0))
-            if version != sent and (at_once or time.monotonic() - when > found.st_size / _LOG_BYTES_A_SECOND):
+            stat = file.stat()
+            version, (sent, when) = (stat.st_size, stat.st_mtime_ns), self._sent.get(file, (None, 0.0))
+            if version != sent and (at_once or time.monotonic() - when > stat.st_size / _LOG_BYTES_A_SECOND):
                 self._put(file, file.read_bytes())
                 self._sent[file] = version, time.monotonic()
 

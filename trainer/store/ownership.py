@@ -34,9 +34,9 @@ def _is_run(place: str) -> bool:
 
 
 def _is_empty(path: str) -> bool:
-    if os.path.islink(path) or not (found := fs.stat(path)):
+    if os.path.islink(path) or not (stat := fs.stat(path)):
         return False
-    return not (fs.children(path) if found.is_folder else found.size)
+    return not (fs.children(path) if stat.is_folder else stat.size)
 
 
 def check_run_may_write(place: str) -> None:

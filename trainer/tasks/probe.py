@@ -63,15 +63,15 @@ class Probe(Task):
 
     @staticmethod
     def learn_metadata(config: TrainConfig, dataset: Dataset | None) -> dict[str, Any]:
-        found = dataset.labels() if dataset else []
-        classes = read_classes(config.classes, config.encoding) if config.classes else found
-        if len(classes) < 2 or not set(classes) & set(found):
+        labels = dataset.labels() if dataset else []
+        classes = read_classes(config.classes, config.encoding) if config.classes else labels
+        if len(classes) < 2 or not set(classes) & set(labels):
             raise InputError(
                 f"{config.train_data[0]}: a probe needs samples labelled with at least two classes. "
                 "The data's labels are "
-                f"{found[:5]} and the classes are {classes[:5]}. See --label-column and --classes."
+                f"{labels[:5]} and the classes are {classes[:5]}. See --label-column and --classes."
             )
-        if unknown := sorted(set(found) - set(classes)):
+        if unknown := sorted(set(labels) - set(classes)):
             log.warning(f"{len(unknown)} label(s) are not in {config.classes} and are ignored, such as {unknown[0]!r}")
         return {"classes": classes}
 
@@ -111,7 +111,7 @@ class Probe(Task):
             parts.append(self.scores(batch, evaluation))
             labels += [info.labels for info in batch.info]
         scores = gather_rows(parts, evaluation).cpu()
-        targets = multi_hot([own for part in self.ranks.gather(labels) for own in part], self._columns)
+        targets = multi_hot([row for part in self.ranks.gather(labels) for row in part], self._columns)
         if unlabelled := int((~targets.any(1)).sum()):
             evaluation.remark(
                 f"top1 leaves out {unlabelled:,} of {len(targets):,} samples, which have none of the probe's classes"

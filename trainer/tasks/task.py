@@ -121,12 +121,12 @@ class Task(nn.Module):
 
     def own_weights(self) -> dict[str, Tensor]:
         """The parameters and buffers that the task adds to its encoder."""
-        own, seen = {}, {id(tensor) for tensor in self.encoder.state_dict(keep_vars=True).values()}
+        added, seen = {}, {id(tensor) for tensor in self.encoder.state_dict(keep_vars=True).values()}
         for name, tensor in self.state_dict(keep_vars=True).items():
             if id(tensor) not in seen:  # a second name must not get it a second update
-                own[name] = tensor
+                added[name] = tensor
             seen.add(id(tensor))
-        return own
+        return added
 
     def weights(self) -> dict[str, Tensor]:
         """All parameters and buffers, live, under the names that checkpoints use."""

@@ -36,9 +36,9 @@ def _describe_image_model(name: str) -> tuple[dict[str, Any], str, dict[str, Any
         return (models.load_model_config_from_hf if scheme == "hf-hub" else models._hub.load_model_config_from_path)(
             place
         )
-    if not (found := models.get_pretrained_cfg(name)) or not found.has_weights:
+    if not (pretrained := models.get_pretrained_cfg(name)) or not pretrained.has_weights:
         raise ValueError("timm has no pretrained model of that name. timm.list_pretrained() has the names.")
-    return found.to_dict(), name.partition(".")[0], {}
+    return pretrained.to_dict(), name.partition(".")[0], {}
 
 
 def resolve(name: str, pretrained: str | None) -> tuple[ModelSpec, str | None]:

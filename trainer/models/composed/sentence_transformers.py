@@ -25,7 +25,9 @@ def _read(source: str, name: str) -> Any:
 def pooling_of(source: str) -> str:
     """The mean, for a plain encoder."""
     modules = _read(source, "modules.json")
-    folders = {own["type"].rpartition(".")[2]: own["path"] for own in modules} if isinstance(modules, list) else {}
+    folders = (
+        {module["type"].rpartition(".")[2]: module["path"] for module in modules} if isinstance(modules, list) else {}
+    )
     if others := folders.keys() - {"Transformer", "Pooling", "Normalize"}:
         raise ValueError(f"its {min(others)} layer would be lost. To keep it, wrap the model as a py: model.")
     pooling = _read(source, f"{folders.get('Pooling', '1_Pooling')}/config.json")

@@ -35,8 +35,8 @@ def text_trunk(config: Any, source: str | None = None) -> tuple[Any, set[str]]:
     kind, missing = library().MODEL_MAPPING[type(config)], set()
     options = {"add_pooling_layer": False} if "add_pooling_layer" in inspect.signature(kind).parameters else {}
     if source:
-        net, found = kind.from_pretrained(source, dtype=torch.float32, output_loading_info=True, **options)
-        missing = {name.removeprefix("encoder." * config.is_encoder_decoder) for name in found["missing_keys"]}
+        net, report = kind.from_pretrained(source, dtype=torch.float32, output_loading_info=True, **options)
+        missing = {name.removeprefix("encoder." * config.is_encoder_decoder) for name in report["missing_keys"]}
     else:
         net = library().AutoModel.from_config(config, dtype=torch.float32, **options)
     return net.get_encoder() if config.is_encoder_decoder else net, missing

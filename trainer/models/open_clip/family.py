@@ -267,9 +267,13 @@ def read_file(encoder: Encoder, path: str) -> dict[str, Tensor]:
     if any(name.startswith("audio_model.") for name in stored):  # open_clip's CLAP tags point at Transformers' files
         from open_clip.audio.convert import load_hf_clap_state_dict
 
-        own = encoder.weights()
+        weights = encoder.weights()
         # Those files lack a classifier that is never used. Zeros in its place keep the model's checksum the same.
-        unused = {name: torch.zeros_like(own[name]) for name in own if re.search(r"encoder\.(tscam_conv|head)\.", name)}
-        unused |= {name: tensor for name, tensor in own.items() if "attn_mask" in name}
-        stored = unused | {name: tensor for name, tensor in load_hf_clap_state_dict(path).items() if name in own}
+        unused = {
+            name: torch.zeros_like(weights[name])
+            for name in weights
+            if re.search(r"encoder\.(tscam_conv|head)\.", name)
+        }
+        unused |= {name: tensor for name, tensor in weights.items() if "attn_mask" in name}
+        stored = unused | {name: tensor for name, tensor in load_hf_clap_state_dict(path).items() if name in weights}
     return stored

@@ -10,9 +10,9 @@ from typing import Any
 
 
 def _package_folder() -> Path:
-    found = importlib.util.find_spec("open_clip")
-    assert found and found.origin, "open_clip_torch is a dependency"
-    return Path(found.origin).parent
+    spec = importlib.util.find_spec("open_clip")
+    assert spec and spec.origin, "open_clip_torch is a dependency"
+    return Path(spec.origin).parent
 
 
 def builtin_names() -> list[str]:
@@ -27,11 +27,11 @@ def builtin_config(name: str) -> dict[str, Any]:
 def clip_tokenizer(context_length: int = 77) -> Any:
     module = sys.modules.get("open_clip.tokenizer")
     if module is None:
-        found = importlib.util.spec_from_file_location("open_clip_tokenizer", _package_folder() / "tokenizer.py")
-        assert found and found.loader
-        module = importlib.util.module_from_spec(found)
+        spec = importlib.util.spec_from_file_location("open_clip_tokenizer", _package_folder() / "tokenizer.py")
+        assert spec and spec.loader
+        module = importlib.util.module_from_spec(spec)
         try:
-            found.loader.exec_module(module)
+            spec.loader.exec_module(module)
         except ImportError:  # a later open_clip may tie this file to the rest of its package
             module = importlib.import_module("open_clip.tokenizer")
     return module.SimpleTokenizer(context_length=context_length)

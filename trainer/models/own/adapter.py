@@ -52,7 +52,9 @@ class OwnAdapter(Encoder):
     def _check_logit_terms(self) -> None:
         for name in ("logit_scale", "logit_bias"):
             term = getattr(self, name)
-            if term is not None and not (any(term is own for own in self.weights().values()) and term.numel() == 1):
+            if term is not None and not (
+                any(term is weight for weight in self.weights().values()) and term.numel() == 1
+            ):
                 raise InputError(f"{self._name}: its {name} must be an nn.Parameter or a buffer of one element")
         if (start := self.logit_scale.item()) > math.log(1000):
             raise InputError(
@@ -60,8 +62,8 @@ class OwnAdapter(Encoder):
             )
 
     def _check_features(self) -> None:
-        found = {"encode_image": run_tower(self, "media", _TRIED), "encode_text": run_tower(self, "text", _TRIED)}
-        for method, features in found.items():
+        outputs = {"encode_image": run_tower(self, "media", _TRIED), "encode_text": run_tower(self, "text", _TRIED)}
+        for method, features in outputs.items():
             is_tensor = isinstance(features, Tensor)
             if not (is_tensor and features.ndim == 2 and len(features) == _TRIED and features.is_floating_point()):
                 given = (
@@ -71,7 +73,7 @@ class OwnAdapter(Encoder):
                     f"{self._name}: {method} must give floats of the shape [batch, width]. For a batch of {_TRIED} it "
                     f"gave {given}."
                 )
-        image, text = (features.shape[1] for features in found.values())
+        image, text = (features.shape[1] for features in outputs.values())
         if image != text:
             raise InputError(
                 f"{self._name}: encode_image gives a width of {image} and encode_text of {text}. They must agree."

@@ -29,8 +29,8 @@ class OwnModel:
 
     def peek(self) -> Any:
         if self._waiting is None:
-            found = self.code.load()
-            net = found if isinstance(found, nn.Module) else self.code.make(found)
+            loaded = self.code.load()
+            net = loaded if isinstance(loaded, nn.Module) else self.code.make(loaded)
             if not isinstance(net, nn.Module):
                 raise InputError(f"--model {self.code}: must give a torch.nn.Module, not {type(net).__name__}")
             for method in ("encode_image(images)", "encode_text(tokens)"):
@@ -46,8 +46,8 @@ class OwnModel:
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer | None:
-        own = getattr(self.peek(), "tokenizer", None)
-        return None if own is None else _CheckedTokenizer(own, self.code)
+        tokenizer = getattr(self.peek(), "tokenizer", None)
+        return None if tokenizer is None else _CheckedTokenizer(tokenizer, self.code)
 
     def require_layers(self, flag: str, towers: Iterable[str] = LAYER_METHODS) -> None:
         methods = [LAYER_METHODS[tower] for tower in towers]

@@ -154,8 +154,8 @@ def read_file(encoder: Encoder, path: str) -> dict[str, Tensor]:
         return read_weights(path)
     source = path.removeprefix("transformers:")
     try:
-        net, found = library().AutoModel.from_pretrained(source, dtype=torch.float32, output_loading_info=True)
+        net, report = library().AutoModel.from_pretrained(source, dtype=torch.float32, output_loading_info=True)
     except (OSError, RuntimeError) as error:
         raise InputError(f"{source}: its weights cannot be loaded: {str(error).splitlines()[0]}") from error
     # Transformers fills in what is missing at random, and only warns.
-    return {name: tensor for name, tensor in net.state_dict().items() if name not in found["missing_keys"]}
+    return {name: tensor for name, tensor in net.state_dict().items() if name not in report["missing_keys"]}

@@ -47,8 +47,8 @@ def checked(load: Callable[[], Wkv], device: torch.device, head_size: int) -> Wk
     try:
         candidate = load()
         outputs = [operator(*inputs) for operator in (candidate, chunked_wkv)]
-        found, expected = ([y, *torch.autograd.grad(y, inputs, dy)] for y in outputs)
-        if all((a - b).norm() <= _TOLERANCE * b.norm() for a, b in zip(found, expected, strict=True)):
+        computed, expected = ([y, *torch.autograd.grad(y, inputs, dy)] for y in outputs)
+        if all((a - b).norm() <= _TOLERANCE * b.norm() for a, b in zip(computed, expected, strict=True)):
             return candidate
         problem = "disagrees with the chunked form"
     except Exception as error:  # Triton may be absent, or unable to compile for this card
