@@ -20,7 +20,7 @@ from launch.supervision.supervisor import supervise_if_needed
 from trainer.runtime.dist_env import noting_the_start
 from trainer.runtime.logs import end_with_the_reader, outliving_the_console
 from trainer.settings.config import TrainConfig
-from trainer.settings.passes import CurateSettings, EvalSettings, SearchSettings
+from trainer.settings.passes import ComparisonSettings, CurateSettings, SearchSettings
 
 
 class Command(NamedTuple):
@@ -38,7 +38,7 @@ COMMANDS = {
     "index": Command(settings.IndexSettings, "commands.data_commands:run_index", "source"),
     "pack": Command(settings.PackSettings, "commands.data_commands:run_pack", "source"),
     "curate": Command(CurateSettings, "commands.model_commands:run_curate", "data", on_ranks=True),
-    "eval": Command(EvalSettings, "commands.model_commands:run_eval", on_ranks=True),
+    "eval": Command(ComparisonSettings, "commands.evaluate:run_eval", on_ranks=True),
     "embed": Command(settings.EmbedSettings, "commands.model_commands:run_embed", on_ranks=True),
     "search": Command(SearchSettings, "commands.model_commands:run_search", "file text"),
     "export": Command(settings.ExportSettings, "commands.model_commands:run_export", "run"),
@@ -72,7 +72,7 @@ def _dispatch(arguments: list[str]) -> int:
         rest, passed_on = rest[:at], [rest[at + 1 :]]
     chosen = parse(name, command.settings, rest, command.positional)
     if any(field.metadata["writes"] for field in dataclasses.fields(chosen)):
-        from launch.parsing.outputs import check_outputs_of
+        from trainer.settings.outputs import check_outputs_of
 
         check_outputs_of(chosen)
     if command.on_ranks and (status := supervise_if_needed(arguments, chosen)) is not None:

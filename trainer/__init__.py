@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from trainer.engine.run import Callback
     from trainer.engine.speed import SpeedCallBack
     from trainer.evaluation.report import Report
+    from trainer.jobs.comparing import evaluate
     from trainer.jobs.inference import Model, load
     from trainer.jobs.training import train
     from trainer.losses.own import Loss
@@ -23,6 +24,7 @@ __all__ = [
     "SpeedCallBack",
     "Task",
     "TrainConfig",
+    "evaluate",
     "load",
     "train",
 ]
@@ -36,6 +38,7 @@ _HOMES = {
     "SpeedCallBack": "engine.speed",
     "Task": "tasks.task",
     "TrainConfig": "settings.config",
+    "evaluate": "jobs.comparing",
     "load": "jobs.inference",
     "train": "jobs.training",
 }

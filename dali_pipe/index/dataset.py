@@ -20,21 +20,23 @@ from filelock import FileLock
 from dali_pipe.base.errors import InputError
 from dali_pipe.base.hashing import digest
 from dali_pipe.index import index_file
-from dali_pipe.index.index_file import ID_BITS, Entries, Entry, Findings, Summary
+from dali_pipe.index.index_file import ID_BITS, Entries, Entry, Findings, Labelling, Summary
 from dali_pipe.index.indexing import Indexer, index_path
+from dali_pipe.index.labels import classes_of_parts, words_to_caption_with
 from dali_pipe.index.metadata import metadata_path
-from dali_pipe.index.option_checks import check_options, report_options
+from dali_pipe.index.option_checks import check_options, chosen_options, report_option
 from dali_pipe.index.scan_report import ScanReport, report_on
 from dali_pipe.index.tokens import TokenCodec, Tokenizer
 from dali_pipe.sources.caption_json import usual_folders
+from dali_pipe.sources.classes import Classes
 from dali_pipe.sources.discover import Listing, SourceFile, cut_split, discover
 from dali_pipe.sources.paths import ROWS_SEEN, find_base
 from dali_pipe.sources.record import SourceOptions, suffix
+from dali_pipe.sources.sets import DescribedSet, Sources, single_sources, split_sources
 from dali_pipe.sources.splits import wanted_splits
 from dali_pipe.storage import credentials, fs, hub
 from dali_pipe.storage.transfer import Cache
 
-Sources = str | os.PathLike | Sequence[str | os.PathLike]
 log = logging.getLogger("daliclip")
 _PROBLEMS_SHOWN = 30
 _WORTH_SKIPPING = 64  # entries of an index
@@ -53,19 +55,6 @@ def file_of(part: Part, entry: Entry) -> str | None:
     return path and fs.join(part.summary.base, path)
 
 
-def split_sources(sources: Sources) -> list[str]:
-    """Several sources come as a list, or joined by '::' as open_clip takes them."""
-    given = [sources] if isinstance(sources, str | os.PathLike) else sources
-    split = [source for joined in given for source in os.fspath(joined).split("::")]
-    if piped := next((source for source in split if source.startswith("pipe:")), None):
-        url = fs.url_in_pipe(piped)
-        raise InputError(
-            f"{piped}: commands are not run, since shards are read by byte ranges. Give {url or 'its URL'}"
-        )
-    credentials.remember(split, "the data")
-    return [fs.absolute(credentials.without_secrets(source)) for source in split]
-
-
 def make_indexer(tokenizer: Tokenizer, options: SourceOptions | None, index_dir: str | os.PathLike | None) -> Indexer:
     options = options or SourceOptions()
     check_options(options)
@@ -75,12 +64,14 @@ def make_indexer(tokenizer: Tokenizer, options: SourceOptions | None, index_dir:
     return Indexer(cache.folder, options, TokenCodec(tokenizer), cache.url)
 
 
-def _catalogue_path(indexer: Indexer, sources: list[str]) -> Path:
-    return indexer.folder / f"{digest(indexer.cache_key, sources)}.catalogue"
+def _catalogue_path(indexer: Indexer, sets: Sequence[DescribedSet]) -> Path:
+    keys = [dataclasses.replace(indexer, options=single.options(indexer.options)).cache_key for single in sets]
+    classes = [single.options(indexer.options).classes for single in sets]
+    return indexer.folder / f"{digest(keys, classes, [single.source for single in sets])}.catalogue"
 
 
 def is_indexed(sources: Sources, tokenizer: Tokenizer, options: SourceOptions, index_dir: str | None) -> bool:
-    return _catalogue_path(make_indexer(tokenizer, options, index_dir), split_sources(sources)).exists()
+    return _catalogue_path(make_indexer(tokenizer, options, index_dir), single_sources(sources)).exists()
 
 
 def report_problems(problems: list[str]) -> None:
@@ -90,6 +81,14 @@ def report_problems(problems: list[str]) -> None:
     if problems:
         more = [f"and {len(problems) - _PROBLEMS_SHOWN} more"] if len(problems) > _PROBLEMS_SHOWN else []
         raise InputError("\n  ".join([f"{len(problems)} files cannot be used:", *problems[:_PROBLEMS_SHOWN], *more]))
+
+
+def _weights(sets: Sequence[DescribedSet]) -> tuple[float, ...]:
+    weights = tuple(single.weight for single in sets if single.weight)
+    if 0 < len(weights) < len(sets):
+        lacking = next(single.source for single in sets if not single.weight)
+        raise InputError(f"{lacking}: has no weight, as other sets have. Give each one, or none.")
+    return weights if len(sets) > 1 else ()
 
 
 class Dataset:
@@ -110,26 +109,30 @@ class Dataset:
         fingerprint: str | None = None,
         borrowed_options: bool = False,
     ) -> None:
-        self.sources = split_sources(sources)
+        self.sets = single_sources(sources)
+        self.sources = [single.source for single in self.sets]
         if not 0 < len(self.sources) <= _MAX_SOURCES:
             raise InputError(f"give between 1 and {_MAX_SOURCES} sources; a pattern or folder counts as one")
         indexer = make_indexer(tokenizer, options, index_dir)
         self.context_length, self.pad_id = indexer.codec.context_length, indexer.codec.pad_id
         self.tokenizer_fingerprint = indexer.codec.fingerprint
-        self._folder, self._cache_key = indexer.folder, indexer.cache_key
+        self._folder, self.weights = indexer.folder, _weights(self.sets)
         # The catalogue lists all parts' summaries in one file, which spares opening every index.
-        self._catalogue = _catalogue_path(indexer, self.sources)
+        self._catalogue = _catalogue_path(indexer, self.sets)
         self.options, self.shared = indexer.options, Cache(indexer.folder, indexer.url)
         self.selection: Path | None = None  # holds the numbers that this view's samples have in the whole
         self.understood: list[ScanReport] = []  # of each source, if this process has looked at the files
+        self.source_options = [single.options(self.options) for single in self.sets]
+        for chosen in self.source_options:
+            check_options(chosen)
         self._adopt(self._read_catalogue())
+        self._cache_keys = [each.cache_key for each in self._indexers(indexer)]
         self.is_checked = fingerprint != self.fingerprint  # whether this process has looked at the files itself
         if self.is_checked:
             with self._building():
                 self._refresh(indexer, workers)
-        if not indexer.options.media_root:
-            self._adopt([self._located(part) for part in self.parts])
-        report_options(indexer.options, self._findings(), borrowed_options)
+        self._adopt([self._located(part) for part in self.parts])
+        self._report_options(borrowed_options)
 
     def __len__(self) -> int:
         return self._firsts[-1] if self.selection is None else len(self.numbers)
@@ -162,10 +165,18 @@ class Dataset:
         view.fingerprint = digest(view.fingerprint, name) if selection else view.fingerprint
         return view
 
+    def of_source(self, number: int) -> "Dataset":
+        """All the samples of one source."""
+        view = copy.copy(self)
+        view.selection, view.options = None, self.source_options[number]
+        view._adopt([part for part in self.parts if part.source == number])
+        return view
+
     def metadata_files(self, tokenizer: Tokenizer) -> list[Path]:
         for part in self.parts:
             if not metadata_path(self.index_of(part)).exists():
-                make_indexer(tokenizer, self.options, self._folder).add_metadata(part.file, self.index_of(part))
+                indexer = make_indexer(tokenizer, self.source_options[part.source], self._folder)
+                indexer.add_metadata(part.file, self.index_of(part))
         return [metadata_path(self.index_of(part)) for part in self.parts]
 
     def source_sizes(self) -> list[int]:
@@ -180,8 +191,7 @@ class Dataset:
         return sum(getattr(part.summary, count) for part in self.parts)
 
     def labels(self) -> list[str]:
-        summaries = (index_file.read_summary(self.index_of(part)) for part in self.parts)
-        labels = {label for summary in summaries if summary for label in summary[1]}
+        labels = {label for labelling in self._labellings() for label in labelling.labels}
         unseen = set(labels if self.selection else ())
         for start in range(0, len(self), ROWS_SEEN):
             if not unseen:
@@ -190,12 +200,25 @@ class Dataset:
             unseen -= {label for _, entries in stretches for entry in entries for label in entry.texts().labels}
         return sorted(labels - unseen)
 
+    def classes(self) -> Classes:
+        """Of the whole set, whatever is selected."""
+        labellings = self._labellings()
+        lists = {(self.source_options[part.source].classes, self.sets[part.source].templates) for part in self.parts}
+        if len(lists) > 1:  # a label may mean another class in each
+            classes = classes_of_parts(labellings, SourceOptions())
+            return classes._replace(words=("",) * len(classes.names), is_pooled=True)
+        first = self.parts[0].source
+        return classes_of_parts(labellings, self.source_options[first], self.sets[first].templates)
+
+    def _labellings(self) -> list[Labelling]:
+        return [footer[1] for part in self.parts if (footer := index_file.read_summary(self.index_of(part)))]
+
     @property
     def cache(self) -> Path:
         return self._folder
 
     def index_of(self, part: Part) -> Path:
-        return index_path(self._folder, self._cache_key, part.file, part.summary.revision)
+        return index_path(self._folder, self._cache_keys[part.source], part.file, part.summary.revision)
 
     def entries(self, start: int, stop: int) -> Iterator[tuple[Part, Entries]]:
         """The index entries of a range of samples, part by part."""
@@ -246,6 +269,8 @@ class Dataset:
 
     def lacking(self, option: str) -> bool:
         """Whether no sample has the field that this option names."""
+        if option == "classes":
+            return not self.classes().column_of
         findings = [part.summary.findings for part in self.parts]
         return any(option in finding.lacking for finding in findings) and not any(
             option in finding.used for finding in findings
@@ -270,33 +295,53 @@ class Dataset:
     def _located(self, part: Part) -> Part:
         """Unless a table's files lie beside it, where they are depends on the working directory, so look again."""
         table = part.file.path
-        if part.summary.base in ("", table, posixpath.dirname(table)) or not part.summary.samples:
+        is_known = self.source_options[part.source].media_root or part.summary.base in (
+            "",
+            table,
+            posixpath.dirname(table),
+        )
+        if is_known or not part.summary.samples:
             return part
         more_folders = usual_folders(table) if suffix(table.removesuffix(".gz")) == "json" else []
         base, _ = find_base(table, self._own_files(part, 0), None, more_folders)
         return part._replace(summary=part.summary._replace(base=base))
 
-    def _findings(self) -> dict[str, dict[str, Findings]]:
-        by_source: dict[str, dict[str, Findings]] = {}
+    def _report_options(self, are_borrowed: bool) -> None:
+        """A set's own options are for it alone. Those of the command need fit only one of the other sources."""
+        findings: list[dict[str, Findings]] = [{} for _ in self.sources]
         for part in self.parts:
-            by_source.setdefault(self.sources[part.source], {})[part.file.path] = part.summary.findings
-        return by_source
+            findings[part.source][part.file.path] = part.summary.findings
+        for option, value in chosen_options(self.options).items():
+            subject = [at for at, single in enumerate(self.sets) if not getattr(single, option)]
+            report_option(option, value, {self.sources[at]: findings[at] for at in subject}, are_borrowed)
+        for single, of_source in zip(self.sets, findings, strict=True):
+            for option, value in chosen_options(single.options(SourceOptions())).items():
+                report_option(option, value, {single.source: of_source}, borrowed=False)
+
+    def _indexers(self, indexer: Indexer) -> list[Indexer]:
+        return [dataclasses.replace(indexer, options=options) for options in self.source_options]
 
     def _adopt(self, parts: list[Part]) -> None:
         self.parts = parts
         self._firsts = list(itertools.accumulate((part.summary.samples for part in parts), initial=0))
         self._bases = {base: number for number, base in enumerate(dict.fromkeys(part.summary.base for part in parts))}
         self.fingerprint = digest(self.tokenizer_fingerprint, [(part.source, part.summary.digest) for part in parts])
+        self.fingerprint = digest(self.fingerprint, self.weights) if self.weights else self.fingerprint
 
     def _read_catalogue(self) -> list[Part]:
         try:
             with open(self._catalogue, encoding="ascii") as file:
-                if json.loads(file.readline()) != {"version": index_file.VERSION}:
+                if (header := json.loads(file.readline()))["version"] != index_file.VERSION:
                     return []
-                rows = map(json.loads, file)
-                return [Part(row[0], SourceFile(*row[1]), Summary.from_json(row[2])) for row in rows]
+                parts = [Part(row[0], SourceFile(*row[1]), Summary.from_json(row[2])) for row in map(json.loads, file)]
+            for number, words in enumerate(header["class_words"]):
+                self._caption_with(number, words and tuple(map(tuple, words)))
+            return parts
         except (OSError, ValueError):
             return []
+
+    def _caption_with(self, source: int, words: tuple[tuple[str, str], ...] | None) -> None:
+        self.source_options[source] = dataclasses.replace(self.source_options[source], class_words=words)
 
     @contextlib.contextmanager
     def _building(self) -> Iterator[None]:
@@ -309,28 +354,43 @@ class Dataset:
             yield
 
     def _refresh(self, indexer: Indexer, workers: int | None) -> None:
-        listings = list(map(discover, self.sources))
-        parts = self._indexed(listings, indexer, workers)
+        listings, catalogued = list(map(discover, self.sources)), (self.parts, self._cache_keys[:])
+        known = {(self._cache_keys[part.source], part.file): part.summary for part in self.parts}
+        for number in range(len(self.sources)):  # so that the result does not depend on what the cache held
+            self._caption_with(number, None)
+        self._index(listings, known, indexer, workers)
         for number, listing in enumerate(listings):
-            stated = {name for part in parts if part.source == number for name in part.summary.findings.stated_splits}
+            parts = [part for part in self.parts if part.source == number]
+            stated = {name for part in parts for name in part.summary.findings.stated_splits}
             wanted = wanted_splits(cut_split(self.sources[number])[1]) or set()
-            if listing.every_part and stated - wanted and not indexer.options.is_format_1:  # a field outranks a path
+            if listing.every_part and stated - wanted and not self.options.is_format_1:  # a field outranks a path
                 listings[number] = listing._replace(parts=listing.every_part)
-                parts = self._indexed(listings, indexer, workers)
+                self._index(listings, known, indexer, workers)
+        if self._settle_class_words():
+            self._index(listings, known, indexer, workers)
         for number, (source, listing) in enumerate(zip(self.sources, listings, strict=True)):
-            self.understood.append(
-                report_on(source, listing, [part.summary for part in parts if part.source == number])
-            )
-        if parts != self.parts:
-            self._adopt(parts)
+            summaries = [part.summary for part in self.parts if part.source == number]
+            self.understood.append(report_on(source, listing, summaries))
+        if (self.parts, self._cache_keys) != catalogued:
+            header = {"version": index_file.VERSION, "class_words": [of.class_words for of in self.source_options]}
             with contextlib.suppress(OSError), fs.cache_write(self._catalogue) as file:
-                for row in ({"version": index_file.VERSION}, *parts):
-                    file.write(json.dumps(row).encode() + b"\n")
+                file.writelines(json.dumps(row).encode() + b"\n" for row in (header, *self.parts))
 
-    def _indexed(self, listings: list[Listing], indexer: Indexer, workers: int | None) -> list[Part]:
+    def _settle_class_words(self) -> bool:
+        """Whether some part made captions from its labels in other words than the whole set's classes have."""
+        for number in {part.source for part in self.parts if part.summary.findings.has_label_captions}:
+            source = self.of_source(number)
+            self._caption_with(number, words_to_caption_with(source._labellings(), source.options))
+        return any(options.class_words for options in self.source_options)
+
+    def _index(
+        self, listings: list[Listing], known: dict[tuple[str, SourceFile], Any], indexer: Indexer, workers: int | None
+    ) -> None:
+        """`known` has the summaries of the catalogue, by cache key and file."""
         listed = [(number, part) for number, listing in enumerate(listings) for part in listing.parts]
         indexer.part_count = max(1, len(listed))
-        problems = [problem for listing in listings for problem in listing.problems]
+        indexers = self._indexers(indexer)
+        keys = self._cache_keys = [each.cache_key for each in indexers]
         present = {path.name for path in self._folder.glob("*/*.index")} if len(listed) > 1000 else None
 
         def is_intact(part: Part) -> bool:
@@ -341,7 +401,14 @@ class Dataset:
                 is_there = bool((stored := index_file.read_summary(path)) and stored[0].digest == part.summary.digest)
             return is_there and indexer.has_current_tokens(path, part.summary)
 
-        known: dict[SourceFile, Summary | str] = {part.file: part.summary for part in self.parts if is_intact(part)}
-        known |= indexer.build_missing([file for _, file in listed if file not in known], workers)
-        report_problems(problems + [result for _, file in listed if isinstance(result := known[file], str)])
-        return [Part(number, file, summary) for number, file in listed if isinstance(summary := known[file], Summary)]
+        results: dict[tuple[str, SourceFile], Any] = {}
+        for number, file in listed:
+            if (summary := known.get((keys[number], file))) and is_intact(Part(number, file, summary)):
+                results[keys[number], file] = summary
+        for key, of_key in dict(zip(keys, indexers, strict=True)).items():
+            missing = [file for number, file in listed if keys[number] == key and (key, file) not in results]
+            results |= {(key, file): result for file, result in of_key.build_missing(missing, workers).items()}
+        parts = [Part(number, file, results[keys[number], file]) for number, file in listed]
+        problems = [problem for listing in listings for problem in listing.problems]
+        report_problems(problems + [result for result in results.values() if isinstance(result, str)])
+        self._adopt(parts)

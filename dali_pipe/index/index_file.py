@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from dali_pipe.sources.record import Sample, Scan, Span
+from dali_pipe.sources.record import Declared, Sample, Scan, Span
 
 VERSION = 2
 _PREFIX = b"DCLIPIDX" + struct.pack("<I", VERSION)
@@ -40,15 +40,23 @@ class Findings(NamedTuple):
     brings_tokens: bool
     undecoded: int  # captions that are not Unicode
     content: str  # a digest of a local file's checksums
+    has_label_captions: bool
 
     @classmethod
     def of(cls, scan: Scan, checksums: bytes) -> "Findings":
         used = sorted(name for name in scan.used if getattr(scan.options, name))
         seen = scan.understood, dict(scan.unused.most_common(30)), dict(scan.splits), sorted(scan.stated_splits)
         content = hashlib.blake2b(checksums, digest_size=12).hexdigest() if checksums else ""
-        return cls(
-            used, dict(scan.lacking), sorted(scan.fields), *seen, scan.brings_tokens, scan.texts["other"], content
-        )
+        texts = scan.brings_tokens, scan.texts["other"]
+        return cls(used, dict(scan.lacking), sorted(scan.fields), *seen, *texts, content, bool(scan.captioned_as))
+
+
+class Labelling(NamedTuple):
+    """A part's labels: see `Scan`."""
+
+    labels: list[str]
+    declared: Declared
+    captioned_as: dict[str, str]
 
 
 class Summary(NamedTuple):
@@ -153,22 +161,22 @@ class IndexWriter:
         origin = changed, self.position + len(self.records) if checksums else 0, Findings.of(scan, checksums)
         counts = len(self.records) // _RECORD.size, self.captioned, self.captions, self.cut_captions
         summary = Summary(*counts, self.position, self.hash.hexdigest(), scan.base, scan.pixel_shape, *origin)
-        footer = json.dumps([summary, sorted(self.labels)]).encode()
+        footer = json.dumps([summary, sorted(self.labels), scan.declared, scan.captioned_as]).encode()
         self.file.writelines([self.records, checksums, footer, struct.pack("<Q", len(footer))])
         return summary
 
 
-def read_summary(path: Path) -> tuple[Summary, list[str]] | None:
-    """The summary and the labels, or None if the index is absent or damaged and has to be built."""
+def read_summary(path: Path) -> tuple[Summary, Labelling] | None:
+    """None if the index is absent or damaged and has to be built."""
     try:
         with open(path, "rb") as file:
             if file.read(len(_PREFIX)) != _PREFIX:
                 return None
             end = file.seek(-8, os.SEEK_END)
             start = file.seek(end - struct.unpack("<Q", file.read(8))[0])
-            values, labels = json.loads(file.read(end - start))
-        summary = Summary.from_json(values)
-        return (summary, labels) if start >= summary.records_at + summary.samples * _RECORD.size else None
+            values, labels, declared, captioned_as = json.loads(file.read(end - start))
+        summary, labelling = Summary.from_json(values), Labelling(labels, Declared(*declared), captioned_as)
+        return (summary, labelling) if start >= summary.records_at + summary.samples * _RECORD.size else None
     except (OSError, ValueError, OverflowError, TypeError, struct.error):
         return None
 

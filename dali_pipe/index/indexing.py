@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import dataclasses
 import functools
 import itertools
 import os
@@ -57,7 +56,8 @@ class Indexer:
 
     @property
     def cache_key(self) -> str:
-        chosen = {name: value for name, value in dataclasses.asdict(self.options).items() if value not in (None, False)}
+        chosen = {name: value for name, value in vars(self.options).items() if value not in (None, False)}
+        chosen.pop("classes", None)  # which act through `class_words`
         return digest(index_file.VERSION, READING_VERSION, chosen, self.codec.fingerprint)
 
     def _look_up(self, part: SourceFile, cache_key: str) -> tuple[int, Summary | None]:

@@ -24,6 +24,7 @@ from dali_pipe.loading import memory
 from dali_pipe.loading.batch import Batch
 from dali_pipe.media.image_transform import ImageTransform
 from dali_pipe.media.transform import Transform
+from dali_pipe.sources.classes import ask_for_names
 
 log = logging.getLogger("daliclip")
 
@@ -85,7 +86,10 @@ class Loader:
             raise InputError(f"cannot load with {batch_size=}, {start_step=}, {rank=} and {world_size=}")
         if slots % (batch_size * world_size):
             raise InputError(f"a global batch of {slots} does not divide into {world_size} x {batch_size} samples")
-        _check_data(dataset, transform, weights, needs_captions)
+        if weights and dataset.weights:
+            raise InputError("the sets have weights of their own, so --train-weights cannot be given too")
+        weights = weights or dataset.weights
+        _check_data(dataset, transform, weights if train else (), needs_captions)
         if train and (span or view is not None):
             raise InputError("span and view are for a pass with train=False")
         if any(array.samples != len(dataset) for array in (arrays or {}).values()):
@@ -184,6 +188,8 @@ def _check_data(dataset: Dataset, transform: Transform, weights: Sequence[float]
     captioned = {part.source for part in dataset.parts if part.summary.captioned}
     for number, source in enumerate(dataset.sources):
         if needs_captions and number not in captioned:
+            if (classes := dataset.of_source(number).classes()).are_unnamed:
+                raise ask_for_names(source, classes)
             raise InputError(
                 f"{source}: no usable samples: none has both media and a caption. Name the captions' column or JSON "
                 "field with --caption-column, or make captions from labels with --caption-template."

@@ -1,9 +1,12 @@
-"""The file that --keys names: Parquet or CSV with a column of keys, or a key a line."""
+"""The file that --keys names: Parquet or CSV with a column of keys, a NumPy array, or a key a line."""
 
+import binascii
 import csv
 import itertools
 import tempfile
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
 
 from dali_pipe.base.errors import InputError
 from dali_pipe.sources.columns import field_named
@@ -20,6 +23,7 @@ _TRUTH = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no"
 class Keys(NamedTuple):
     path: str
     rows: Any  # an Arrow table of key and keep, and of the columns that tell samples of one key apart, if it has them
+    column: str | None = None  # the samples' field that it lists, where that is not their key
 
 
 def read_keys(path: str, id_column: str | None, encoding: str | None = None) -> Keys:
@@ -31,6 +35,8 @@ def read_keys(path: str, id_column: str | None, encoding: str | None = None) -> 
     try:
         with fs.open_file(path) as file:
             is_parquet = (head := file.read(len(_OUR_HEADER))).startswith(b"PAR1")
+            if head.startswith(b"\x93NUMPY"):
+                return _from_array(path, file)
             encoding = None if head == _OUR_HEADER else encoding
             table = (
                 pyarrow.parquet.read_table(file) if is_parquet else pa.table(_text_columns(path, id_column, encoding))
@@ -50,6 +56,25 @@ def read_keys(path: str, id_column: str | None, encoding: str | None = None) -> 
         raise InputError(f"--keys {path}: {NOT_UNICODE}") from error
     except (pa.ArrowException, csv.Error, EOFError) as error:
         raise InputError(f"--keys {path}: cannot be read: {error}") from error
+
+
+def _from_array(path: str, file: BinaryIO) -> Keys:
+    """DataComp's subsets hold each uid as two 64-bit numbers."""
+    import pyarrow as pa
+
+    file.seek(0)
+    try:
+        listed = np.load(file, allow_pickle=False).ravel()
+    except ValueError as error:
+        raise InputError(f"--keys {path}: cannot be read as a NumPy array: {error}") from error
+    is_uid = [kind.str[1:] for kind, *_ in (listed.dtype.fields or {}).values()] == ["u8", "u8"]
+    if not is_uid and listed.dtype.kind not in "USiu":
+        raise InputError(f"--keys {path}: is a NumPy array of {listed.dtype}, where keys or DataComp's uids should be")
+    if is_uid:
+        listed = np.frombuffer(binascii.hexlify(listed.astype(">u8,>u8").tobytes()), "S32")
+    keys = pa.chunked_array([pa.array(listed[at : at + (1 << 24)]) for at in range(0, len(listed) or 1, 1 << 24)])
+    rows = pa.table({"key": keys.cast(pa.large_string()), _KEEP: pa.repeat(True, len(listed))})
+    return Keys(path, rows, "uid" if is_uid else None)
 
 
 def _key_column(names: list[str], id_column: str | None) -> str | None:

@@ -25,10 +25,10 @@ def occurrences(codes: np.ndarray) -> np.ndarray:
     return counts
 
 
-def all_keys(files: Sequence[Path]) -> Any:
+def all_keys(files: Sequence[Path], column: str = KEY) -> Any:
     import pyarrow as pa
 
-    keys = [columns[KEY].cast(pa.large_string()) for columns in read_columns(files, [KEY])]
+    keys = [columns[column].cast(pa.large_string()) for columns in read_columns(files, [column])]
     return pa.chunked_array(keys, pa.large_string()).combine_chunks()
 
 
@@ -49,6 +49,7 @@ def listed_samples(wanted: Keys, dataset: Dataset, files: Sequence[Path], is_for
     import pyarrow.compute as pc
 
     rows, keys = wanted.rows, all_keys(files)
+    keys = pc.coalesce(all_keys(files, wanted.column), keys) if wanted.column else keys
     if not is_format_1 and pc.any(pc.match_substring_regex(rows["key"], r"://.*[?@]")).as_py():  # a list of whole URLs
         either = pa.array([as_key(key) for key in rows["key"].to_pylist()], pa.large_string())
         rows = rows.set_column(0, "key", pc.if_else(pc.is_in(rows["key"], keys), rows["key"], either))

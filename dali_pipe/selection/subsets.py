@@ -64,24 +64,55 @@ def cached_view(
     return view if len(view) < len(dataset) else dataset, about
 
 
+def _own_selections(dataset: Dataset) -> dict[int, Selection]:
+    """Those that the sets' descriptions ask for, by source."""
+    selections = (Selection(where=of.where, keys=of.keys, max_samples=of.max_samples) for of in dataset.sets)
+    return {number: selection for number, selection in enumerate(selections) if selection.chooses}
+
+
+def is_selective(dataset: Dataset, selection: Selection) -> bool:
+    return selection.chooses or bool(_own_selections(dataset))
+
+
+def _with_checksum(selection: Selection) -> tuple[Selection, object]:
+    if selection.keys and not fs.stat(selection.keys):
+        raise InputError(f"--keys {selection.keys}: no such file")
+    return replace(selection, keys=None), selection.keys and checksums.of_file(selection.keys)
+
+
 def select(dataset: Dataset, selection: Selection, tokenizer: Tokenizer) -> Dataset:
-    if not selection.chooses:
+    """Each set's own selection comes first."""
+    if not is_selective(dataset, selection):
         return dataset
-    keys = selection.keys and fs.absolute(selection.keys)
-    if keys and not fs.stat(keys):
-        raise InputError(f"--keys {keys}: no such file")
-    depends_on = replace(selection, keys=None), keys and checksums.of_file(keys)
-    view, about = cached_view(dataset, depends_on, lambda: _choose(dataset, replace(selection, keys=keys), tokenizer))
+    selection, of_sets = (
+        replace(selection, keys=selection.keys and fs.absolute(selection.keys)),
+        _own_selections(dataset),
+    )
+    depends_on = _with_checksum(selection), {number: _with_checksum(of_set) for number, of_set in of_sets.items()}
+
+    def choose() -> tuple[np.ndarray, dict[str, Any]]:
+        masks, remarks = [np.ones(size, bool) for size in dataset.view(None).source_sizes()], list[str]()
+        for number, of_set in of_sets.items():
+            numbers, notes = _choose(dataset.of_source(number), of_set, tokenizer, masks[number])
+            masks[number], remarks = np.isin(np.arange(len(masks[number])), numbers), remarks + notes["remarks"]
+        numbers, notes = _choose(dataset, selection, tokenizer, np.concatenate(masks))
+        return numbers, {"remarks": remarks + notes["remarks"]}
+
+    view, about = cached_view(dataset, depends_on, choose)
     for remark in () if selection.held_out else about["remarks"]:
         log.warning(remark)
     return view
 
 
-def _choose(dataset: Dataset, selection: Selection, tokenizer: Tokenizer) -> tuple[np.ndarray, dict[str, Any]]:
-    source, remarks = " ".join(dataset.sources), []
-    chosen = np.ones(len(dataset), bool)
+def _choose(
+    dataset: Dataset, selection: Selection, tokenizer: Tokenizer, chosen: np.ndarray
+) -> tuple[np.ndarray, dict[str, Any]]:
+    source, remarks = " ".join(dict.fromkeys(dataset.sources[part.source] for part in dataset.parts)), []
     files = dataset.metadata_files(tokenizer) if selection.where or selection.keys or selection.val_split else []
-    if selection.where and not (chosen := matching(selection.where, files, len(dataset), selection.is_format_1)).any():
+    if (
+        selection.where
+        and not (chosen := chosen & matching(selection.where, files, len(dataset), selection.is_format_1)).any()
+    ):
         raise InputError(f"--where {selection.where!r}: none of the {len(dataset):,} samples of {source} meets it")
     if selection.keys:
         keys = read_keys(selection.keys, dataset.options.id_column, dataset.options.encoding)

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 from dali_pipe.base.errors import InputError, Unusable
 from dali_pipe.sources import recordio, splits
 from dali_pipe.sources.caption_json import COMMENTS, scan_json
-from dali_pipe.sources.class_folders import caption_from_label
 from dali_pipe.sources.columns import field_named, texts
 from dali_pipe.sources.delimited import scan_delimited
 from dali_pipe.sources.folder import scan_folder
@@ -25,7 +24,7 @@ from dali_pipe.storage.credentials import as_key
 
 Scanner = Callable[[Scan], Iterator[Sample]]
 # Goes up when some source is read otherwise than before. Indexes are then built again.
-READING_VERSION = 2
+READING_VERSION = 3
 _UNREAD = {
     b"\x28\xb5\x2f\xfd": "compressed with Zstandard. Unpack it with `zstd -d`",
     b"\x04\x22\x4d\x18": "compressed with LZ4. Unpack it with `lz4 -d`",
@@ -120,7 +119,7 @@ def _first_undecodable(scan: Scan) -> str:
 
 def scan_samples(scan: Scan) -> Iterator[Sample]:
     """Those of the chosen splits."""
-    template, wanted = scan.options.caption_template, splits.wanted_splits(scan.split)
+    template, wanted = (scan.options.caption_template or "").replace("{c}", "{}"), splits.wanted_splits(scan.split)
     by_name = splits.split_of_part(posixpath.basename(scan.path)) or splits.NONE
     try:
         for sample in _recognise(scan.path)(scan):
@@ -138,7 +137,7 @@ def scan_samples(scan: Scan) -> Iterator[Sample]:
             sample.key = _field(scan, sample, "id_column") or sample.key
             sample.pair_name = _field(scan, sample, "group_column") or sample.pair_name
             if template and not sample.captions and not sample.tokens:
-                sample.captions = [caption_from_label(template, label) for label in sample.labels]
+                sample.captions = scan.captions_from(template, sample.labels)
                 scan.used.update(["caption_template"] if sample.labels else [])
             yield sample
         _check_texts(scan)

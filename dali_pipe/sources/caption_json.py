@@ -12,7 +12,7 @@ from dali_pipe.base.errors import InputError
 from dali_pipe.sources.columns import media_columns, texts
 from dali_pipe.sources.jsonl import samples_from_objects, scan_jsonl
 from dali_pipe.sources.paths import locate_files, names_media
-from dali_pipe.sources.record import Sample, Scan
+from dali_pipe.sources.record import Declared, Sample, Scan
 from dali_pipe.sources.splits import how_to_choose, split_of_media
 from dali_pipe.sources.text import open_text, parse_json
 from dali_pipe.storage import fs
@@ -54,6 +54,14 @@ def scan_json(scan: Scan) -> Iterator[Sample]:
 def _rows(scan: Scan, document: Any) -> list[Any]:
     if not isinstance(document, dict):
         return document if isinstance(document, list) else [document]
+    if _is_coop(document):
+        classes = sorted({(number, name) for rows in document.values() for _, number, name in rows})
+        labels = dict(zip(classes, scan.declare(Declared([name for _, name in classes])), strict=True))
+        return [
+            {"image": path, "label": labels[number, name], "split": split}
+            for split, rows in document.items()
+            for path, number, name in rows
+        ]
     lists = {
         name: value
         for name, value in document.items()
@@ -79,6 +87,15 @@ def _rows(scan: Scan, document: Any) -> list[Any]:
         if len(usable) <= 20:
             raise InputError(f"{scan.path}: has rows under {' and '.join(map(repr, usable))}. Keep one of them.")
     return [_keyed_row(scan, name, value) for name, value in document.items()]
+
+
+def _is_coop(document: dict[str, Any]) -> bool:
+    """CoOp's split_zhou files have a path, a class's number and its name in each row."""
+    if not document or not all(split_of_media(name) and isinstance(rows, list) for name, rows in document.items()):
+        return False
+    return all(
+        isinstance(row, list) and [*map(type, row)] == [str, int, str] for rows in document.values() for row in rows
+    )
 
 
 def _keyed_row(scan: Scan, name: str, value: Any) -> dict[str, Any]:

@@ -110,7 +110,9 @@ def choose_columns(scan: Scan, names: Sequence[str]) -> Columns:
     if options.caption_column == "none":
         captions = []
     elif overlooked or (len(captions) > 1 and not all_meant):
-        raise refuse("caption column", captions, "--caption-column (or give it 'none')")
+        raise refuse(
+            "caption column", captions, "--caption-column (or give it 'none')" + ", or --label-column" * (not captions)
+        )
     columns = Columns(media[0], captions, next(iter(labels), None), next(iter(pair_columns(names)), None))
     roles = {"media": media, "captions": captions, "labels": labels[:1]}
     scan.understood += " of " + ", ".join(

@@ -68,8 +68,9 @@ def _invent_header(scan: Scan, rows: list[list[str]]) -> list[str]:
     if len(files) == 1 and names[files[0]] not in chosen:
         names[files[0]] = "image"
     if len(columns) == 2 and rest:
-        is_number = all(re.fullmatch(r"-?\d+( \d+)*|", cell) for cell in columns[rest[0]])
-        names[rest[0]] = "label" if is_number and scan.options.caption_column != "caption" else "caption"
+        labels = r"-?\d+( \d+)*|" + ("" if scan.options.is_format_1 else r"n\d{8}|")
+        is_label = all(re.fullmatch(labels, cell) for cell in columns[rest[0]])
+        names[rest[0]] = "label" if is_label and scan.options.caption_column != "caption" else "caption"
     elif len(worded := [at for at in rest if any(" " in cell for cell in columns[at])]) == 1:
         names[worded[0]] = "caption"
     elif not any(chosen):

@@ -75,7 +75,7 @@ def scan_folder(scan: Scan) -> Iterator[Sample]:
         any(set(files) - {"json"} for files in beside.values()) or scan.options.caption_column and any(beside.values())
     )
     is_described = is_described or any(sample.captions or sample.labels for sample in tried)
-    classes = {} if is_described else classes_of(beside)
+    classes = {} if is_described else classes_of(scan, beside)
     scan.understood = (
         "files with captions beside them" if is_described else "class folders" if classes else "bare files"
     )

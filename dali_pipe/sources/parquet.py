@@ -6,7 +6,7 @@ from typing import Any
 from dali_pipe.base.errors import InputError
 from dali_pipe.sources.columns import Columns, choose_columns
 from dali_pipe.sources.paths import locate_files
-from dali_pipe.sources.record import Sample, Scan
+from dali_pipe.sources.record import Declared, Sample, Scan
 from dali_pipe.sources.rows import sample_from_row
 from dali_pipe.sources.text import parse_json
 from dali_pipe.storage import fs
@@ -44,7 +44,7 @@ def _is_bulky(kind: Any) -> bool:
 
 
 def _samples(scan: Scan, batches: Iterable[Any], columns: Columns, metadata: dict[bytes, bytes]) -> Iterator[Sample]:
-    class_names = _class_names(metadata, columns.label)
+    class_names = {str(at): name for at, name in enumerate(scan.declare(_declared(metadata, columns.label)))}
     for number, row in enumerate(row for batch in batches for row in batch.to_pylist()):
         sample = sample_from_row(scan, columns, row, f"row {number}")
         if class_names:
@@ -52,9 +52,9 @@ def _samples(scan: Scan, batches: Iterable[Any], columns: Columns, metadata: dic
         yield sample
 
 
-def _class_names(metadata: dict[bytes, bytes], column: str | None) -> dict[str, str]:
+def _declared(metadata: dict[bytes, bytes], column: str | None) -> Declared:
     """Hugging Face stores a class as a number, and the names in the schema."""
     features = parse_json(metadata.get(b"huggingface", b"{}").decode()).get("info", {}).get("features", {})
     feature = features.get(column)
     names = feature.get("feature", feature).get("names", []) if isinstance(feature, dict) else []
-    return {str(number): name for number, name in enumerate(names)}
+    return Declared(list(map(str, names)))

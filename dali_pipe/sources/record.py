@@ -9,11 +9,12 @@ import posixpath
 import re
 import zlib
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO, NamedTuple
 
 from dali_pipe.base.errors import InputError
+from dali_pipe.sources.class_names import distinct_labels, words_for
 from dali_pipe.storage import fs
 
 IMAGE_SUFFIXES = frozenset(
@@ -44,7 +45,21 @@ class SourceOptions:
     prefer_audio: bool = False
     id_column: str | None = None
     group_column: str | None = None
+    classes: str | tuple[str, ...] | None = None  # a file that lists them, or their names
+    class_words: tuple[tuple[str, str], ...] | None = None  # for captions; `Dataset` sets it where a part cannot know
     is_format_1: bool = False  # see `dali_pipe.base.format_1`
+
+
+class Declared(NamedTuple):
+    """What a part's files say of its classes."""
+
+    names: Sequence[str] = ()
+    templates: Sequence[str] = ()
+    is_multilabel: bool = False
+    are_words: bool = False  # whether the names were written for prompts
+
+    def words_by_label(self) -> dict[str, str]:
+        return dict(zip(distinct_labels(self.names), self.names, strict=True)) if self.are_words else {}
 
 
 class Span(NamedTuple):
@@ -98,6 +113,27 @@ class Scan:
     unused: Counter[str] = field(default_factory=Counter)  # files or columns that were passed over
     splits: Counter[str] = field(default_factory=Counter)  # of all samples, chosen or not
     stated_splits: set[str] = field(default_factory=set)  # those that fields gave
+    declared: Declared = field(default_factory=Declared)
+    class_words: dict[str, str] = field(default_factory=dict)  # for its labels, as far as this part can tell
+    captioned_as: dict[str, str] = field(default_factory=dict)  # the words that went into captions, by label
+
+    def __post_init__(self) -> None:
+        self._settled_words = dict(self.options.class_words or ())
+
+    def captions_from(self, template: str, labels: list[str]) -> list[str]:
+        """None for a label that is only a number."""
+        for label in labels:
+            if self.options.is_format_1:
+                self.captioned_as[label] = label.replace("_", " ")
+            elif label not in self.captioned_as:
+                known = self._settled_words if label in self._settled_words else self.class_words
+                self.captioned_as[label] = known[label] if label in known else words_for(label)
+        return [template.replace("{}", words) for label in labels if (words := self.captioned_as[label])]
+
+    def declare(self, declared: Declared) -> list[str]:
+        """Returns each class's label."""
+        self.declared, self.class_words = declared, declared.words_by_label()
+        return list(declared.names) if self.options.is_format_1 else distinct_labels(declared.names)
 
     def note_column(self, option: str, is_present: bool, fields: Iterable[str]) -> None:
         """For shards and folders, which have no header: each sample may or may not have the column."""

@@ -12,6 +12,12 @@ from dali_pipe.sources.record import Sample, Scan
 
 # How JPEG, PNG, WebP and GIF begin
 BASE64 = re.compile(r"(?:data:image/[\w.+-]+;base64,|b')?((?:[/_]9j[/_]|iVBORw0K|UklGR|R0lGOD)[\w+/=-]{40,})'?")
+_BOXES = re.compile(r"(n\d{8}( -?\d+){4} *)+")  # Kaggle's ImageNet: a synset and a box for each object
+
+
+def _labels_in(cell: str) -> list[str]:
+    """'Atelectasis|Effusion' are two labels. 'Men | Shoes' is one."""
+    return list(dict.fromkeys(cell.split()[::5])) if _BOXES.fullmatch(cell) else re.split(r"(?<=\S)\|(?=\S)", cell)
 
 
 def sample_from_row(scan: Scan, columns: Columns, row: dict[str, Any], place: str) -> Sample:
@@ -24,6 +30,8 @@ def sample_from_row(scan: Scan, columns: Columns, row: dict[str, Any], place: st
 def _sample_from_row(scan: Scan, columns: Columns, row: dict[str, Any], place: str) -> Sample:
     sample = Sample(place, None, [text for name in columns.captions for text in texts(row.get(name))])
     sample.labels = texts(row.get(columns.label)) if columns.label else []
+    if not scan.options.is_format_1:
+        sample.labels = [label for cell in sample.labels for label in _labels_in(cell)]
     sample.pair_name = next(iter(texts(row.get(columns.pair))), None) if columns.pair else None
     media = row.get(columns.media)
     sample.fields = row

@@ -7,17 +7,20 @@ from dali_pipe.base.errors import InputError, Unusable
 from dali_pipe.sources import text
 from dali_pipe.storage import fs
 
-NOTES = ("classnames.txt", "dataset_type.txt")
+NOTES = ("classnames.txt", "zeroshot_classification_templates.txt", "dataset_type.txt")
 
 
 class ShardNotes(NamedTuple):
     classes: list[str]  # a .cls holds a line's number
-    caption_per_line: bool
+    templates: list[str]
+    kind: str  # retrieval has a caption a line, and multilabel a vector of 0 and 1 in each .npy
 
     @classmethod
     def of(cls, folder: str, encoding: str | None) -> "ShardNotes":
-        classes, kind = (_lines(folder, name, encoding) for name in NOTES)
-        return cls(classes, kind[:1] == ["retrieval"])
+        classes, templates, kind = (_lines(folder, name, encoding) for name in NOTES)
+        while classes and not classes[-1]:
+            classes.pop()
+        return cls(classes, [line.replace("{c}", "{}") for line in templates if line], "".join(kind[:1]).lower())
 
 
 def _lines(folder: str, name: str, encoding: str | None) -> list[str]:

@@ -1,6 +1,7 @@
 """Tar and zip archives: WebDataset, whose members share a name and differ in their extension, or class folders."""
 
 import functools
+import io
 import posixpath
 import shutil
 import tarfile
@@ -9,12 +10,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import BinaryIO
 
+import numpy as np
+
 from dali_pipe.base.errors import InputError
 from dali_pipe.sources.class_folders import classes_of, label_by_folder
 from dali_pipe.sources.npz import stored_at
 from dali_pipe.sources.record import (
     AUDIO_SUFFIXES,
     MEDIA_SUFFIXES,
+    Declared,
     Sample,
     Scan,
     Span,
@@ -47,15 +51,15 @@ def scan_webdataset(scan: Scan) -> Iterator[Sample]:
     if decompressor(scan.path):
         with open_plain(scan.path) as file:
             shutil.copyfileobj(file, scan.unpacked, 1 << 20)
-        return _samples(scan, _read_groups(scan, _tar_members(scan.path, scan.unpacked, unpacked=True)))
+        return _samples(scan, _tar_members(scan.path, scan.unpacked, unpacked=True))
     with fs.open_file(scan.path) as file:
-        return _samples(scan, _read_groups(scan, _tar_members(scan.path, file, unpacked=False)))
+        return _samples(scan, _tar_members(scan.path, file, unpacked=False))
 
 
 def scan_zip(scan: Scan) -> Iterator[Sample]:
     try:
         with fs.open_file(scan.path) as file, zipfile.ZipFile(file) as archive:
-            return _samples(scan, _read_groups(scan, _zip_members(scan, file, archive)))
+            return _samples(scan, _zip_members(scan, file, archive))
     except (zipfile.BadZipFile, NotImplementedError, RuntimeError, ValueError) as error:  # also passwords
         raise InputError(f"{scan.path}: cannot be read as a zip archive ({error}). Unpack it.") from error
 
@@ -71,10 +75,17 @@ def _zip_members(scan: Scan, file: BinaryIO, archive: zipfile.ZipFile) -> Iterat
         yield member.filename.replace("\\", "/"), span, functools.partial(archive.read, member)
 
 
-def _samples(scan: Scan, groups: list[_Group]) -> Iterator[Sample]:
-    groups, notes = _merge_named_fields(groups), ShardNotes.of(posixpath.dirname(scan.path), scan.options.encoding)
+def _samples(scan: Scan, members: Iterator[_Member]) -> Iterator[Sample]:
+    notes = ShardNotes.of(posixpath.dirname(scan.path), scan.options.encoding)
+    is_multilabel = notes.kind == "multilabel" and not scan.options.is_format_1
+    groups = _read_groups(scan, members, SIDECAR_SUFFIXES | {"npy"} if is_multilabel else SIDECAR_SUFFIXES)
+    return _described(scan, _merge_named_fields(groups), notes, is_multilabel)
+
+
+def _described(scan: Scan, groups: list[_Group], notes: ShardNotes, is_multilabel: bool) -> Iterator[Sample]:
+    labels = scan.declare(Declared(notes.classes, notes.templates, is_multilabel, are_words=True))
     is_described = any(group.media and group.sidecars for group in groups)
-    classes = {} if is_described else classes_of(group.stem for group in groups if group.media)
+    classes = {} if is_described else classes_of(scan, (group.stem for group in groups if group.media))
     classes = classes if len(set(classes.values())) > 1 else {}
     if not is_described and any(group.media for group in groups):
         tables = [
@@ -95,18 +106,31 @@ def _samples(scan: Scan, groups: list[_Group]) -> Iterator[Sample]:
             scan.note_column("media_column", wanted in group.media, [*group.media, *group.sidecars])
         media = group.media.get(scan.options.media_column or chosen, group.media[chosen])
         name = f"{group.stem}.{chosen}"
-        sample = describe(
-            scan, Sample(group.stem, media, split=split_of_media(name)), group.sidecars, notes.caption_per_line
-        )
+        vector, sample = group.sidecars.pop("npy", None), Sample(group.stem, media, split=split_of_media(name))
+        describe(scan, sample, group.sidecars, caption_per_line=notes.kind == "retrieval")
         label_by_folder(scan, sample, name, classes)
-        if "cls" in group.sidecars and notes.classes:
-            sample.labels = [_class_name(scan, label, notes.classes) for label in sample.labels]
+        if vector is not None:
+            sample.labels = _marked(scan, group.stem, vector, len(labels))
+        if labels and ("cls" in group.sidecars or vector is not None):
+            sample.labels = [_class_name(scan, label, labels) for label in sample.labels]
         yield sample
+
+
+def _marked(scan: Scan, key: str, vector: bytes | str, count: int) -> list[str]:
+    try:
+        marks = np.load(io.BytesIO(vector if isinstance(vector, bytes) else b""), allow_pickle=False).astype(float)
+    except (ValueError, EOFError, OSError, TypeError, MemoryError, AttributeError) as error:
+        raise InputError(f"{scan.path}: {key}.npy is not a vector of numbers: {error}") from error
+    if count and marks.size != count:
+        raise InputError(f"{scan.path}: {key}.npy has {marks.size} values, but classnames.txt has {count} lines")
+    return list(map(str, np.flatnonzero(marks > 0)))
 
 
 def _class_name(scan: Scan, label: str, classes: list[str]) -> str:
     if label.isdecimal() and int(label) >= len(classes):
-        raise InputError(f"{scan.path}: has the class {label}, but classnames.txt has only {len(classes)} lines")
+        raise InputError(
+            f"{scan.path}: has the class {label}, but classnames.txt has only {len(classes)} lines, which count from 0"
+        )
     return classes[int(label)] if label.isdecimal() else label
 
 
@@ -152,14 +176,14 @@ def _tar_members(path: str, file: BinaryIO, unpacked: bool) -> Iterator[_Member]
         yield name, spans[name], functools.partial(read, spans[name])
 
 
-def _read_groups(scan: Scan, members: Iterator[_Member]) -> list[_Group]:
+def _read_groups(scan: Scan, members: Iterator[_Member], sidecars: frozenset[str]) -> list[_Group]:
     groups: list[_Group] = []
     latest: dict[str, _Group] = {}
     for name, span, read in members:
         kind, stem = suffix(name), posixpath.splitext(name)[0]
         if posixpath.basename(name).startswith("._") or "__MACOSX/" in name:
             continue
-        if not (kind in MEDIA_SUFFIXES or kind in SIDECAR_SUFFIXES):
+        if not (kind in MEDIA_SUFFIXES or kind in sidecars):
             scan.unused.update([f".{kind[:10]} member(s)"] if kind else [])
             continue
         group = latest.get(stem)

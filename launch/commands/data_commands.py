@@ -5,10 +5,11 @@ import re
 import sys
 
 from dali_pipe.base.errors import InputError
-from dali_pipe.index.dataset import Dataset, make_indexer, report_problems, split_sources
+from dali_pipe.index.dataset import Dataset, make_indexer, report_problems
 from dali_pipe.media.image_transform import ImageTransform
 from dali_pipe.selection.subsets import select
 from dali_pipe.sources.discover import discover
+from dali_pipe.sources.sets import single_sources
 from dali_pipe.tools.inspection import Inspection, contact_sheet
 from dali_pipe.tools.pack import Packer
 from dali_pipe.tools.sheet import save_picture
@@ -55,13 +56,15 @@ def run_index(settings: IndexSettings) -> None:
     share = re.fullmatch(r"(\d+)/(\d+)", settings.part)
     if not share or int(share[1]) >= int(share[2]):
         raise InputError(f"--part takes I/N with I from 0 to N - 1, not {settings.part}")
-    listings = [discover(source) for source in split_sources(settings.source)]
-    parts = [part for listing in listings for part in listing.parts][int(share[1]) :: int(share[2])]
-    indexer = make_indexer(blueprint.tokenizer(), source_options(settings, blueprint.spec), settings.index_dir)
-    results = indexer.build_missing(parts, settings.workers).values()
-    report_problems(
-        [problem for listing in listings for problem in listing.problems] + [r for r in results if isinstance(r, str)]
-    )
+    sets, options = single_sources(settings.source), source_options(settings, blueprint.spec)
+    listings = [discover(single.source) for single in sets]
+    parts = [(at, part) for at, listing in enumerate(listings) for part in listing.parts]
+    parts, problems = parts[int(share[1]) :: int(share[2])], [line for of in listings for line in of.problems]
+    for at, single in enumerate(sets):
+        indexer = make_indexer(blueprint.tokenizer(), single.options(options), settings.index_dir)
+        results = indexer.build_missing([part for source, part in parts if source == at], settings.workers)
+        problems += [result for result in results.values() if isinstance(result, str)]
+    report_problems(problems)
     print(f"indexed {len(parts):,} file(s). When all parts are done, run this once without --part.")
 
 

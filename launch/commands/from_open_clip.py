@@ -13,6 +13,8 @@ from typing import Any
 
 from dali_pipe.base.errors import InputError
 from dali_pipe.sources.braces import expand_braces
+from dali_pipe.sources.class_lists import IMAGENET
+from dali_pipe.sources.sets import DescribedSet, described
 from dali_pipe.storage.fs import url_in_pipe
 from launch.parsing.arguments import as_flags
 from launch.parsing.open_clip_flags import EXPLAINED, SAME_VALUE, WORKED_OUT
@@ -98,9 +100,9 @@ def _data(t: Translation) -> None:
     if a.train_data_upsampling_factors:  # open_clip weighs each shard
         pairs = zip(a.train_data_upsampling_factors.split("::"), ours["train_data"], strict=False)
         ours["train_weights"] = [float(factor) * len(expand_braces(source)) for factor, source in pairs]
-    named = {"imagenet": a.imagenet_val, "imagenet-v2": a.imagenet_v2}
     ours["val_data"] = ["::".join(_sources(a.val_data, t))] if a.val_data else []
-    ours["val_data"] += [f"{name}={path}" for name, path in named.items() if path]
+    for name, path, classes in (("imagenet", a.imagenet_val, None), ("imagenet-v2", a.imagenet_v2, IMAGENET)):
+        ours["val_data"] += [str(DescribedSet(path, name, classes=classes))] if path else []
     if _is_table(a):
         ours |= {"media_column": a.csv_img_key, "caption_column": a.csv_caption_key}
         ours["separator"] = "tab" if a.csv_separator in ("\t", "\\t") else a.csv_separator
@@ -272,13 +274,13 @@ def translate(words: list[str]) -> tuple[list[list[str]], list[str]]:
         t.ours["pretrained"] = a.resume or t.ours.get("pretrained")
         names = [field.name for kind in (ModelSettings, SourceSettings) for field in fields(kind)]
         shared = as_flags({name: t.ours.get(name) for name in (*names, "batch_size", "device")})
-        sources = [re.sub(r"^imagenet(-v2)?=", "", source) for source in t.ours["val_data"]]
+        sets = [as_flags({"data": of.source, "classes": of.classes}) for of in map(described, t.ours["val_data"])]
         notes = [
             note
             for note in t.notes
             if not note.startswith(("--epochs", "--name", "--resume", "--save-frequency", "--precision: This"))
         ]
-        return [[*variables, "daliclip", "eval", "--data", source, *shared] for source in sources], notes
+        return [[*variables, "daliclip", "eval", *of_set, *shared] for of_set in sets], notes
     try:
         TrainConfig(**{name: value for name, value in t.ours.items() if value is not None})
     except InputError as error:

@@ -2,15 +2,12 @@
 
 import json
 
-from dali_pipe.base.errors import InputError
-from dali_pipe.tools.sheet import save_picture
 from launch.parsing.settings import BottleneckSettings, EmbedSettings, ExportSettings
 from launch.supervision.exits import say_once
 from trainer.runtime.garbage import making_lasting_objects
 from trainer.runtime.outcome import DONE, RUN_AGAIN
 from trainer.settings.config import TrainConfig
-from trainer.settings.passes import CurateSettings, EvalSettings, SearchSettings
-from trainer.store.lines import json_line
+from trainer.settings.passes import CurateSettings, SearchSettings
 
 
 def run_train(config: TrainConfig) -> int:
@@ -21,26 +18,6 @@ def run_train(config: TrainConfig) -> int:
     if outcome.status not in (DONE, RUN_AGAIN):
         say_once(f"error: {outcome.message}")
     return outcome.status
-
-
-def run_eval(settings: EvalSettings) -> None:
-    from trainer.jobs.scoring import score
-
-    if not (report := score(settings)):
-        return
-    per_class = {} if settings.json else report.metrics.pop("per_class", {})
-    print(json_line(report.metrics).strip() if settings.json else report.summary().replace(", ", "\n"))
-    if settings.classifies and not settings.json:
-        print(
-            f"\n{'samples':>8}{'recall':>8}{'precision':>11}  class" if per_class else f"wrote {settings.predictions}"
-        )
-    for name, scores in per_class.items():
-        recall, precision = ("-" if scores[key] is None else f"{scores[key]:.3f}" for key in ("recall", "precision"))
-        print(f"{scores['samples']:>8}{recall:>8}{precision:>11}  {name}")
-    if settings.picture:
-        if not report.picture:
-            raise InputError("--picture: there is nothing to draw without images and captions")
-        save_picture(report.picture, settings.picture)
 
 
 def run_search(settings: SearchSettings) -> None:

@@ -1,15 +1,22 @@
 """daliclip status."""
 
 import collections
+import contextlib
+import dataclasses
 import tempfile
 import time
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from dali_pipe.base.errors import InputError
 from dali_pipe.storage import fs
+from launch.commands.table import print_table
 from launch.parsing.settings import StatusSettings
+from trainer.settings.config import TrainConfig
+from trainer.settings.setting import flag, names_with
 from trainer.store.bucket import LONGEST_ROUND_SECONDS, looked_at
 from trainer.store.lines import json_line, read_lines
 from trainer.store.lock import is_alive
@@ -76,6 +83,8 @@ def run_status(settings: StatusSettings) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folders = {place: looked_at(place, Path(scratch, str(at))) for at, place in enumerate(places)}
         runs = [describe_run(*pair) for pair in folders.items()]
+        for run, differing in zip(runs, _differing_settings(list(folders.values())), strict=True):
+            run |= {"settings": differing} if places != list(settings.run[:1]) else {}
         if settings.plot:
             from launch.commands.curves import plot_curves
 
@@ -104,9 +113,29 @@ def _print_table(runs: list[dict[str, Any]]) -> None:
         steps = f"{run['step']:,}/{run['steps']:,}" if run["steps"] else ""
         best = shown(run["best_score"], ".4f"), run["best_metric"] or "", run["best_checkpoint"] or ""
         rows.append([run["run"], run["state"], steps, shown(hours, ".2f"), shown(run["loss"], ".4f"), *best])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    names = list(dict.fromkeys(name for run in runs for name in run["settings"]))
+    cells = [list(map(flag, names)), *([_setting(run["settings"].get(name)) for name in names] for run in runs)]
+    print_table([[*row[:-1], *more, row[-1]] for row, more in zip(rows, cells, strict=True)])
+
+
+def _setting(value: Any) -> str:
+    text = " ".join(map(str, value)) if isinstance(value, list) else "" if value is None else str(value)
+    return " ".join(text.split()) if len(text) <= 40 else f"...{' '.join(text.split())[-37:]}"
+
+
+def _differing_settings(folders: list[RunFolder]) -> list[dict[str, Any]]:
+    """Each run's values of the settings that differ, but for those that only say where and how it was started."""
+
+    def read(folder: RunFolder) -> dict[str, Any]:
+        with contextlib.suppress(OSError, yaml.YAMLError, TypeError, ValueError):
+            return dict(yaml.safe_load(folder.resolved.read_bytes()))
+        return {}
+
+    stored = list(map(read, folders))
+    incidental = {"output", *names_with(TrainConfig, "per_start"), *names_with(TrainConfig, "per_node")}
+    names = [field.name for field in dataclasses.fields(TrainConfig) if field.name not in incidental]
+    names = [name for name in names if len({repr(settings[name]) for settings in stored if name in settings}) > 1]
+    return [{name: settings.get(name) for name in names} for settings in stored]
 
 
 def _print_run(run: dict[str, Any]) -> None:

@@ -10,11 +10,12 @@ from typing import Any, NoReturn
 import yaml
 
 from dali_pipe.base.errors import InputError
+from dali_pipe.sources.sets import from_mapping
 from launch.parsing.extending import settings_of_run
 from launch.parsing.open_clip_flags import advice
 from launch.parsing.recipe_files import find_yaml
 from trainer.settings.config import LENGTHS
-from trainer.settings.conversion import alternatives, convert, describe_type, item_type
+from trainer.settings.conversion import Source, alternatives, convert, describe_type, item_type
 from trainer.settings.setting import check_settings, flag
 
 # What other trainers call things. open_clip's names have a table of their own.
@@ -114,6 +115,14 @@ def _yaml_entries(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
     return root.value
 
 
+def _described(node: yaml.MappingNode, where: str) -> yaml.ScalarNode:
+    try:
+        given = yaml.BaseLoader("").construct_object(node, deep=True)
+    except (yaml.YAMLError, RecursionError):
+        raise InputError(f"{where}: is nested too deeply") from None
+    return yaml.ScalarNode("str", str(from_mapping(given, where)))
+
+
 def read_yaml(path: Path, kinds: dict[str, Any]) -> dict[str, Any]:
     """Scalars are read as text and converted like flags, so 1e-3 is a number and 007 or no can be a name."""
     values: dict[str, Any] = {}
@@ -125,6 +134,9 @@ def read_yaml(path: Path, kinds: dict[str, Any]) -> dict[str, Any]:
             raise InputError(f"{where}: is given twice")
         is_list = isinstance(node, yaml.SequenceNode)
         items = node.value if is_list else [node]
+        if item_type(kinds[name]) == Source:
+            items = [_described(item, where) if isinstance(item, yaml.MappingNode) else item for item in items]
+            node = node if is_list else items[0]
         if any(isinstance(item, yaml.MappingNode) for item in items):
             raise InputError(f"{where}: takes no mapping; put quotes around text with braces or colons")
         if any(isinstance(item, yaml.SequenceNode) for item in items):

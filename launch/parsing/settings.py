@@ -5,6 +5,7 @@ from typing import Literal
 
 from dali_pipe.base.errors import InputError
 from trainer.settings.config import AugmentationSettings, SourceSettings, TrainConfig
+from trainer.settings.conversion import Source
 from trainer.settings.data import SelectionSettings
 from trainer.settings.passes import PassSettings
 from trainer.settings.setting import NOT_NEGATIVE, POSITIVE, REQUIRED, SHARE, Needs, Range, flag, setting
@@ -25,7 +26,7 @@ class DemoSettings:
 class DataCommand(SourceSettings):
     """The data"""
 
-    source: tuple[str, ...] = setting(REQUIRED, "files, folders, globs, brace patterns or URLs")
+    source: tuple[Source, ...] = setting(REQUIRED, "files, folders, globs, brace patterns or URLs")
     model: str = setting("ViT-B-32", "the model whose tokenizer and preprocessing apply")
     context_length: int | None = setting(None, "another caption length, if training will use one", POSITIVE)
     trust_code: bool = setting(False, "import the py: code that a run folder names")

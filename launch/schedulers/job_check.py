@@ -3,8 +3,10 @@
 import os
 
 from dali_pipe.base.errors import InputError
-from dali_pipe.index.dataset import report_problems, split_sources
+from dali_pipe.index.dataset import report_problems
+from dali_pipe.sources.class_lists import IMAGENET
 from dali_pipe.sources.discover import discover
+from dali_pipe.sources.sets import split_sources
 from dali_pipe.storage import fs
 from trainer.jobs.forking import check_same_fork
 from trainer.jobs.resume import check_same_kind
@@ -15,7 +17,7 @@ from trainer.models.spec import ModelSpec
 from trainer.settings.config import TrainConfig
 from trainer.settings.own_code import OwnCode
 from trainer.settings.plan import batch_sizes
-from trainer.settings.validation_names import named_sources
+from trainer.settings.validation_names import given_sets
 from trainer.store.bucket import checkpoints_at
 from trainer.store.checkpoint import find_checkpoint
 from trainer.store.ownership import check_run_may_write
@@ -38,7 +40,7 @@ def check_job(config: TrainConfig, ranks: int | None) -> None:
         _check_model(config)
     if ranks:
         batch_sizes(config, ranks, checkpoint.settings if checkpoint else None)
-    sources = [*(() if config.is_synthetic else config.train_data), *named_sources(config.val_data).values()]
+    sources = [*(() if config.is_synthetic else config.train_data), *given_sets(config.val_data, None)]
     report_problems([problem for source in split_sources(sources) for problem in discover(source).problems])
 
 
@@ -51,7 +53,7 @@ def _check_model(config: TrainConfig) -> None:
         or fs.is_remote(config.model)
         or (scheme == "transformers" and not os.path.exists(place) and not place.startswith(("/", ".")))
     )
-    files = {"--classes": config.classes, "--generator": config.generator}
+    files = {"--classes": None if config.classes == IMAGENET else config.classes, "--generator": config.generator}
     if is_builtin:
         _check_builtin(name, config)
     elif is_on_hub or isinstance(config.model, OwnCode):  # only the job may be able to reach it, or to build it

@@ -2,18 +2,22 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 from dali_pipe.base.errors import InputError
 from dali_pipe.index.borrowed_options import fitting_options
-from dali_pipe.index.dataset import Dataset, Sources
+from dali_pipe.index.dataset import Dataset
 from dali_pipe.index.tokens import Tokenizer
 from dali_pipe.media.audio_transform import AudioTransform
 from dali_pipe.media.image_transform import ImageTransform
 from dali_pipe.media.transform import Transform
-from dali_pipe.selection.subsets import Selection, select
+from dali_pipe.selection.subsets import Selection, is_selective, select
+from dali_pipe.sources import is_shard
+from dali_pipe.sources.classes import ask_for_names
 from dali_pipe.sources.record import SourceOptions
+from dali_pipe.sources.sets import Sources
 from trainer.models.spec import ModelSpec
 from trainer.runtime.ranks import Ranks
 from trainer.settings.config import AugmentationSettings, SourceSettings
@@ -25,6 +29,8 @@ def _shared_fields(settings: Any, target: type) -> dict[str, Any]:
 
 
 def source_options(settings: SourceSettings, spec: ModelSpec, **others: Any) -> SourceOptions:
+    if getattr(settings, "task", None) == "probe":  # its --classes choose among the labels, and make no captions
+        others["classes"] = None
     return SourceOptions(**_shared_fields(settings, SourceOptions) | others, prefer_audio=spec.modality == "audio")
 
 
@@ -97,9 +103,30 @@ def refuse_mixed_splits(dataset: Dataset, ranks: Ranks, consequence: str) -> Non
         raise InputError(f"{consequence}. {complaint}")
 
 
+def check_classes_can_be_scored(dataset: Dataset, needs_prompts: bool) -> None:
+    classes, sources = dataset.classes(), range(len(dataset.sources))
+    # Shards that are sorted by class each have other labels too.
+    are_whole_sets = len(dataset.parts) == len(sources) > 1 and not any(is_shard(of.file.path) for of in dataset.parts)
+    labels = [{*dataset.of_source(number).labels()} for number in sources if are_whole_sets]
+    differ = any(
+        len(a & b) < min(len(a), len(b)) / 2 and min(len(a), len(b)) > 1 for a, b in itertools.pairwise(labels)
+    )
+    if classes.is_pooled or (differ and not dataset.source_options[0].classes):
+        raise InputError(
+            f"{' '.join(dataset.sources[:3])}: holds sets with different classes, whose scores cannot be pooled. "
+            "Give each as NAME=SRC, or name the classes that they share with --classes."
+        )
+    if needs_prompts and classes.are_unnamed and not dataset.total("captioned"):
+        raise ask_for_names(dataset.sources[0], classes)
+
+
 def selection_of(settings: Any, **others: Any) -> Selection:
     return Selection(**_shared_fields(settings, Selection) | others)
 
 
 def select_samples(dataset: Dataset, selection: Selection, tokenizer: Tokenizer, ranks: Ranks) -> Dataset:
-    return on_all_ranks(ranks, lambda _: select(dataset, selection, tokenizer)) if selection.chooses else dataset
+    return (
+        on_all_ranks(ranks, lambda _: select(dataset, selection, tokenizer))
+        if is_selective(dataset, selection)
+        else dataset
+    )

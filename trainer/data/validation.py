@@ -2,6 +2,7 @@
 
 import logging
 import zlib
+from dataclasses import replace
 from typing import NamedTuple
 
 from dali_pipe.base.errors import InputError
@@ -10,7 +11,9 @@ from dali_pipe.feed.side_arrays import SideArray
 from dali_pipe.index.dataset import Dataset
 from dali_pipe.index.reader import Reader
 from dali_pipe.selection.overlap import without_overlap
+from dali_pipe.selection.subsets import Selection
 from trainer.data.opening import (
+    check_classes_can_be_scored,
     open_dataset,
     open_with_fitting_options,
     refuse_mixed_splits,
@@ -19,7 +22,7 @@ from trainer.data.opening import (
     source_options,
 )
 from trainer.data.training import TrainData
-from trainer.settings.validation_names import given_sets, lasting_names, named_sources, ranking_set
+from trainer.settings.validation_names import given_sets, lasting_names, named_sets, ranking_set
 from trainer.store.retention_record import read_record, source_key
 from trainer.store.run_folder import RunFolder
 
@@ -34,6 +37,7 @@ class ValidationSet(NamedTuple):
     source_key: str
     chooses_best: bool
     overlap: int  # samples that were left out, because they are trained on
+    weight: float | None  # in the mean of all sets
     stored_media: SideArray | None = None
 
 
@@ -42,8 +46,12 @@ def open_validation_sets(data: TrainData) -> list[ValidationSet]:
     given = given_sets(config.val_data, config.val_split)
     if not given:
         return []
-    sources = list(named_sources(given).values())
-    datasets = [_open_set(source, data) for source in sources[: len(config.val_data)]]
+    sets = list(named_sets(given).values())
+    sources = [entry.source for entry in sets]
+    datasets = [
+        _open_set(str(replace(entry, name=None, weight=None)), data)
+        for entry in sets[: len(sets) - bool(config.val_split)]
+    ]
     overlaps = [0] * len(sources)
     for at, dataset in enumerate(datasets):
         datasets[at], overlaps[at] = _less_overlap(dataset, data)
@@ -59,7 +67,9 @@ def open_validation_sets(data: TrainData) -> list[ValidationSet]:
     names = lasting_names(given, keys, earlier)
     place = ranking_set(config.best_metric, given, names)
     chooses_best = [other == place for other in range(len(names))]
-    return list(map(ValidationSet, names, datasets, keys, source_keys, chooses_best, overlaps))
+    return list(
+        map(ValidationSet, names, datasets, keys, source_keys, chooses_best, overlaps, [entry.weight for entry in sets])
+    )
 
 
 def _open_set(source: str, data: TrainData) -> Dataset:
@@ -67,6 +77,7 @@ def _open_set(source: str, data: TrainData) -> Dataset:
     options = data.dataset.options if data.dataset else source_options(config, data.spec)
     try:
         dataset = open_with_fitting_options(source, data.tokenizer, options, config.index_dir, data.ranks, data.dataset)
+        data.ranks.on_first(lambda: check_classes_can_be_scored(dataset, needs_prompts=config.task == "contrastive"))
     except InputError:
         if not data.is_format_1:
             raise
@@ -74,7 +85,7 @@ def _open_set(source: str, data: TrainData) -> Dataset:
         return open_dataset(source, data.tokenizer, options, config.index_dir, data.ranks, borrowed=True)
     if not data.is_format_1:
         refuse_mixed_splits(dataset, data.ranks, "--val-data would score training samples too")
-    return dataset
+    return select_samples(dataset, Selection(), data.tokenizer, data.ranks)
 
 
 def _less_overlap(dataset: Dataset, data: TrainData) -> tuple[Dataset, int]:
@@ -98,4 +109,7 @@ def _content_key(dataset: Dataset) -> str:
     reader = Reader(dataset)
     numbers = sorted({len(dataset) * share // _SAMPLES_COMPARED for share in range(_SAMPLES_COMPARED)})
     media = (reader.read_range(number, number + 1)[0][2] for number in numbers)
-    return digest(dataset.fingerprint, [None if isinstance(data, str) else zlib.crc32(data) for data in media])
+    key = digest(dataset.fingerprint, [None if isinstance(data, str) else zlib.crc32(data) for data in media])
+    classes = dataset.classes()
+    is_plain = not classes.templates and classes.words == tuple(of.replace("_", " ") for of in dataset.labels())
+    return key if is_plain else digest(key, classes)

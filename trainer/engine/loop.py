@@ -13,6 +13,7 @@ from trainer.engine.retention import Retention
 from trainer.engine.run import Run, severity
 from trainer.engine.speed import SpeedCallBack
 from trainer.engine.validation import score, sets_due
+from trainer.evaluation.report import Report
 from trainer.runtime.outcome import DONE, RUN_AGAIN, Outcome
 
 log = logging.getLogger("daliclip")
@@ -110,12 +111,19 @@ def _validate(run: Run, sets: Sequence[ValidationSet], retention: Retention, spe
         with speed.paused(), run.metrics.set_aside():
             if (report := score(run, held_out)) is None:
                 return False
-            measured = set(report.metrics)
-            for callback in run.callbacks:
-                callback.on_validation(run, held_out.name, report)
-                report.metrics |= run.metrics.beside(measured)
-            retention.add_score(held_out, report)
+            _note_score(run, held_out, report, retention)
+    if sets and retention.mean_of_sets:
+        with run.metrics.set_aside():
+            _note_score(run, retention.mean_of_sets, retention.mean_score(), retention)
     return True
+
+
+def _note_score(run: Run, held_out: ValidationSet, report: Report, retention: Retention) -> None:
+    measured = set(report.metrics)
+    for callback in run.callbacks:
+        callback.on_validation(run, held_out.name, report)
+        report.metrics |= run.metrics.beside(measured)
+    retention.add_score(held_out, report)
 
 
 def _save(run: Run, checkpointing: Checkpointing) -> None:

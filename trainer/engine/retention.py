@@ -2,15 +2,20 @@
 
 import contextlib
 import logging
+import math
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from dali_pipe.base.errors import InputError
+from dali_pipe.base.hashing import digest
 from trainer.data.validation import ValidationSet
 from trainer.engine.run import Run
 from trainer.evaluation.report import Report
+from trainer.evaluation.standard_errors import without_errors
+from trainer.evaluation.suite_mean import main_score, suite_mean
 from trainer.runtime.outcome import NEEDS_ATTENTION, WRONG_INPUT
 from trainer.settings.config import TrainConfig
+from trainer.settings.validation_names import MEAN
 from trainer.store.checkpoint import remove_checkpoint, unverified_settings
 from trainer.store.lines import read_lines
 from trainer.store.retention_record import Ranking, Record, Score, conditions_of, read_record
@@ -26,12 +31,17 @@ class Retention:
         self._run, self._settings = run, vars(run.config)
         self._record = Record()
         self._unlinked: Path | None = None
+        self._sets, self.mean_of_sets = list(run.validation_sets), None
+        if run.config.best_metric == MEAN:  # it is recorded like one more set
+            key = digest([(held_out.key, held_out.weight) for held_out in self._sets])
+            self.mean_of_sets = self._sets[0]._replace(name=MEAN, key=key, source_key=key, chooses_best=True)
+            self._sets.append(self.mean_of_sets)
         if run.ranks.is_first:
             self._take_over()
 
     def _take_over(self) -> None:
         run, config, folders = self._run, self._run.config, self._run.store.checkpoints()
-        sets = run.validation_sets
+        sets = self._sets
         record = self._record = read_record(run.store, {held_out.source_key: held_out.key for held_out in sets})
         # Steps after a damaged checkpoint are run again, and their scores are forgotten with them.
         record.scores = [score for score in record.scores if score.step in folders]
@@ -78,6 +88,19 @@ class Retention:
 
         names = run.ranks.on_first(find) if sets else []
         return [held_out for held_out in sets if held_out.name in names]
+
+    def mean_score(self) -> Report:
+        """Of this step's scores, some of which an earlier start may have taken."""
+        run = self._run
+
+        def find() -> dict[str, float]:
+            scores = {score.data: score for score in self._record.scores if score.step == run.step}
+            latest = [scores.get(held_out.key) for held_out in run.validation_sets]
+            mains = [main_score(score.metrics, score.lead) if score else None for score in latest]
+            mean = suite_mean(mains, [held_out.weight for held_out in run.validation_sets])
+            return without_errors(mean) if all(latest) else {MEAN: math.nan}
+
+        return Report(run.ranks.on_first(find))
 
     def add_score(self, held_out: ValidationSet, report: Report) -> None:
         run, record = self._run, self._record
@@ -131,7 +154,7 @@ class Retention:
     def _asked_for(self, steps: Collection[int]) -> set[int]:
         """What today's settings keep."""
         config, record = self._run.config, self._record
-        keys = {held_out.key for held_out in self._run.validation_sets if held_out.chooses_best}
+        keys = {held_out.key for held_out in self._sets if held_out.chooses_best}
         best = [record.best_steps(last, steps)[: last.keep] for last in record.rankings[-1:] if last.data in keys]
         return set(sorted({*steps} - {0})[-config.keep_last :]).union(_multiples(config.keep_every, steps), *best)
 

@@ -3,12 +3,14 @@
 import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from dali_pipe.base.errors import InputError, StorageError
 from dali_pipe.loading.batch import Batch
 from trainer.data.validation import ValidationSet
 from trainer.engine.run import Run
 from trainer.evaluation.report import Evaluation, Report, TooManyBad, checked_report
+from trainer.evaluation.standard_errors import without_errors
 from trainer.runtime.outcome import DONE, RUN_AGAIN, WRONG_INPUT
 
 _FEWEST_STEPS, _MOST_STEPS = 5, 1000
@@ -52,13 +54,15 @@ def score(run: Run, held_out: ValidationSet) -> Report | None:
         stored_media=held_out.stored_media,
         max_bad_share=config.max_bad_share,
         overlap=held_out.overlap,
+        draws=True,
         watch=lambda batches: _until_stopped(run, batches),
         beat=lambda: run.watchdog.progress(run.step, f"validating on {held_out.name}"),
     )
     try:
         _leave_if_any_rank_stops(run)
         with run.state.evaluated_task() as task:
-            return checked_report(task.evaluate(evaluation))
+            report = checked_report(task.evaluate(evaluation))
+        return replace(report, metrics=without_errors(report.metrics))
     except _Interrupted:
         return None
     except TooManyBad as error:

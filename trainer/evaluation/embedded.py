@@ -2,7 +2,7 @@
 
 import functools
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -26,13 +26,13 @@ class Scored(NamedTuple):
     pair_id: int
 
 
-def scored_samples(batch: Batch) -> list[Scored]:
+def scored_samples(batch: Batch, words: Mapping[str, str]) -> list[Scored]:
     return [
         Scored(
             info.number,
             [array("i", ids).tobytes() for ids in info.tokens],
             info.labels,
-            possible_templates(info.captions, info.labels),
+            possible_templates(info.captions, info.labels, words),
             info.media_id,
             info.pair_id,
         )

@@ -37,9 +37,11 @@ def padded(captions: Sequence[Sequence[int]], context: int, pad_id: int) -> tupl
     return tokens, np.array([len(caption) for caption in captions])
 
 
-def embed_shared_texts(encoder: Encoder, captions: Sequence[Sequence[int]], evaluation: Evaluation) -> Tensor:
+def embed_shared_texts(
+    encoder: Encoder, captions: Sequence[Sequence[int]], evaluation: Evaluation, size: int = 0
+) -> Tensor:
     """Embed a list that all ranks hold, a part on each, and give the whole result to all."""
-    ranks, dataset, size = evaluation.ranks, evaluation.dataset, evaluation.batch_size
+    ranks, dataset, size = evaluation.ranks, evaluation.dataset, size or evaluation.batch_size
     of_rank = captions[len(captions) * ranks.rank // ranks.size : len(captions) * (ranks.rank + 1) // ranks.size]
     parts = []
     for start in range(0, len(of_rank), size):

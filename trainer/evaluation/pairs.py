@@ -1,12 +1,13 @@
 """Scoring a two-tower model on a set, with every evaluator that finds something in it to score against."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from dali_pipe.base.errors import InputError
-from trainer.evaluation.embedded import Embedded, scored_samples
+from trainer.evaluation.embedded import Embedded, Scored, scored_samples
 from trainer.evaluation.embedding import gather_rows
 from trainer.evaluation.report import Evaluation, Report
 from trainer.evaluation.retrieval import retrieval
@@ -18,17 +19,33 @@ EVALUATORS: dict[str, Callable[[Embedded], Report | None]] = {"retrieval": retri
 
 
 @torch.no_grad()
-def evaluate_pairs(encoder: Encoder, evaluation: Evaluation, loss: Term) -> Report:
-    parts, of_rank = [], []
+def embed_set(encoders: Sequence[Encoder], evaluation: Evaluation) -> tuple[list[Tensor], list[Scored]]:
+    """Each model's embeddings of the media, and the samples that they belong to."""
+    parts: list[list[Tensor]] = [[] for _ in encoders]
+    of_rank, words = [], evaluation.classes.words_by_label()
     for batch in evaluation.batches():
         with evaluation.precision.autocast():
-            parts.append(F.normalize(encoder.media.of_batch(batch).float(), dim=-1))
-        of_rank += scored_samples(batch)
+            for encoder, rows in zip(encoders, parts, strict=True):
+                rows.append(F.normalize(encoder.media.of_batch(batch).float(), dim=-1))
+        of_rank += scored_samples(batch, words)
     samples = [sample for part in evaluation.ranks.gather(of_rank) for sample in part]
-    report = score_embeddings(Embedded(encoder, gather_rows(parts, evaluation), samples, evaluation, loss))
+    return [gather_rows(rows, evaluation) for rows in parts], samples
+
+
+@torch.no_grad()
+def evaluate_pairs(encoder: Encoder, evaluation: Evaluation, loss: Term) -> Report:
+    if evaluation.embedded:
+        media, samples = evaluation.embedded
+    else:
+        (media,), samples = embed_set([encoder], evaluation)
+    report, classes = score_embeddings(Embedded(encoder, media, samples, evaluation, loss)), evaluation.classes
+    if not report.metrics and any(sample.labels for sample in samples):
+        raise InputError(f"{evaluation.dataset.sources[0]}: no sample is labelled with one of the classes")
     if not report.metrics:
         raise InputError(f"{evaluation.dataset.sources[0]}: has neither captions nor labels to score against")
-    unscored = sum(not (sample.captions or any(sample.labels)) for sample in samples)
+    unscored = sum(
+        not (sample.captions or classes.is_multilabel or classes.column_of.keys() & sample.labels) for sample in samples
+    )
     report.metrics |= evaluation.counts(len(samples), unscored)
     return report
 

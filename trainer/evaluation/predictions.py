@@ -1,6 +1,6 @@
 """Classifying every sample, labelled or not: predictions, scores for each class, and a confusion picture."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,14 +12,18 @@ from torch import Tensor
 from dali_pipe.base.errors import InputError
 from dali_pipe.index.identity import SampleNames
 from dali_pipe.loading.batch import Batch
+from dali_pipe.sources.classes import Classes
 from dali_pipe.storage.spreadsheet import write_csv
 from dali_pipe.storage.transfer import output_file
 from dali_pipe.tools.outputs import PREDICTION_COLUMNS
 from dali_pipe.tools.sheet import literally, picture_of_figure
 from trainer.evaluation.classification import accuracies
+from trainer.evaluation.embedding import gather_rows
 from trainer.evaluation.report import Evaluation
+from trainer.evaluation.zero_shot import mean_precision, remark_on_classes
 
 _NAMED_IN_PICTURE = 60
+_LOOKED_AT = 100_000  # samples, for one with several labels
 
 
 class Prediction(NamedTuple):
@@ -32,25 +36,31 @@ class Prediction(NamedTuple):
 
 @dataclass
 class Classified:
-    names: Sequence[str]
-    column_of: dict[str, int]  # for each of the data's labels that is among the classes
+    classes: Classes
     predictions: list[Prediction]
+    scores: np.ndarray | None  # [samples, classes], where a sample may have several labels
+
+    @property
+    def names(self) -> Sequence[str]:
+        return self.classes.names
+
+    def _truths(self) -> dict[int, set[int]]:
+        """For the samples that are scored."""
+        column_of, is_multilabel = self.classes.column_of, self.classes.is_multilabel
+        truths = ({column_of[label] for label in row.labels if label in column_of} for row in self.predictions)
+        return {
+            at: truth
+            for at, truth in enumerate(truths)
+            if (truth or is_multilabel) and not self.predictions[at].is_trained_on
+        }
 
     def _labelled(self) -> list[tuple[set[int], list[int]]]:
-        truths = (
-            {self.column_of[label] for label in prediction.labels if label in self.column_of}
-            for prediction in self.predictions
-        )
-        return [
-            (truth, prediction.best)
-            for truth, prediction in zip(truths, self.predictions, strict=True)
-            if truth and not prediction.is_trained_on
-        ]
+        return [(truth, self.predictions[at].best) for at, truth in self._truths().items() if truth]
 
     @property
     def unscored(self) -> int:
         """Where none has a label, the predictions are all that was asked for."""
-        return len(self.predictions) - len(self._labelled() or self.predictions)
+        return len(self.predictions) - len(self._truths() or self.predictions)
 
     def confusion(self) -> np.ndarray:
         """[true, predicted]. Any of a sample's labels is a hit, and counts as one for each of them."""
@@ -75,7 +85,11 @@ class Classified:
         }
         places = [next((at for at, column in enumerate(best) if column in truth), 5) for truth, best in labelled]
         truths = [(sample, column) for sample, (truth, _) in enumerate(labelled) for column in truth]
-        return {**accuracies(np.array(places), truths), "per_class": per_class}
+        metrics: dict[str, Any] = accuracies(np.array(places), truths)
+        if self.scores is not None:
+            scores = self.scores[list(judged := self._truths())]
+            metrics |= mean_precision(lambda at: scores[:, at], list(judged.values()), self.classes)
+        return metrics | {"per_class": per_class}
 
     def write(self, path: str) -> None:
         with output_file(path) as file:
@@ -112,43 +126,22 @@ class Classified:
         return picture_of_figure(figure)
 
 
-def match_labels(labels: Sequence[str], classes: dict[str, str]) -> dict[str, int]:
-    """`classes` maps labels to names. A label may also be a name, or, failing both, a class's place in the list."""
-
-    def plain(text: str) -> str:
-        return text.replace("_", " ").casefold()
-
-    columns = {
-        spelling: at for at, pair in enumerate(classes.items()) for text in pair for spelling in (text, plain(text))
-    }
-    columns |= {label: at for at, label in enumerate(classes)}
-    matched = {label: at for label in labels if (at := columns.get(label, columns.get(plain(label)))) is not None}
-    if not matched and all(label.isdecimal() and int(label) < len(classes) for label in labels):
-        return {label: int(label) for label in labels}
-    return matched
+def _prediction_rows(batch: Batch, logits: Tensor, names: SampleNames, evaluation: Evaluation) -> Iterator[Prediction]:
+    best = logits.argsort(dim=1, descending=True, stable=True)[:, :5]
+    chances = logits.softmax(1).amax(1).tolist()
+    for info, columns, chance in zip(batch.info, best.tolist(), chances, strict=True):
+        key = names.of_number(evaluation.dataset, info.number)
+        yield Prediction(key, info.labels, columns, chance, info.number in evaluation.trained_on)
 
 
 @torch.no_grad()
-def classify(logits_of: Callable[[Batch], Tensor], classes: dict[str, str], evaluation: Evaluation) -> Classified:
-    labels = evaluation.dataset.labels()
-    column_of, names, of_rank = match_labels(labels, classes), SampleNames(evaluation.dataset), []
-    if unknown := [label for label in labels if label not in column_of]:
-        evaluation.remark(
-            f"{len(unknown):,} label(s) are not among the classes and are not scored, such as {unknown[0]!r}"
-        )
+def classify(logits_of: Callable[[Batch], Tensor], classes: Classes, evaluation: Evaluation) -> Classified:
+    names, of_rank, parts = SampleNames(evaluation.dataset), list[Prediction](), []
+    remark_on_classes(classes, evaluation)
+    some_entries = evaluation.dataset.spread(_LOOKED_AT)
+    keeps_scores = classes.is_multilabel or any(len(entry.texts().labels) > 1 for _, entry in some_entries)
     for batch in evaluation.batches():
-        chances, best = logits_of(batch).float().softmax(1).topk(min(5, len(classes)))
-        rows = zip(batch.info, best.tolist(), chances[:, 0].tolist(), strict=True)
-        of_rank += [
-            Prediction(
-                names.of_number(evaluation.dataset, info.number),
-                info.labels,
-                best,
-                chance,
-                info.number in evaluation.trained_on,
-            )
-            for info, best, chance in rows
-        ]
-    return Classified(
-        list(classes.values()), column_of, [row for part in evaluation.ranks.gather(of_rank) for row in part]
-    )
+        of_rank += _prediction_rows(batch, logits := logits_of(batch).float(), names, evaluation)
+        parts += [logits] if keeps_scores else []
+    predictions = [row for part in evaluation.ranks.gather(of_rank) for row in part]
+    return Classified(classes, predictions, gather_rows(parts, evaluation).cpu().numpy() if keeps_scores else None)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainer.evaluation.standard_errors import with_error
 from trainer.runtime.ranks import Ranks
 
 RECALL_DEPTHS = (1, 5, 10)
@@ -75,5 +76,7 @@ def rank_of_first_match(
     return np.concatenate(ranks.gather(places.cpu().numpy()))
 
 
-def recalls(name: str, places: np.ndarray, suffix: str = "") -> dict[str, float]:
-    return {f"{name}_r{k}{suffix}": float((places < k).mean()) for k in RECALL_DEPTHS}
+def recalls(name: str, places: np.ndarray, images: np.ndarray, suffix: str = "") -> dict[str, float]:
+    """`images` says which image or group each query belongs to."""
+    scores = (with_error(f"{name}_r{k}{suffix}", places < k, images) for k in RECALL_DEPTHS)
+    return {metric: value for score in scores for metric, value in score.items()}

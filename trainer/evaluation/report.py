@@ -1,6 +1,7 @@
 """What an evaluation is given, and what it gives back."""
 
 import contextlib
+import functools
 import logging
 import math
 import weakref
@@ -18,6 +19,8 @@ from dali_pipe.index.tokens import Tokenizer
 from dali_pipe.loading.batch import Batch
 from dali_pipe.loading.loader import Loader
 from dali_pipe.media.transform import Transform
+from dali_pipe.sources.class_lists import read_templates
+from dali_pipe.sources.classes import Classes
 from trainer.data.opening import plain_transform
 from trainer.models.spec import ModelSpec
 from trainer.runtime.precision import Precision
@@ -77,6 +80,18 @@ class Evaluation:
     max_bad_share: float = 1.0
     overlap: int = 0  # samples that the model was trained on
     trained_on: frozenset[int] = frozenset()  # those of them that are still in `dataset`, and get no score
+    draws: bool = False  # whether a picture is wanted
+    embedded: tuple[Any, Any] | None = None  # what `embed_set` has given for the model that is scored
+
+    @functools.cached_property
+    def classes(self) -> Classes:
+        """Prompts are those of the set's description, or else the flags', or else those published with the set."""
+        classes, are_described = self.dataset.classes(), self.dataset.sets[0].templates
+        return (
+            classes
+            if are_described or not self.templates
+            else classes._replace(templates=read_templates(self.templates))
+        )
 
     @property
     def transform(self) -> Transform:

@@ -50,10 +50,12 @@ def _recalls(
             )
         rank = functools.partial(rank_of_first_match, queries, candidates, evaluation.ranks, evaluation.beat)
         places = rank(links(text_groups, by_group, queries is images) if has_several else None)
-        strict |= recalls(name, places)
-        lenient |= recalls(
-            name, rank(links(captions, by_caption, queries is images)) if is_shared else places, "_lenient"
+        loose, clusters = (
+            rank(links(captions, by_caption, queries is images)) if is_shared else places,
+            queries.pair_ids,
         )
+        strict |= recalls(name, places, clusters.cpu().numpy())
+        lenient |= recalls(name, loose, clusters.cpu().numpy(), "_lenient")
     return strict | lenient, places
 
 
@@ -95,7 +97,7 @@ def retrieval(embedded: Embedded) -> Report | None:
     metrics["loss"] = loss
 
     picture = None
-    if ranks.is_first and kind == "image":
+    if evaluation.draws and ranks.is_first and kind == "image":
         queries = [(sample.number, number) for sample, number in owners]
         numbers = [samples[row].number for row in images.rows.tolist()]
         picture = matches_picture(evaluation, texts, queries, images, numbers, groups, to_media)

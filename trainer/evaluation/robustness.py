@@ -70,9 +70,9 @@ def evaluate_robustness(
         )
     ranks, precision = evaluation.ranks, evaluation.precision
     pixels, source_pixels = (Pixels(encoder.spec).to(ranks.device) for encoder in (victim, source))
-    of_rank, target_embeddings = [], []
+    of_rank, target_embeddings, words = [], [], evaluation.classes.words_by_label()
     for batch in evaluation.batches():
-        of_rank += scored_samples(batch)
+        of_rank += scored_samples(batch, words)
         target_embeddings.append(source.encode_media(source_pixels.normalise(pixels.restore(batch.media))))
     parts = ranks.gather(of_rank)
     samples, done = [sample for part in parts for sample in part], sum(map(len, parts[: ranks.rank]))

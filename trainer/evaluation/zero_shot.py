@@ -1,91 +1,111 @@
 """Classifying by the nearest class prompt."""
 
 import logging
-import re
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dali_pipe.base.errors import InputError
+from dali_pipe.index.dataset import Dataset
 from dali_pipe.index.tokens import TokenCodec
 from dali_pipe.index.unknown_tokens import encode_known
-from dali_pipe.sources.class_folders import caption_from_label
-from trainer.evaluation.classification import accuracies
+from dali_pipe.sources.class_folders import AUDIO_CLASS_TEMPLATE, CLASS_TEMPLATE
+from dali_pipe.sources.classes import Classes, ask_for_names
+from trainer.evaluation.classification import accuracies, ranking_metrics
 from trainer.evaluation.embedded import Embedded
 from trainer.evaluation.embedding import embed_shared_texts
 from trainer.evaluation.ranking import Items, Links, rank_of_first_match
 from trainer.evaluation.report import Evaluation, Report
 from trainer.models.encoder import Encoder
 
-_DEFAULT_TEMPLATES = {"image": "a photo of a {}.", "audio": "This is a sound of {}."}
+_USUAL_TEMPLATES = {"image": CLASS_TEMPLATE, "audio": AUDIO_CLASS_TEMPLATE}
+# ImageNet's 80,000 prompts take seconds to tokenize, and a run scores them again and again.
+_TOKENS: weakref.WeakKeyDictionary[Dataset, tuple[list[str], list[list[int]]]] = weakref.WeakKeyDictionary()
 
 
-def class_prompts(labels: Sequence[str], templates: Sequence[str], modality: str) -> list[list[str]]:
-    if lacking := [template for template in templates if "{}" not in template]:
-        raise InputError(f"--template {lacking[0]!r} has no {{}} for the class name")
-    if all(re.fullmatch(r"n\d{8}", label) for label in labels):
-        import open_clip
-        from timm.data import ImageNetInfo
-
-        names = dict(zip(ImageNetInfo().label_names(), open_clip.IMAGENET_CLASSNAMES, strict=True))
-        if set(labels) <= set(names):
-            labels = [names[label] for label in labels]
-            templates = templates or [template("{}") for template in open_clip.OPENAI_IMAGENET_TEMPLATES]
-    return [
-        [caption_from_label(template, label) for template in templates or [_DEFAULT_TEMPLATES[modality]]]
-        for label in labels
-    ]
+def class_prompts(words: Sequence[str], templates: Sequence[str], modality: str) -> list[str]:
+    """Class by class."""
+    return [template.replace("{}", word) for word in words for template in templates or [_USUAL_TEMPLATES[modality]]]
 
 
-def compare_prompts(caption_templates: frozenset[str], evaluation: Evaluation, modality: str) -> None:
-    """Warn if the default prompt is not the one that the set's captions were made with."""
-    if not evaluation.templates and _DEFAULT_TEMPLATES[modality] not in caption_templates:
+def class_vectors(encoder: Encoder, evaluation: Evaluation) -> Tensor:
+    classes, dataset = evaluation.classes, evaluation.dataset
+    if classes.are_unnamed:
+        raise ask_for_names(dataset.sources[0], classes)
+    rows = {word: row for row, word in enumerate(dict.fromkeys(classes.words))}  # so that equal names tie exactly
+    prompts = class_prompts(list(rows), classes.templates, encoder.spec.modality)
+    if dataset not in _TOKENS or _TOKENS[dataset][0] != prompts:
+        _TOKENS[dataset] = prompts, encode_known(prompts, TokenCodec(evaluation.tokenizer), list(rows))
+    tokens = _TOKENS[dataset][1]
+    # A tower that does no work on padding takes as many tokens at once as a batch of full captions has.
+    is_packed = encoder.text.row_packer(evaluation.ranks.device)
+    size = evaluation.batch_size * (dataset.context_length // max(map(len, tokens)) if is_packed else 1)
+    vectors = embed_shared_texts(encoder, tokens, evaluation, size).unflatten(0, (len(rows), -1)).mean(1)
+    return F.normalize(vectors, dim=-1)[[rows[word] for word in classes.words]]
+
+
+def remark_on_classes(classes: Classes, evaluation: Evaluation) -> None:
+    if unknown := sorted({*evaluation.dataset.labels()} - {*classes.column_of}):
         evaluation.remark(
-            f"its captions are its labels in {min(caption_templates)!r}, but zero-shot scores use the default prompts. "
-            "Give --template to choose."
+            f"{len(unknown):,} label(s) are not among the classes and are not scored, such as {unknown[0]!r}"
         )
+    if len(classes.names) == 1:
+        evaluation.remark(f"has only one class, {classes.names[0]!r}, so top1 is 1 for any model")
+    elif len(classes.names) <= 5:
+        evaluation.remark(f"has {len(classes.names)} classes, so top5 is 1 for any model", logging.INFO)
 
 
-def class_vectors(encoder: Encoder, classes: Sequence[str], evaluation: Evaluation) -> Tensor:
-    prompts = class_prompts(classes, evaluation.templates, encoder.spec.modality)
-    tokens = encode_known(
-        [prompt for ensemble in prompts for prompt in ensemble], TokenCodec(evaluation.tokenizer), classes
-    )
-    return F.normalize(embed_shared_texts(encoder, tokens, evaluation).unflatten(0, (len(classes), -1)).mean(1), dim=-1)
+def mean_precision(
+    scores_for: Callable[[int], np.ndarray], truths: Sequence[set[int]], classes: Classes
+) -> dict[str, float]:
+    """`scores_for` takes a class. Only a set with several labels for a sample has this score."""
+    if not (classes.is_multilabel or any(len(truth) > 1 for truth in truths)):
+        return {}
+    positives: list[list[int]] = [[] for _ in classes.names]
+    for sample, truth in enumerate(truths):
+        for column in truth:
+            positives[column].append(sample)
+    columns = ((scores_for(at), np.bincount(rows, minlength=len(truths)) > 0) for at, rows in enumerate(positives))
+    return {name: value for name, value in ranking_metrics(columns, len(truths)).items() if name.startswith("map")}
 
 
 def zero_shot(embedded: Embedded) -> Report | None:
     """The evaluator for labels."""
     encoder, media, evaluation, first_rows = embedded.encoder, embedded.media, embedded.evaluation, embedded.first_rows
-    labels: dict[int, set[str]] = {}
+    classes = evaluation.classes
+    truths: dict[int, set[int]] = {row: set() for row in sorted(first_rows.values())}
     for sample in embedded.samples:
-        for label in filter(None, sample.labels):
-            labels.setdefault(first_rows[sample.media_id], set()).add(label)
-    if not labels:
+        truths[first_rows[sample.media_id]] |= {
+            classes.column_of[of] for of in sample.labels if of in classes.column_of
+        }
+    if not (labelled := {row: truth for row, truth in truths.items() if truth}):
         return None
-    if unlabelled := len(first_rows) - len(labels):
-        evaluation.remark(
-            f"zero-shot scores leave out {unlabelled:,} of {len(first_rows):,} samples, which have no label"
-        )
-    classes = sorted(set().union(*labels.values()))
-    if len(classes) == 1:
-        evaluation.remark(f"has only one class, {classes[0]!r}, so top1 is 1 for any model")
-    elif len(classes) <= 5:
-        evaluation.remark(f"has {len(classes)} classes, so top5 is 1 for any model", logging.INFO)
-    columns = {name: column for column, name in enumerate(classes)}
-    pairs = [(query, columns[name]) for query, names in enumerate(labels.values()) for name in names]
-    rows, numbers = torch.tensor(list(labels), device=media.device), torch.arange(len(classes), device=media.device)
+    if classes.are_unnamed and any(sample.captions for sample in embedded.samples):
+        evaluation.remark("gets no zero-shot scores, since its classes have no names. See --classes.", logging.INFO)
+        return None
+    if (unlabelled := len(truths) - len(labelled)) and not classes.is_multilabel:
+        evaluation.remark(f"zero-shot scores leave out {unlabelled:,} of {len(truths):,} samples, which have no label")
+    remark_on_classes(classes, evaluation)
+    pairs = [(query, column) for query, truth in enumerate(labelled.values()) for column in truth]
+    vectors = class_vectors(encoder, evaluation)
+    rows, numbers = torch.tensor(list(labelled), device=media.device), torch.arange(len(vectors), device=media.device)
+    links = Links(range(len(labelled)), range(len(vectors)), pairs)
     places = rank_of_first_match(
-        Items(media, rows, rows),
-        Items(class_vectors(encoder, classes, evaluation), numbers, numbers),
-        evaluation.ranks,
-        evaluation.beat,
-        Links(range(len(labels)), range(len(classes)), pairs),
+        Items(media, rows, rows), Items(vectors, numbers, numbers), evaluation.ranks, evaluation.beat, links
     )
+    judged = truths if classes.is_multilabel else labelled
+    chosen = list(judged)
+    precision = mean_precision(lambda at: (media @ vectors[at])[chosen].cpu().numpy(), [*judged.values()], classes)
     possible = {sample.templates for sample in embedded.samples if sample.captions}
-    if templates := possible and frozenset.intersection(*possible):
-        compare_prompts(templates, evaluation, encoder.spec.modality)
+    templates = frozenset.intersection(*possible) if possible else frozenset()
+    if templates and not classes.templates and _USUAL_TEMPLATES[encoder.spec.modality] not in templates:
+        evaluation.remark(
+            f"its captions are its labels in {min(templates)!r}, but zero-shot scores use the default prompts. "
+            "Give --template to choose."
+        )
     # Captions made from labels tell a class's samples no further apart, so retrieval and the loss say little.
-    return Report(accuracies(places, pairs), lead="top1" if templates and len(classes) > 1 else None)
+    lead = "map" if classes.is_multilabel else "top1" if templates and len(vectors) > 1 else None
+    return Report(accuracies(places, pairs) | precision, lead=lead)

@@ -128,7 +128,7 @@ def _write(
     about = {"version": VERSION, "model": model, "options": vars(dataset.options)}
     about["pixel_range"] = getattr(evaluation.transform, "pixel_range", ())
     about["index"] = dataset.shared.url or str(dataset.cache)
-    about["data"] = dataset.sources if len(json.dumps(dataset.sources)) < _COMMENT_BYTES else None
+    about["data"] = sets if len(json.dumps(sets := list(map(str, dataset.sets)))) < _COMMENT_BYTES else None
     with output_file(output, rows.folder) as file, zipfile.ZipFile(file, "w") as archive:
         _add_array(archive, "key", key_type, (count,), (np.array(key, key_type).tobytes() for key, _ in usable()))
         _add_array(archive, modality, "<f4", (count, width), (row[: 4 * width] for _, row in usable()))

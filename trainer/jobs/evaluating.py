@@ -8,10 +8,19 @@ import torch
 from tqdm import tqdm
 
 from dali_pipe.base.errors import InputError
-from dali_pipe.index.dataset import split_sources
+from dali_pipe.index.tokens import Tokenizer
 from dali_pipe.loading.batch import Batch
+from dali_pipe.sources.classes import Classes
+from dali_pipe.sources.sets import split_sources
 from dali_pipe.storage import fs
-from trainer.data.opening import open_dataset, refuse_mixed_splits, select_samples, selection_of, source_options
+from trainer.data.opening import (
+    check_classes_can_be_scored,
+    open_dataset,
+    refuse_mixed_splits,
+    select_samples,
+    selection_of,
+    source_options,
+)
 from trainer.evaluation.embedding import embed_media
 from trainer.evaluation.predictions import Classified, classify
 from trainer.evaluation.report import Evaluation, Report
@@ -25,7 +34,6 @@ from trainer.settings.own_code import OwnCode, untrusted
 from trainer.settings.passes import PassSettings, ScoringSettings
 from trainer.store.checkpoint import Checkpoint
 from trainer.tasks import task_of
-from trainer.tasks.classes import read_names
 from trainer.tasks.contrastive import Contrastive
 from trainer.tasks.own import require_evaluation
 from trainer.tasks.perturbation import Perturbation
@@ -35,13 +43,22 @@ from trainer.tasks.task import Task
 log = logging.getLogger("daliclip")
 
 
-def prepare(settings: PassSettings, needs_weights: bool = True) -> tuple[Blueprint, Evaluation]:
-    """The model, and a pass over the data."""
+def open_model(settings: PassSettings, needs_weights: bool = True) -> Blueprint:
     ranks = join_ranks(settings.device)
     torch.manual_seed(0)
     blueprint = ranks.first_then_all(lambda _: (trained_model if needs_weights else resolve_model)(settings))
     blueprint.averaged = settings.ema
-    tokenizer, overlap, trained_on = blueprint.tokenizer(), 0, frozenset[int]()
+    return blueprint
+
+
+def prepare(settings: PassSettings, needs_weights: bool = True) -> tuple[Blueprint, Evaluation]:
+    """The model, and a pass over the data."""
+    blueprint = open_model(settings, needs_weights)
+    return blueprint, open_pass(settings, blueprint, blueprint.tokenizer())
+
+
+def open_pass(settings: PassSettings, blueprint: Blueprint, tokenizer: Tokenizer) -> Evaluation:
+    ranks, overlap, trained_on = join_ranks(settings.device), 0, frozenset[int]()
     is_scored = isinstance(settings, ScoringSettings)
     run = blueprint.weights if is_scored and isinstance(blueprint.weights, Checkpoint) else None
     settings = with_runs_reading(settings, run) if run else settings
@@ -50,6 +67,9 @@ def prepare(settings: PassSettings, needs_weights: bool = True) -> tuple[Bluepri
     if is_scored:
         refuse_mixed_splits(dataset, ranks, "training samples would be scored too")
     held_out = bool(getattr(settings, "val_split", None))
+    if is_scored and not held_out:
+        needs_prompts = not run or run.settings["task"] == "contrastive"
+        ranks.on_first(lambda: check_classes_can_be_scored(dataset, needs_prompts))
     selection = selection_of(settings, held_out=held_out, is_format_1=bool(held_out and run and run.has_format_1_rules))
     dataset = select_samples(dataset, selection, tokenizer, ranks)
     # To name the training data itself is to ask for a score on it.
@@ -67,7 +87,7 @@ def prepare(settings: PassSettings, needs_weights: bool = True) -> tuple[Bluepri
             dataset = unseen
     torch.manual_seed(0)
     total = -(-len(dataset) // ranks.size // settings.batch_size)
-    return blueprint, Evaluation(
+    return Evaluation(
         dataset,
         blueprint.spec,
         tokenizer,
@@ -80,6 +100,7 @@ def prepare(settings: PassSettings, needs_weights: bool = True) -> tuple[Bluepri
         max_bad_share=getattr(settings, "max_bad_share", 1.0),
         overlap=overlap,
         trained_on=trained_on,
+        draws=bool(getattr(settings, "picture", None)),
         watch=lambda batches: iter(
             tqdm(batches, total=total, unit=" batches", disable=None if ranks.is_first else True, leave=False)
         ),
@@ -125,19 +146,16 @@ def evaluate_under_noise(victim: Task, generator: str, settings: PassSettings, e
     return task.to(ranks.device).eval().evaluate(evaluation, victim.encoder, loss)
 
 
-def classify_all(task: Task, classes_file: str | None, evaluation: Evaluation) -> Classified:
+def classify_all(task: Task, evaluation: Evaluation) -> Classified:
     """By a probe's head, unless other classes are given; otherwise zero-shot."""
-    if isinstance(task, Probe) and not classes_file:
-        scores = functools.partial(task.scores, evaluation=evaluation)
-        return classify(scores, {name: name for name in task.metadata["classes"]}, evaluation)
-    classes = (
-        read_names(classes_file, "--classes", evaluation.settings.encoding)
-        if classes_file
-        else {label: label for label in evaluation.dataset.labels()}
-    )
-    if not classes:
-        raise InputError(f"{evaluation.dataset.sources[0]}: has no labels. Name the classes with --classes.")
-    vectors = class_vectors(task.encoder, list(classes.values()), evaluation) * task.encoder.logit_terms()[0]
+    classes, dataset = evaluation.classes, evaluation.dataset
+    if isinstance(task, Probe) and not dataset.source_options[0].classes:
+        names = tuple(task.metadata["classes"])
+        of_head = Classes(names, names, {name: at for at, name in enumerate(names)}, (), classes.is_multilabel)
+        return classify(functools.partial(task.scores, evaluation=evaluation), of_head, evaluation)
+    if not classes.names:
+        raise InputError(f"{dataset.sources[0]}: has no labels. Name the classes with --classes.")
+    vectors = class_vectors(task.encoder, evaluation) * task.encoder.logit_terms()[0]
 
     def logits(batch: Batch) -> torch.Tensor:
         return embed_media(task.encoder, batch.media, evaluation.precision) @ vectors.T

@@ -82,7 +82,7 @@ class Footprint:
             on_node = sum(device.host == ranks.devices[ranks.rank].host for device in ranks.devices)
             copies = copies / ranks.size if config.fsdp else 2 + (copies - 1) / on_node
         self._fixed = small + copies * sum(p.nbytes for p in task.parameters() if p.requires_grad)
-        self._free = min(ranks.gather(_free_bytes(ranks.device)))
+        self._free = min(ranks.gather(free_bytes(ranks.device)))
 
     def _activation_bytes(self, precision: Precision, size: int) -> int:
         task, kept = self._task, _Storages()
@@ -141,7 +141,7 @@ def plan_recomputing(task: Task, data: TrainData, precision: Precision) -> float
     return budget
 
 
-def _free_bytes(device: torch.device) -> int:
+def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached

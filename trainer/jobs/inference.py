@@ -18,6 +18,8 @@ from dali_pipe.index.tokens import TokenCodec
 from dali_pipe.index.unknown_tokens import encode_known
 from dali_pipe.media.header_check import Bytes
 from dali_pipe.media.image_transform import ImageTransform
+from dali_pipe.sources.class_lists import read_templates
+from dali_pipe.sources.class_names import are_of_imagenet, imagenet_templates, words_for
 from trainer.data.opening import make_transform
 from trainer.evaluation.embedding import embed_media, embed_tokens
 from trainer.evaluation.zero_shot import class_prompts
@@ -81,11 +83,11 @@ class Model:
         if isinstance(classes, str) or not classes:
             raise InputError("classes must be a list of names")
         templates = [templates] if isinstance(templates, str) else templates
-        prompts = class_prompts(classes, templates, self.encoder.spec.modality)
-        encode_known(classes, self._codec)
-        texts = self.encode_text([prompt for ensemble in prompts for prompt in ensemble]).unflatten(
-            0, (len(classes), -1)
-        )
+        words = [words_for(name) for name in classes]
+        usual = imagenet_templates() if are_of_imagenet(classes) else ()
+        encode_known(words, self._codec)
+        prompts = class_prompts(words, read_templates(templates) or usual, self.encoder.spec.modality)
+        texts = self.encode_text(prompts).unflatten(0, (len(classes), -1))
         return (
             self.encoder.logit_terms()[0].item() * self.encode_image(media) @ F.normalize(texts.mean(1), dim=-1).T
         ).softmax(1)

@@ -6,18 +6,18 @@ import posixpath
 from typing import Any, TypeVar
 
 from dali_pipe.base.errors import InputError, StorageError
-from dali_pipe.index.dataset import Dataset, is_indexed, split_sources
+from dali_pipe.index.dataset import Dataset, is_indexed
 from dali_pipe.index.tokens import Tokenizer
 from dali_pipe.selection.overlap import without_overlap
 from dali_pipe.selection.subsets import select
 from dali_pipe.sources.discover import cut_split
+from dali_pipe.sources.sets import DescribedSet, described, single_sources, split_sources
 from dali_pipe.storage import fs
 from trainer.data.opening import selection_of, source_options
 from trainer.models.spec import ModelSpec
 from trainer.settings.data import SourceSettings
 from trainer.settings.passes import PassSettings
 from trainer.settings.setting import flag
-from trainer.settings.validation_names import named_sources
 from trainer.store.checkpoint import Checkpoint
 
 log = logging.getLogger("daliclip")
@@ -38,7 +38,9 @@ def with_runs_reading(settings: Settings, checkpoint: Checkpoint) -> Settings:
     has_moved = is_split and {*map(posixpath.basename, given)} == {*map(posixpath.basename, trained)}
     if given <= trained or has_moved:
         names = [*_READING, *("where", "keys") * is_split]
-    if names or given <= _files(list(named_sources(run.val_data).values())):
+        names = [name for name in names if (name, run.task) != ("classes", "probe")]  # which its head has
+    validated = list(map(described, run.val_data))
+    if names or given <= {cut_split(source)[0] for entry in validated for source in entry.source.split("::")}:
         names += ["template"] * (hasattr(settings, "template") and not getattr(settings, "templates", None))
     usual = {field.name: field.default for field in dataclasses.fields(settings)}
     taken = {name: getattr(run, name) for name in names if getattr(settings, name) == usual[name] != getattr(run, name)}
@@ -46,7 +48,20 @@ def with_runs_reading(settings: Settings, checkpoint: Checkpoint) -> Settings:
         raise InputError(f"--val-split: this run held out only {run.val_split:g}, and was trained on the rest")
     if taken:
         log.info(f"as in the run: {', '.join(f'{flag(name)} {value!r}' for name, value in taken.items())}")
-    return dataclasses.replace(settings, **taken)
+    of_run = [*validated, *single_sources(checkpoint.state["sources"])]
+    data = tuple(str(_as_described(entry, of_run, settings, is_split)) for entry in single_sources(settings.data))
+    return dataclasses.replace(settings, data=data, **taken)
+
+
+def _as_described(
+    entry: DescribedSet, of_run: list[DescribedSet], settings: PassSettings, is_split: bool
+) -> DescribedSet:
+    """The run's description of a source fills in what neither this command's nor its flags say."""
+    known = next((other for other in of_run if fs.absolute(other.source) == entry.source), entry)
+    left_out = {"name", "weight", *(() if is_split else ("where", "keys", "max_samples"))}
+    flags = vars(settings) | {"templates": getattr(settings, "template", None)}
+    taken = {name: value for name, value in vars(known).items() if name not in left_out and not flags.get(name)}
+    return DescribedSet(**taken | {name: value for name, value in vars(entry).items() if value})
 
 
 def less_what_was_trained_on(

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 import yaml
 
-from dali_pipe.index.dataset import split_sources
+from dali_pipe.sources.class_lists import IMAGENET
+from dali_pipe.sources.sets import from_anywhere
 from dali_pipe.storage.credentials import without_secrets
 from dali_pipe.storage.fs import absolute
 from trainer.engine.run import Run
 from trainer.runtime.versions import versions
 from trainer.settings.config import TrainConfig
 from trainer.settings.stored import settings_of
-from trainer.settings.validation_names import named_sources
 from trainer.store.lines import json_line
 
 
@@ -25,9 +25,10 @@ def _from_anywhere(config: TrainConfig) -> dict[str, Any]:
     """With the data's paths absolute, so that they hold in another working directory."""
     settings = settings_of(config)
     settings |= {name: absolute(settings[name]) for name in ("keys", "media_root", "index_dir") if settings[name]}
-    sources = zip(config.val_data, named_sources(config.val_data).values(), strict=True)
-    settings["val_data"] = [given.removesuffix(source) + "::".join(split_sources(source)) for given, source in sources]
-    return settings | ({} if config.is_synthetic else {"train_data": split_sources(config.train_data)})
+    if settings["classes"] not in (None, IMAGENET) and config.task != "probe":  # whose checkpoints hold their classes
+        settings["classes"] = absolute(settings["classes"])
+    names = ["val_data", *["train_data"] * (not config.is_synthetic)]
+    return settings | {name: list(map(from_anywhere, getattr(config, name))) for name in names}
 
 
 def record_provenance(run: Run) -> None:

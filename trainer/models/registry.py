@@ -18,7 +18,7 @@ from trainer.models.encoder import Encoder
 from trainer.models.image_size import check_image_passes, check_patch_fits
 from trainer.models.origin import adopt_origin
 from trainer.models.spec import ModelSpec, family_of
-from trainer.models.weights import describe_positions, is_position_table
+from trainer.models.weights import describe_positions, is_position_table, without_prefix
 from trainer.settings.config import ModelSettings
 from trainer.settings.own_code import PREFIX, OwnCode
 from trainer.store.bucket import checkpoints_at
@@ -28,6 +28,7 @@ from trainer.store.run_folder import STATE, RunFolder, names_best
 
 # By the start of --model. All other names are open_clip's.
 _FAMILIES = {PREFIX: "own", "timm:": "composed", "transformers:": "transformers", "RWKV-CLIP": "rwkv", "rwkv:": "rwkv"}
+_MARKS = (("local-dir", "open_clip_config.json"), ("transformers", "config.json"), ("transformers", "modules.json"))
 
 
 @dataclass
@@ -48,7 +49,7 @@ class Blueprint:
         family = self.spec.library
         encoder = family.build(self.spec, from_scratch=self.weights is None)
         if isinstance(self.weights, str):
-            stored = family.read_file(encoder, self.weights)
+            stored = without_prefix(family.read_file(encoder, self.weights), encoder.weights())
             self._check_nothing_shrinks(encoder, stored)
             encoder.load_weights(stored, self.weights.removeprefix("transformers:"))
             self.spec.stored_positions = describe_positions(stored)
@@ -82,12 +83,8 @@ def absolute_model_name(name: str) -> str:
 
 def _with_scheme(name: str) -> str:
     """A bare folder is recognised by the files that its library writes."""
-    for scheme, files in (
-        ("local-dir", ["open_clip_config.json"]),
-        ("transformers", ["config.json", "preprocessor_config.json"]),
-        ("transformers", ["config.json", "processor_config.json"]),
-    ):
-        if all(os.path.isfile(os.path.join(name, file)) for file in files):
+    for scheme, file in _MARKS:
+        if os.path.isfile(os.path.join(name, file)) and not RunFolder.is_one(os.listdir(name)):
             return f"{scheme}:{name}"
     return name
 
@@ -98,7 +95,7 @@ def _downloaded(name: str) -> str:
     place = name.removeprefix(scheme).rstrip("/")
     if not fs.is_remote(place) or (not scheme and checkpoints_at(place)):
         return name
-    if not scheme and not {"config.json", "open_clip_config.json"} & {*fs.children(place)}:
+    if not scheme and not {file for _, file in _MARKS} & {*fs.children(place)}:
         raise InputError(f"--model {name}: is neither a run that has a checkpoint nor a model's folder")
     return scheme + local_copy(place)
 

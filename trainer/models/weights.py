@@ -6,7 +6,8 @@ import pickle
 import re
 import zipfile
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -24,6 +25,20 @@ _IMAGE_POSITIONS = re.compile(
 _TEXT_POSITIONS = re.compile(r"(text\.)?positional_embedding|text_model\.embeddings\.position_embedding\.weight")
 _ANY_POSITIONS = re.compile(r"positional_embedding|position_embedding|pos_embed")
 _NOT_WEIGHTS = ("input_resolution", "context_length", "vocab_size", "position_ids", "attn_mask")
+_STATE_DICT_KEYS = ("state_dict", "model", "decoder_state_dict", "model_state_dict", "model_state", "module", "net")
+_BESIDE_WEIGHTS = (
+    *(f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("scalar", "_reconstruct")),
+    *(f"pathlib.{module}{system}Path" for module in ("", "_local.") for system in ("Posix", "Windows")),
+    *("numpy.dtype", "numpy.ndarray", "argparse.Namespace", "types.SimpleNamespace", "datetime.datetime"),
+)
+
+
+class _Ignored:
+    """Stands in for what training leaves beside the weights, so that none of its code runs."""
+
+    def __init__(self, *_: object) -> None: ...
+
+    def __setstate__(self, _: object) -> None: ...
 
 
 def read_weights(path: str) -> dict[str, Tensor]:
@@ -32,24 +47,63 @@ def read_weights(path: str) -> dict[str, Tensor]:
     try:
         with open(local, "rb") as file:
             is_safetensors = file.read(9)[8:] == b"{"
-        stored = load_file(local) if is_safetensors else torch.load(local, "cpu", weights_only=True)
+        if not is_safetensors and _is_torchscript(local):
+            raise InputError(
+                f"{path}: is a TorchScript program, as OpenAI's files are, and loading it would run its code. Give "
+                "`--pretrained openai`, or, if you trust it, save `torch.jit.load(FILE).state_dict()`."
+            )
+        stand_ins: list[Any] = [(type(name, (_Ignored,), {}), name) for name in _BESIDE_WEIGHTS]
+        with torch.serialization.safe_globals(stand_ins):
+            stored = load_file(local) if is_safetensors else torch.load(local, "cpu", weights_only=True)
     except pickle.UnpicklingError as error:
+        named = re.search(r"GLOBAL ([\w.]+)", str(error))
+        problem = (
+            f"holds a Python object, {named[1]}" if named else "is not a file of weights, or holds other objects too"
+        )
         raise InputError(
-            f"{path}: is not a file of weights, or holds other Python objects too, and loading those could run code. "
-            "Save the bare state dict, or use safetensors."
+            f"{path}: {problem}, and loading that could run code. Where you trust the file, load it with torch and "
+            "save the bare state dict."
         ) from error
     except (OSError, RuntimeError, EOFError, KeyError, IndexError, SafetensorError, zipfile.BadZipFile) as error:
         raise InputError(
             f"{path}: cannot be read as weights: {str(error).splitlines()[0] if str(error) else 'cut short'}"
         ) from error
-    if isinstance(stored, dict):
-        stored = next(
-            (stored[key] for key in ("state_dict", "model", "decoder_state_dict") if isinstance(stored.get(key), dict)),
-            stored,
-        )
-    if not isinstance(stored, dict) or not any(isinstance(value, Tensor) for value in stored.values()):
-        raise InputError(f"{path}: holds no state dict")
+    stored = _state_dict(path, stored)
     return {_WRAPPERS.sub("", name): value for name, value in stored.items() if isinstance(value, Tensor)}
+
+
+def _is_torchscript(path: str) -> bool:
+    if not zipfile.is_zipfile(path):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        return any(name.endswith("/constants.pkl") for name in archive.namelist())
+
+
+def _tensor_count(value: object) -> int:
+    items = value.items() if isinstance(value, dict) else ()
+    return sum(isinstance(name, str) and isinstance(item, Tensor) for name, item in items)
+
+
+def _state_dict(path: str, stored: Any) -> dict[str, Any]:
+    inner = {name: value for name, value in stored.items() if _tensor_count(value)} if isinstance(stored, dict) else {}
+    if usual := next((name for name in _STATE_DICT_KEYS if name in inner), None):
+        return inner[usual]
+    most = max(map(_tensor_count, inner.values()), default=0)
+    largest = [name for name in inner if _tensor_count(inner[name]) == most]
+    if not most and not _tensor_count(stored):
+        raise InputError(f"{path}: holds no state dict")
+    if most > _tensor_count(stored) and len(largest) > 1:
+        raise InputError(f"{path}: holds weights under {' and '.join(map(repr, largest))}. Save the one that you mean.")
+    return inner[largest[0]] if most > _tensor_count(stored) else stored
+
+
+def without_prefix(stored: dict[str, Tensor], wanted: Collection[str]) -> dict[str, Tensor]:
+    """Lightning's modules and other wrappers put the name of their attribute before each of the model's."""
+    first = max(wanted, key=len)
+    prefixes = [name.removesuffix(first) for name in stored if name.endswith(f".{first}")]
+    if first in stored or len(prefixes) != 1:
+        return stored
+    return {name.removeprefix(prefixes[0]): tensor for name, tensor in stored.items()}
 
 
 def checksum_of(tensors: Iterable[Tensor]) -> int:

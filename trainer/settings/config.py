@@ -12,6 +12,7 @@ from trainer.settings.conditions import (
     SYNTHETIC,
     VALIDATION,
 )
+from trainer.settings.conversion import Source
 from trainer.settings.data import AugmentationSettings, SelectionSettings, SourceSettings
 from trainer.settings.learning import OptimizerSettings, ShortcutSettings, TaskSettings, TuningSettings
 from trainer.settings.own_code import OwnCode
@@ -112,7 +113,7 @@ class ModelSettings:
 class JobSettings:
     """The job"""
 
-    train_data: tuple[str, ...] = changeable(
+    train_data: tuple[Source, ...] = changeable(
         REQUIRED, "files, folders, globs, brace patterns or URLs, or 'synthetic'", is_common=True
     )
     output: str = changeable(
@@ -197,7 +198,9 @@ class WatchingSettings:
     """Logs and validation"""
 
     log_every: int = changeable(10, "steps between log lines", POSITIVE)
-    val_data: tuple[str, ...] = changeable((), "validation sets, each as SRC or NAME=SRC", is_common=True)
+    val_data: tuple[Source, ...] = changeable(
+        (), "validation sets, each as SRC or NAME=SRC, or a suite", is_common=True
+    )
     val_split: float | None = changeable(
         None, "hold out this share of the training data", PROPER_SHARE, needs=REAL_DATA, is_common=True
     )
@@ -255,7 +258,7 @@ class RecoverySettings:
     keep_best: int = changeable(1, "checkpoints to keep for their validation score", NOT_NEGATIVE, needs=VALIDATION)
     best_metric: str | None = changeable(
         None,
-        "that score, as METRIC or SET/METRIC (default: the first set's loss, or top1 for class folders)",
+        "that score: METRIC, SET/METRIC, or mean, of all sets (default: the first set's loss; top1 for class folders)",
         needs=VALIDATION,
     )
     resume_from: str | None = changeable(

@@ -6,14 +6,31 @@ import os
 import reprlib
 import types
 import typing
-from typing import Any, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
 
 from dali_pipe.base.errors import InputError
+from dali_pipe.sources.sets import described, from_mapping, is_description
 from trainer.settings.own_code import PREFIX, OwnCode
 
+Source = Annotated[str, "or a set's description"]
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_PLACEHOLDERS = {int: "N", float: "X", str: "TEXT", bool: "true|false", OwnCode: "py:NAME"}
-_WORDS = {int: "a whole number", float: "a number", str: "text", bool: "true or false", OwnCode: "py:NAME"}
+_PLACEHOLDERS: dict[Any, str] = {
+    Source: "SRC",
+    int: "N",
+    float: "X",
+    str: "TEXT",
+    bool: "true|false",
+    OwnCode: "py:NAME",
+}
+_WORDS: dict[Any, str] = {
+    Source: "a source or a set",
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    bool: "true or false",
+    OwnCode: "py:NAME",
+}
 
 
 def alternatives(kind: Any) -> tuple[Any, ...]:
@@ -25,7 +42,7 @@ def item_type(kind: Any) -> Any:
     return typing.get_args(kind)[0] if typing.get_origin(kind) is tuple else None
 
 
-def describe_type(kind: Any, names: dict[type, str] = _PLACEHOLDERS, separator: str = "|") -> str:
+def describe_type(kind: Any, names: dict[Any, str] = _PLACEHOLDERS, separator: str = "|") -> str:
     options = [option for option in alternatives(item_type(kind) or kind) if option is not type(None)]
     return separator.join(names.get(option) or separator.join(typing.get_args(option)) for option in options)
 
@@ -36,6 +53,10 @@ def convert(value: Any, kind: Any, where: str) -> Any:
         value = value.tolist()
     if item := item_type(kind):
         return tuple(convert(part, item, where) for part in (value if isinstance(value, list | tuple) else [value]))
+    if kind == Source and isinstance(value, Mapping):
+        return str(from_mapping(value, where))
+    if kind == Source and isinstance(value, str) and is_description(value):
+        return str(described(value))
     for option in alternatives(kind):
         with contextlib.suppress(ValueError, OverflowError):
             return _convert_to(option, value)
@@ -51,7 +72,7 @@ def _convert_to(option: Any, value: Any) -> Any:
         return value if isinstance(value, OwnCode) else OwnCode(value)
     if option is OwnCode and callable(value):
         return OwnCode.of(value)
-    if option is str and isinstance(value, str | os.PathLike):
+    if option in (str, Source) and isinstance(value, str | os.PathLike):
         return os.fsdecode(value)
     if typing.get_origin(option) is Literal and is_text and value in typing.get_args(option):
         return value

@@ -36,6 +36,9 @@ class SourceSettings:
     caption_template: str | None = changeable(
         None, "makes missing captions from labels, as in 'a photo of a {}.'", needs=REAL_DATA, is_prose=True
     )
+    classes: str | None = changeable(
+        None, "a file that names the classes, or 'imagenet' (default: the data's own)", needs=REAL_DATA, is_path=True
+    )
     id_column: str | None = changeable(None, "the column or JSON field that outputs carry as key", needs=REAL_DATA)
     group_column: str | None = changeable(
         None,

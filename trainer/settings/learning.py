@@ -219,13 +219,6 @@ class TuningSettings:
 class TaskSettings:
     """Probes and the perturbation generator"""
 
-    classes: str | None = setting(
-        None,
-        "a JSON or text file of class names (default: the data's labels)",
-        needs=PROBE,
-        resume="never",
-        is_path=True,
-    )
     head: Literal["linear", "mlp"] = setting("linear", "the probe's classifier", needs=PROBE, resume="never")
     head_activation: Literal["relu", "elu", "prelu", "softmax", "sigmoid"] | None = setting(
         None, "applied to its output", needs=PROBE, resume="never"

@@ -1,20 +1,22 @@
 """The settings of a pass over a set outside training. Imports no torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Literal
 
 from dali_pipe.base.errors import InputError
+from dali_pipe.sources.sets import DescribedSet
 from trainer.settings.config import DeviceSettings, ModelSettings, SourceSettings
+from trainer.settings.conversion import Source
 from trainer.settings.data import SelectionSettings
 from trainer.settings.own_code import OwnCode
-from trainer.settings.setting import POSITIVE, PROPER_SHARE, REQUIRED, SHARE, Needs, Range, setting
+from trainer.settings.setting import POSITIVE, PROPER_SHARE, REQUIRED, SHARE, Needs, Range, flag, setting
 
 
 @dataclass(frozen=True, kw_only=True)
 class PassSettings(ModelSettings, SourceSettings, SelectionSettings, DeviceSettings):
     """The pass"""
 
-    data: tuple[str, ...] = setting(REQUIRED, "files, folders, globs, brace patterns or URLs")
+    data: tuple[Source, ...] = setting(REQUIRED, "files, folders, globs, brace patterns or URLs")
     batch_size: int = setting(64, "samples on one device at a time", POSITIVE)
     ema: bool = setting(True, "use a run's averaged weights, if it has them")
     hang_timeout: float = setting(900.0, "seconds without progress after which the job ends", POSITIVE)
@@ -31,34 +33,62 @@ class ScoringSettings(PassSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class EvalSettings(ScoringSettings):
-    """Score a model: retrieval where the data has captions, and classification where it has labels."""
+    """Prompts, classes and pictures"""
 
     template: tuple[str, ...] = setting(
         (), "zero-shot prompts, with {} for the class; several make an ensemble", is_prose=True
     )
-    json: bool = setting(False, "print one JSON object")
     generator: str | None = setting(
         None, "also score under the noise of this perturbation run or AnyAttack checkpoint", is_path=True
     )
     picture: str | None = setting(None, "write a picture of examples to this PNG file", writes="picture")
     templates: str | None = setting(None, "a file of zero-shot prompts: a line each, or a JSON list")
-    classes: str | None = setting(
-        None, "classify into these: a name a line, a JSON list, or an object from labels to names", is_path=True
-    )
     predictions: str | None = setting(
         None, "classify, and write each sample's class to this CSV file", writes="predictions"
     )
     confusion: str | None = setting(None, "classify, and write the confusion matrix to this PNG file", writes="picture")
-    per_class: bool = setting(False, "classify, and print each class's scores, as the three flags above do too")
+    per_class: bool = setting(False, "classify, and print each class's scores, as --classes does for a lone set")
 
     @property
     def classifies(self) -> bool:
-        return bool(self.classes or self.predictions or self.confusion or self.per_class)
+        return bool(self.predictions or self.confusion or self.per_class)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.classifies and (self.picture or self.generator):
             raise InputError("--picture and --generator do not go with the flags that classify. Run them apart.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ComparisonSettings(EvalSettings):
+    """Score models on sets: retrieval where a set has captions, and classification where it has labels."""
+
+    model: tuple[OwnCode | str, ...] = setting(REQUIRED, "one or more of what train's --model takes")  # type: ignore[assignment]
+    data: tuple[Source, ...] = setting((), "the sources of one set, or several sets as NAME=SRC")
+    suite: str | None = setting(None, "a YAML file of sets, or a folder of CLIP_benchmark's", is_path=True)
+    all_checkpoints: bool = setting(False, "score each checkpoint of the runs once, and keep the scores in the run")
+    json: bool = setting(False, "print a JSON object, on a line for each model or checkpoint")
+    csv: bool = setting(False, "print CSV, with a row for each score")
+    plot: str | None = setting(None, "draw the scores and their standard errors into this PNG file", writes="picture")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.model or not (self.data or self.suite):
+            raise InputError("--model must be given, and --data or --suite")
+        if self.json and self.csv:
+            raise InputError("give --json or --csv, not both")
+
+    def check_for_sets(self, count: int) -> None:
+        written = [flag(name) for name in ("picture", "predictions", "confusion") if getattr(self, name)]
+        if written and (count * len(self.model) > 1 or self.all_checkpoints):
+            raise InputError(f"{written[0]} is for one model and one set")
+
+    def for_one(self, model: OwnCode | str, data: DescribedSet, is_alone: bool) -> EvalSettings:
+        shared = {field.name: getattr(self, field.name) for field in fields(EvalSettings)}
+        shared |= {"model": model, "data": (str(data),)}
+        is_alone = is_alone and len(self.model) == 1 and not (self.all_checkpoints or self.picture or self.generator)
+        shared["per_class"] |= bool(self.classes and is_alone)
+        return EvalSettings(**shared)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 
 from dali_pipe.base.errors import InputError
 from dali_pipe.base.hashing import digest
-from dali_pipe.index.dataset import split_sources
 from dali_pipe.sources.record import SourceOptions
+from dali_pipe.sources.sets import split_sources
 from dali_pipe.storage.fs import atomic_write
-from trainer.settings.validation_names import named_sources, ranking_set
+from trainer.settings.validation_names import MEAN, named_sets, ranking_set
 from trainer.store.checkpoint import unverified_settings
 from trainer.store.lines import read_lines
 from trainer.store.run_folder import RunFolder
 
 log = logging.getLogger("daliclip")
 # The setting, besides the data, that a metric's values must share to be compared.
-_DEPENDS_ON = {"loss": "loss", "top1": "template", "top5": "template", "mean_per_class": "template"}
+_DEPENDS_ON = {"loss": "loss", **dict.fromkeys(("top1", "top5", "mean_per_class", "map", MEAN), "template")}
 
 
 class Score(NamedTuple):
@@ -137,13 +137,13 @@ def _from_checkpoints(run: RunFolder) -> Record:
                 record.for_good = sorted(
                     {*record.for_good, *(old for old in folders if old <= step and not old % every)}
                 )
-            keys = {name: source_key(source, settings) for name, source in named_sources(settings["val_data"]).items()}
+            keys = {name: source_key(of.source, settings) for name, of in named_sets(settings["val_data"]).items()}
             record.names |= keys
             for name, key in keys.items():
                 if line := lines.get((step, name)):
                     record.scores.append(Score.of(step, key, line, None, settings))
-            if keys:
-                key = list(keys.values())[ranking_set(settings["best_metric"], settings["val_data"], list(keys))]
+            if keys and (place := ranking_set(settings["best_metric"], settings["val_data"], list(keys))) is not None:
+                key = list(keys.values())[place]
                 lead = next((score.lead for score in record.scores if score.data == key), "loss")
                 record.rank_by(Ranking.of(step, key, lead, settings))
     linked = {step for step, folder in folders.items() if folder.resolve() == run.best.resolve()}

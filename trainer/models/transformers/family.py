@@ -14,6 +14,7 @@ from dali_pipe.base.hashing import digest
 from trainer.models.encoder import Encoder
 from trainer.models.foreign_code import without_foreign_code
 from trainer.models.spec import ModelSpec, saved_files
+from trainer.models.transformers.folders import has_processor, model_folder, processor_folder
 from trainer.models.transformers.towers import image_tower, text_tower
 from trainer.models.weights import read_weights
 from trainer.runtime.extras import needing_extra
@@ -40,14 +41,14 @@ def load_failure(what: str, error: Exception) -> InputError:
 def resolve(name: str, pretrained: str | None) -> tuple[ModelSpec, str | None]:
     transformers, source = library(), name.removeprefix("transformers:")
     try:
-        config = transformers.AutoConfig.from_pretrained(source)
+        config = transformers.AutoConfig.from_pretrained(source := model_folder(source))
         if config.model_type not in ("clip", "siglip"):
             raise InputError(f"{source}: is a {config.model_type} model; from Transformers, CLIP and SigLIP work")
         with needing_extra("transformers"):  # for SigLIP's tokenizer
-            processor = transformers.AutoProcessor.from_pretrained(source)
+            processor = transformers.AutoProcessor.from_pretrained(of_processor := processor_folder(source))
         # SigLIP 2 was trained on lower case, and its published files name a tokenizer that keeps capitals.
         if config.model_type == "siglip" and type(processor.tokenizer).__name__.startswith("Gemma"):
-            processor.tokenizer = transformers.Siglip2Tokenizer.from_pretrained(source)
+            processor.tokenizer = transformers.Siglip2Tokenizer.from_pretrained(of_processor)
     except (OSError, ValueError) as error:
         raise load_failure(f"--model {name}", error) from error
     if pretrained and not os.path.isfile(pretrained):
@@ -55,12 +56,12 @@ def resolve(name: str, pretrained: str | None) -> tuple[ModelSpec, str | None]:
     files = saved_files(processor.tokenizer, processor.image_processor)
     preprocess = _preprocess(source, json.loads(files[PROCESSOR_FILE]), config.vision_config.image_size)
     stored = json.loads(config.to_json_string(use_diff=False)) | {"dtype": "float32", "_name_or_path": ""}
-    return ModelSpec("transformers", stored, preprocess, files=files), pretrained or name
+    return ModelSpec("transformers", stored, preprocess, files=files), pretrained or f"transformers:{source}"
 
 
 def owner_of(file: Path) -> str | None:
     is_own = file.name in ("model.safetensors", "pytorch_model.bin") and file.with_name("config.json").is_file()
-    return f"transformers:{file.parent}" if is_own else None
+    return f"transformers:{file.parent}" if is_own and has_processor(file.parent) else None
 
 
 def full_config(spec: ModelSpec) -> dict[str, Any]:
