@@ -142,6 +142,7 @@ class Mirror:
             time.sleep(0.02)
 
     def wait_for_room(self) -> None:
+        self.check()  # where saves follow each other closely, nothing else gets to
         self._wait_while(lambda: len(self._waiting()) > _MOST_WAITING)
 
     def finish(self) -> None:
