@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint setup
+.PHONY: demo test drills lint setup
 
 demo: .venv/installed
 	$(BIN)/daliclip demo
 
 test: .venv/installed-dev
-	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder -m 'not drill'
+
+drills: .venv/installed-dev
+	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder -m drill
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from benchmarks.harness.bench import Bench, Result
 from benchmarks.harness.report import table_row
-from benchmarks.speed import curation, end_to_end, host, large_data, loading, memory, step, teacher, wkv
+from benchmarks.speed import curation, end_to_end, host, large_data, loading, memory, step, teacher, wkv, zero_shot
 from benchmarks.speed.device.measure import measure_device
 from dali_pipe.base.errors import InputError
 from dali_pipe.base.processes import tune_allocator
@@ -55,6 +55,8 @@ MEASURES = {
     "duplicates": Measure(curation.measure_duplicates, in_suite=False),
     "selected-feed": Measure(curation.measure_selected_feed, in_suite=False),
     "search": Measure(curation.measure_search, in_suite=False),
+    "zero-shot": Measure(zero_shot.measure_zero_shot, (*_PEER_LOADER, "clip_benchmark", "sklearn"), in_suite=False),
+    "suite-memory": Measure(zero_shot.measure_suite_memory, _DALI, in_suite=False),
     "teacher": Measure(teacher.measure_teacher, _DALI, in_suite=False),
 }
 

@@ -48,6 +48,7 @@ def test_an_estimate_is_bound_by_arithmetic_or_by_memory():
     assert rates.milliseconds({product: 2, product._replace(form="fp8"): 1, copy: 1}) == pytest.approx(3500)
 
 
+@pytest.mark.drill
 def test_a_benchmark_runs_to_its_end(tmp_path):
     subprocess.run([sys.executable, "-m", "benchmarks", "duplicates", "--output", tmp_path / "out"], check=True)
     found = json.loads((tmp_path / "out/results.json").read_text())

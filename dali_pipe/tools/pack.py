@@ -26,6 +26,7 @@ from dali_pipe.index.tokens import Tokenizer
 from dali_pipe.media.header_check import plain_size
 from dali_pipe.media.image_transform import ImageTransform
 from dali_pipe.sources.record import content_id
+from dali_pipe.sources.shard_notes import NOTES, ShardNotes
 from dali_pipe.sources.sidecars import PACK_FIELD, PACK_VERSION
 from dali_pipe.sources.splits import NONE, split_of_part
 from dali_pipe.sources.text import MAX_TEXT, parse_json
@@ -57,11 +58,21 @@ class Packer:
         shards = range(-(-len(self.dataset) // self.shard_size))
         self.dataset.metadata_files(self.tokenizer)
         self._claim_folder(shards, workers)
+        self._copy_notes()
         reports = fs.stat_all(list(map(self._report_path, shards)))
         missing = [number for number in shards if not reports[number]]
         self._for_each(Packer.write_shard, missing, "packing", workers)
         bad = sum(len(read_whole(self._report_path(number)).splitlines()) for number in shards)
         return len(self.dataset) - bad, bad
+
+    def _copy_notes(self) -> None:
+        """So that CLIP_benchmark's sets keep their classes and prompts."""
+        folders = {posixpath.dirname(part.file.path) for part in self.dataset.parts if part.file.notes}
+        notes = [ShardNotes.of(folder, self.dataset.options.encoding) for folder in folders]
+        if notes and notes[0].classes and notes.count(notes[0]) == len(notes):
+            for name, lines in zip(NOTES, (notes[0].classes, notes[0].templates, [notes[0].kind]), strict=True):
+                with output_file(f"{self.folder}/{name}") as file:
+                    file.write("".join(f"{line}\n" for line in lines).encode())
 
     def _for_each(
         self, work: Callable[["Packer", int], None], shards: list[int], title: str, workers: int | None

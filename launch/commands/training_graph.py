@@ -41,7 +41,7 @@ def count_decoders(log: bytes, count: int) -> tuple[int, int]:
 
 
 def try_training_graph(device: torch.device, threads: int, count: int) -> Trial:
-    from dali_pipe import decoder  # `doctor` must start where DALI is absent
+    from dali_pipe.loading import decoder  # `doctor` must start where DALI is absent
     from dali_pipe.loading.pipelines import Inputs, Pipelines, Rejected
 
     jpegs = [_TRANSFORM.check(_jpeg(number)) for number in range(len(_KINDS))]

@@ -74,5 +74,5 @@ def _check_builtin(name: str, config: TrainConfig) -> None:
             tags = ", ".join(open_clip.list_pretrained_tags_by_model(name)) or "none"
             raise InputError(f"--pretrained {config.pretrained}: is no file, and {name} has these tags: {tags}")
     architecture = builtin_config(name)
-    if "vision_cfg" in architecture:
+    if "vision_cfg" in architecture and config.image_size:
         check_patch_fits(ModelSpec("open_clip", architecture, {"size": config.image_size}))

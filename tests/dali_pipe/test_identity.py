@@ -3,18 +3,13 @@
 import json
 import os
 import shutil
-import struct
 import time
 
 import pytest
 
-from dali_pipe import Dataset, InputError, SourceOptions
-from dali_pipe.base.hashing import digest
-from dali_pipe.index.dataset import make_indexer
+from dali_pipe import Dataset, InputError
 from dali_pipe.index.indexing import Indexer
 from dali_pipe.index.reader import Reader
-from dali_pipe.sources import class_folders
-from dali_pipe.sources.discover import SourceFile
 from tests.dali_pipe.reading import captions_of, read
 from tests.samples import encode, picture, write_shard, write_tar
 
@@ -27,45 +22,28 @@ def rewrite(path, old, new):
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
-def as_first_release(cache):
-    """Cut each index's appendix, which leaves the bytes that the first release wrote."""
-    for path in cache.glob("*/*.index"):
-        content = path.read_bytes()
-        footer = content[-8 - struct.unpack("<Q", content[-8:])[0] :]
-        fields = json.loads(footer[:-8])
-        path.write_bytes(content[: fields["records_at"] + 44 * fields["samples"]] + footer)
-    for path in cache.glob("*.catalogue"):
-        path.unlink()
-
-
 @pytest.fixture
 def forbid_building(monkeypatch):
     return lambda: monkeypatch.setattr(Indexer, "build", lambda *_: pytest.fail("it was built again"))
 
 
-@pytest.mark.parametrize("old_index", [False, True])
 @pytest.mark.parametrize("source", ["0.tar", "t.csv", "loose"])
-def test_a_rewrite_that_keeps_size_and_time_is_indexed_again(tmp_path, source, old_index):
+def test_a_rewrite_that_keeps_size_and_time_is_indexed_again(tmp_path, source):
     (tmp_path / "loose").mkdir()
     (tmp_path / "loose/a.jpg").write_bytes(b"x")
     (tmp_path / "loose/a.txt").write_text("cat")
     (tmp_path / "t.csv").write_text("image,caption\nloose/a.jpg,cat\n")
     write_tar(tmp_path / "0.tar", {"a.jpg": "x", "a.txt": "cat"})
     assert captions_of(tmp_path / source, index_dir=tmp_path / "cache") == [["cat"]]
-    if old_index:
-        as_first_release(tmp_path / "cache")
     for old, new in (("cat", "dog"), ("dog", "owl")):
         rewrite(tmp_path / source.replace("loose", "loose/a.txt"), old.encode(), new.encode())
         assert captions_of(tmp_path / source, index_dir=tmp_path / "cache") == [[new]]
 
 
-@pytest.mark.parametrize("old_index", [False, True])
 @pytest.mark.parametrize("way", ["renamed over", "in place"])
-def test_a_shard_replaced_while_it_is_read_is_refused_by_name(tmp_path, tokenizer, way, old_index):
+def test_a_shard_replaced_while_it_is_read_is_refused_by_name(tmp_path, tokenizer, way):
     shard = write_shard(tmp_path / "0.tar", [b"old"])
     Dataset(shard, tokenizer, index_dir=tmp_path / "cache")
-    if old_index:
-        as_first_release(tmp_path / "cache")
     reader = Reader(Dataset(shard, tokenizer, index_dir=tmp_path / "cache"))
     assert reader.read_range(0, 1)[0][2] == b"old"
     if way == "in place":
@@ -90,10 +68,8 @@ def test_a_shard_with_the_same_content_is_still_read(tmp_path, tokenizer, forbid
     assert [reader.read_range(number, number + 1)[0][2] for number in range(5)] == images
 
 
-def test_another_nodes_copy_is_read_with_an_old_index(tmp_path, tokenizer):
+def test_another_nodes_copy_is_read_with_the_first_nodes_index(tmp_path, tokenizer):
     shard, cache = write_shard(tmp_path / "0.tar", [b"old"]), tmp_path / "cache"
-    Dataset(shard, tokenizer, index_dir=cache)
-    as_first_release(cache)
     fingerprint = Dataset(shard, tokenizer, index_dir=cache).fingerprint
     os.utime(shard, (1, 1))
     reader = Reader(Dataset(shard, tokenizer, index_dir=cache, fingerprint=fingerprint))
@@ -126,30 +102,6 @@ def test_a_tables_files_follow_the_working_directory(tmp_path, monkeypatch, forb
     monkeypatch.chdir(tmp_path)
     with pytest.raises(InputError, match="--media-root"):
         read(tmp_path / "t.csv")
-
-
-def test_an_old_index_is_kept_but_hides_no_missing_column(tmp_path, tokenizer, forbid_building):
-    shard, cache = write_tar(tmp_path / "0.tar", {"0.jpg": "x", "0.json": '{"alt": "y"}'}), tmp_path / "cache"
-    Dataset(shard, tokenizer, SourceOptions(caption_column="alt"), cache)
-    Dataset(shard, tokenizer, SourceOptions(caption_column="other"), cache, borrowed_options=True)
-    as_first_release(cache)
-    forbid_building()
-    assert captions_of(shard, index_dir=cache, caption_column="alt") == [["y"]]
-    with pytest.raises(InputError, match="lack the field"):
-        read(shard, cache, caption_column="other")
-
-
-def test_an_old_index_of_sounds_captioned_as_photos_is_not_used(tmp_path, tokenizer, monkeypatch):
-    sounds, cache = tmp_path / "sounds", tmp_path / "cache"
-    (sounds / "rain").mkdir(parents=True)
-    (sounds / "rain/1.wav").write_bytes(b"x")
-    with monkeypatch.context() as patch:
-        patch.setattr(class_folders, "AUDIO_CLASS_TEMPLATE", class_folders.CLASS_TEMPLATE)
-        old = make_indexer(tokenizer, None, cache).build(SourceFile(str(sounds), 100, digest(["rain/1.wav"], []), None))
-    as_first_release(cache)
-    assert captions_of(sounds, index_dir=cache) == [["This is a sound of rain."]]
-    as_photos = Dataset(sounds, tokenizer, SourceOptions(caption_template="a photo of a {}."), cache)
-    assert as_photos.parts[0].summary.digest == old.digest  # which is how such a run resumes
 
 
 @pytest.mark.parametrize("old_plan", [False, True])

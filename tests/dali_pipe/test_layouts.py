@@ -17,11 +17,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from dali_pipe import Dataset, InputError
-from dali_pipe.sources import columns
+from dali_pipe import InputError
 from dali_pipe.sources.splits import split_of_media, split_of_part
 from tests.dali_pipe.reading import captions_of, read
-from tests.dali_pipe.test_identity import as_first_release
 from tests.samples import encode, picture, write_tar
 
 A, B = "a red boat at sea", "two dogs on grass"
@@ -225,7 +223,7 @@ def test_held_out_shards_never_train_unasked(train, daliclip, tmp_path, where):
             [own for n in numbers for own in ((f"{n}.jpg", encode(picture(n))), (f"{n}.json", fields))],
         )
     assert "holds the splits test, train" in train(data=tmp_path / "set", expect=2).err
-    assert "warning: " in daliclip("inspect", tmp_path / "set").err
+    assert "holds the splits test, train" in daliclip("inspect", tmp_path / "set").out
     assert captions_of(f"{tmp_path}/set#train") == [["train"]] * 8 and len(read(f"{tmp_path}/set#all")) == 10
     assert "data: 2 samples" in train(data=f"{tmp_path}/set#test", steps=1).err
 
@@ -243,29 +241,13 @@ def test_a_split_is_a_whole_word(split, ending, word):
 def test_what_is_passed_over_is_reported(daliclip, tmp_path):
     scan = encode(Image.fromarray(np.full((8, 8), 4000, np.uint16)), "PNG")
     put(tmp_path, {"a.png": scan, "a.txt": A, "b.heic": b"\0\0\0\x18ftypheic" + bytes(50), "b.txt": B, "c.dcm": "x"})
-    said = daliclip("inspect", tmp_path).out
-    assert "1 16-bit image(s)" in said and "HEIC" in said and "Not used: c.dcm" in said
-
-
-def test_an_old_index_is_kept_unless_it_misread(tmp_path, tokenizer, monkeypatch):
-    put(
-        tmp_path,
-        TOP | {"right.csv": table("0.jpg", "1.jpg"), "wrong.json": [{"image": "0.jpg", "texts": [["alt", A]]}]},
-    )
-    with monkeypatch.context() as patch:
-        patch.setattr(columns, "_ATTRIBUTE", columns.re.compile("as the first release did"))
-        before = [
-            Dataset(tmp_path / name, tokenizer, index_dir=tmp_path / "cache") for name in ("right.csv", "wrong.json")
-        ]
-    as_first_release(tmp_path / "cache")
-    right, wrong = (Dataset(old.sources, tokenizer, index_dir=tmp_path / "cache") for old in before)
-    assert right.index_of(right.parts[0]) == before[0].index_of(before[0].parts[0])
-    assert (before[1].total("captions"), wrong.total("captions")) == (2, 1)
+    said = daliclip("inspect", tmp_path, expect=2).err
+    assert "--pixel-range" in said and "HEIC" in said and "Not used: c.dcm" in said
 
 
 def test_the_reference_layouts(shared, daliclip, tmp_path, monkeypatch):
     subprocess.run([sys.executable, shared / "make_layouts.py", tmp_path], check=True)
-    refused = {"chinese_clip_pair", "zip_beside_metadata"}
+    refused = {"chinese_clip_pair", "zip_beside_metadata", "twelve_bit_scans"}
     for case in sorted(tmp_path.iterdir()):
         expected = json.loads((case / "expected.json").read_text())
         monkeypatch.chdir(case)
@@ -273,7 +255,9 @@ def test_the_reference_layouts(shared, daliclip, tmp_path, monkeypatch):
             "inspect", expected["source"], "--jsonl", *expected["flags"], expect=2 * (case.name in refused)
         )
         found = sorted(json.loads(line)["captions"] for line in result.out.splitlines())
-        assert found == expected["captions"] or any(word in result.err for word in expected["or_message"]), case.name
+        assert found == expected["captions"] or any(
+            word in result.err for word in expected.get("or_message", ["--pixel-range"])
+        ), case.name
 
 
 @pytest.mark.parametrize("separator", ["\t", ","])

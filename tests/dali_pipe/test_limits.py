@@ -63,7 +63,7 @@ def test_deep_json_is_a_bad_sample_or_a_clear_refusal(tmp_path, depth):
         with pytest.raises(InputError, match=f"{name}: .*(nested|no JSON objects)"):
             read(tmp_path / name)
     with pytest.raises(InputError, match="deep.json: .*nested"):
-        read_classes(tmp_path / "deep.json")
+        read_classes(tmp_path / "deep.json", None)
 
 
 def test_the_read_buffer_holds_from_the_first_batch(tmp_path, tokenizer, monkeypatch):
@@ -111,11 +111,11 @@ def test_pipes_and_devices_are_never_waited_for(tmp_path):
     assert outcomes(tmp_path / "*") == [["picture 0"]]
     for path, message in ((tmp_path / "pipe", "names no class"), ("/dev/zero", "larger than 16 MiB")):
         with pytest.raises(InputError, match=message):
-            read_classes(path)
+            read_classes(path, None)
     reading, writing = os.pipe()
     os.write(writing, b"cat\ndog\n")
     os.close(writing)
-    assert read_classes(f"/dev/fd/{reading}") == ["cat", "dog"]
+    assert read_classes(f"/dev/fd/{reading}", None) == ["cat", "dog"]
     os.close(reading)
 
 

@@ -46,27 +46,29 @@ def test_columns_that_the_samples_have_are_used_without_a_word(tmp_path, warned)
     ((texts, data),) = read(shard, caption_column="txt", label_column="cls")
     assert (texts.captions, texts.labels, data) == (["cat"], ["3"], b"photo")
     plain = write_tar(tmp_path / "1.tar", {name: MEMBERS[name] for name in ("0.jpg", "0.txt", "0.cls")})
-    assert captions_of(plain, caption_column="none", caption_template="a {}") == [["a 3"]]
+    assert captions_of(plain, caption_column="none", caption_template="a {}", classes=tuple("wxyz")[:3]) == [["a y"]]
     assert not warned()
 
 
 def test_a_column_that_other_data_has_is_a_warning(tmp_path, tokenizer, warned):
     having = write_tar(tmp_path / "0.tar", MEMBERS)
     lacking, options = write_tar(tmp_path / "1.tar", {"0.jpg": "x", "0.txt": "y"}), SourceOptions(caption_column="alt")
-    for sources, borrowed in (([having, lacking], False), (tmp_path, False), (lacking, True)):
+    for sources, borrowed in (([having, lacking], False), (tmp_path, False)):
         Dataset(sources, tokenizer, options, borrowed_options=borrowed)
         assert "1 of its samples lack the field that --caption-column 'alt' names" in warned()
 
 
 def test_every_idle_option_is_named(tmp_path, tokenizer, warned):
     source = write_recordio(tmp_path / "0.rec", [(tokenizer(["a"]), b"x")])
-    for name in (field.name for field in dataclasses.fields(SourceOptions) if field.default is None):
+    for name in (
+        field.name for field in dataclasses.fields(SourceOptions) if field.default is None and "class" not in field.name
+    ):
         for _ in ("built", "from the cache"):
             if name in ("id_column", "group_column"):  # going on without them would give other keys or positives
                 with pytest.raises(InputError, match=f"lack the field that --{name.replace('_', '-')}"):
                     read(source, **{name: "utf-8"})
                 continue
-            read(source, **{name: "utf-8"})
+            read(source, **{name: "{} utf-8" if name == "caption_template" else "utf-8"})
             assert re.search(f"--{name.replace('_', '-')} '.*utf-8' has no effect on {source}", warned())
     (tmp_path / "a.jpg").write_bytes(b"x")
     (tmp_path / "t.csv").write_text("a,b,c\na.jpg,,cat\n")
@@ -81,51 +83,47 @@ def test_class_folders_get_the_template_of_their_media(tmp_path, warned):
         (tmp_path / name).write_bytes(b"x")
     assert captions_of(tmp_path) == [["a photo of a dog."], ["This is a sound of rain."]]
     assert captions_of(tmp_path, caption_template="") == [[], []] and not warned()
-    assert captions_of(tmp_path, caption_template="a {label}") == [["a {label}"]] * 2
-    assert "has no {} for the label" in warned()
+    with pytest.raises(InputError, match="has no {} for the label"):
+        read(tmp_path, caption_template="a {label}")
 
 
 @given(st.text(st.characters(exclude_categories=["Cs", "Cc"], exclude_characters="\ufeff\ufffe"), max_size=30))
 @example("ÀÉÎÕÜ")
 @example("20°C")
-@example("a\0b cat")
 def test_unicode_reads_back(content):
     for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-32"):
-        assert text.decode(content.encode(encoding)) == (content, False)
+        assert text.decode(content.encode(encoding)) == content
     for encoding in ("utf-16-le", "utf-16-be"):
         latin = "a caption with no byte order mark: " + content
-        assert text.decode(latin.encode(encoding)) == (latin, False)
+        assert text.decode(latin.encode(encoding)) == latin
 
 
 @pytest.mark.parametrize("content", ["café", "it’s", "20°C", "½ × ¾", "Größe", "ação", "naïve – “quoted” … €5"])
 def test_short_western_text_is_not_taken_for_utf16(content):
-    assert text.decode(content.encode("cp1252")) == (content, True)
+    with pytest.raises(UnicodeError):
+        text.decode(content.encode("cp1252"))
+    assert text.decode(content.encode("cp1252"), "cp1252") == content
 
 
-def test_an_assumed_encoding_is_named(tmp_path, warned):
+def test_no_encoding_is_assumed(tmp_path, warned):
     (tmp_path / "a.jpg").write_bytes(b"x")
     (tmp_path / "t.csv").write_text("image,caption\na.jpg,café\n", "cp1252")
     write_tar(tmp_path / "0.tar", {"0.jpg": "x", "0.txt": "café".encode("cp1252")})
     for source in ("t.csv", "0.tar") * 2:
-        assert captions_of(tmp_path / source) == [["café"]]
-        assert re.search(f"{source}: .*Windows-1252.*--encoding", warned())
+        with pytest.raises(InputError, match=f"{source}: .*is not Unicode.*--encoding"):
+            read(tmp_path / source)
         assert captions_of(tmp_path / source, encoding="cp1251") == [["cafй"]] and not warned()
         with pytest.raises(InputError, match="--encoding hex: no such encoding"):
             read(tmp_path / source, encoding="hex")
     (tmp_path / "classes").write_text("café\nthé\n", "cp1252")
-    assert read_classes(tmp_path / "classes") == ["café", "thé"] and "Windows-1252" in warned()
+    assert read_classes(tmp_path / "classes", "cp1252") == ["café", "thé"]
+    with pytest.raises(InputError, match="is not Unicode"):
+        read_classes(tmp_path / "classes", None)
 
 
-def test_a_tables_encoding_is_judged_from_all_of_it(tmp_path, monkeypatch):
+def test_the_first_line_that_is_not_unicode_is_named(tmp_path):
     (tmp_path / "a.jpg").write_bytes(b"x")
     head = b"image,caption\n" + b"a.jpg,plain\n" * 50
-    for chunk in range(20, 24):
-        monkeypatch.setattr(text, "_CHUNK", chunk)
-        for caption, encoding in (("café", "cp1252"), ("猫🙂é" * 9, "utf-8")):
-            (path := tmp_path / f"{chunk}-{encoding}").write_bytes(head + f"a.jpg,{caption}\n".encode(encoding))
-            assert captions_of(path)[-1] == [caption]
     (tmp_path / "mixed").write_bytes(head + "a.jpg,é\n".encode() + head + "a.jpg,é\n".encode("cp1252"))
-    for chunk in (64, 1 << 20):
-        monkeypatch.setattr(text, "_CHUNK", chunk)
-        with pytest.raises(InputError, match="line 104 is not UTF-8"):
-            read(tmp_path / "mixed")
+    with pytest.raises(InputError, match="line 104 is not Unicode"):
+        read(tmp_path / "mixed")

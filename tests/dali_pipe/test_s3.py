@@ -14,6 +14,8 @@ from dali_pipe.storage import fs
 from tests.dali_pipe.reading import read
 from tests.samples import encode, picture, write_shard
 
+pytestmark = pytest.mark.drill
+
 
 def upload(bucket, files):
     fsspec.filesystem("s3").pipe({f"{bucket}/{name}": data for name, data in files.items()})

@@ -199,7 +199,7 @@ def test_overlap_is_told_by_content(train, pairs, tmp_path):
     other = write_jsonl(tmp_path / "other", 6)
     for number in range(2, 6):
         (other.parent / f"images/{number}.jpg").write_bytes(encode(picture(100 + number)))
-    assert "2 of its samples have an image that is trained on" in train("--val-data", other, steps=1).err
+    assert "2 of its samples are trained on, and are left out" in train("--val-data", other, steps=1).err
 
 
 @pytest.mark.parametrize("kind", ["parquet", "csv"])

@@ -200,7 +200,7 @@ def test_an_automatic_batch_leaves_room_for_the_loader(train, monkeypatch):
     """The tiny model needs little, so the decoders decide: they may hold 1.6 GB."""
     chosen = []
     for megabytes in (2300, 8000):
-        monkeypatch.setattr("trainer.jobs.measuring._free_bytes", lambda device, free=megabytes << 20: free)
+        monkeypatch.setattr("trainer.jobs.fitting.free_bytes", lambda device, free=megabytes << 20: free)
         err = train("--batch-size", "auto", "--decode-threads", 1, run=f"{megabytes}", steps=1).err
         chosen.append(int(re.search(r"\((\d+) at a time", err)[1]))
     assert chosen[0] < chosen[1] == 256

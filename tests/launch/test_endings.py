@@ -129,9 +129,10 @@ def test_a_restart_before_the_first_checkpoint_scores_step_0_again(config, pairs
         def on_step(self, run):
             raise KeyError("crash")
 
-    scores, unfinished_save = [], tmp_path / "run/checkpoints/partial-000000002"
-    unfinished_save.mkdir(parents=True)
+    scores, unfinished_save = [], tmp_path / "run/checkpoints/partial-step-000000002"
     for seed in (0, 1):
+        if seed:
+            unfinished_save.mkdir(parents=True)
         with pytest.raises(KeyError):
             trainer.train(config(seed=seed, val_data=(str(pairs),)), [Crash()])
         scores += [line["loss"] for line in metrics(tmp_path / "run", "validation.jsonl")]

@@ -11,6 +11,8 @@ from tests.drills.jobs import Job, rank_process
 from tests.processes import torchrun
 from tests.samples import checkpoint_folders
 
+pytestmark = pytest.mark.drill
+
 
 def test_kills_lose_and_repeat_nothing(tmp_path):
     result = recovery.kills(tmp_path, count=2, steps=60)

@@ -11,6 +11,8 @@ import torch
 
 from trainer.runtime.stalls import is_waiting, verdict
 
+pytestmark = pytest.mark.drill
+
 
 @pytest.fixture(scope="module")
 def ended(tmp_path_factory):

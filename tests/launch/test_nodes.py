@@ -14,6 +14,8 @@ from tests.drills.jobs import Job, kill_tree
 from tests.samples import metrics
 from trainer.settings.config import TrainConfig
 
+pytestmark = pytest.mark.drill
+
 
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:

@@ -10,6 +10,8 @@ import pytest
 from launch.requeue import reason_not_to_requeue
 from launch.supervision.environment import current_task, first_host, rank_variables
 
+pytestmark = pytest.mark.drill
+
 
 @pytest.mark.skipif(os.geteuid() or not shutil.which("slurmctld"), reason="needs root and SLURM's daemons")
 def test_a_job_is_signalled_requeued_and_finishes(tmp_path):

@@ -65,7 +65,7 @@ def _read_harmless_values():
         write(self, *arguments)
 
     checkpoint_writer.CheckpointWriter._write = write_finite
-    cache.Outputs._checked = lambda self, rows: np.ones_like(rows)
+    cache.FeatureCache._checked = lambda self, rows: np.ones_like(rows)
     cache.weights_digest = teacher.weights_digest = lambda weights: "junk"
     wkv.checked = lambda load, device, head_size: load()
 

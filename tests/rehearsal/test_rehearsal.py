@@ -12,7 +12,10 @@ from launch.supervision.supervisor import _free_port
 from tests.families import write_inputs
 from tests.rehearsal.jobs import EVENTFUL
 
-pytestmark = pytest.mark.skipif(bool(null_cuda.missing_requirement()), reason="needs gcc and torch for CUDA 13")
+pytestmark = [
+    pytest.mark.drill,
+    pytest.mark.skipif(bool(null_cuda.missing_requirement()), reason="needs gcc and torch for CUDA 13"),
+]
 
 VALIDATED = f"--val-data {{pairs}} --val-every {EVENTFUL}"
 # For each of two processes. A job starts with the compiler's backend, and then its command.

@@ -22,6 +22,8 @@ from trainer.store.bucket import whole_steps
 from trainer.store.checkpoint import find_checkpoint
 from trainer.store.run_folder import RunFolder
 
+pytestmark = pytest.mark.drill
+
 
 @pytest.fixture
 def s3(bucket):

@@ -3,7 +3,6 @@ import subprocess
 import sys
 
 import numpy as np
-import open_clip
 import pytest
 import torch
 from hypothesis import given
@@ -15,9 +14,9 @@ import trainer.store.checkpoint
 from tests.samples import COLOURS, captions, metrics, write_jsonl
 from tests.trainer.labelled import write_class_folders, write_rows
 from tests.trainer.reference import plain_loss
-from trainer.evaluation import retrieval
+from trainer.evaluation import ranking
 from trainer.evaluation.label_captions import possible_templates
-from trainer.evaluation.zero_shot import class_prompts
+from trainer.evaluation.standard_errors import without_errors
 from trainer.runtime.ranks import Ranks
 
 TEMPLATES = ["something {}", "{} picture"]
@@ -61,15 +60,16 @@ def test_metrics_and_embeddings_equal_a_full_matrix_on_1_and_3_ranks(train, dali
     }
 
     common = ["--model", tmp_path / "run", "--data", data, "--batch-size", 4, "--device", "cpu"]
-    scoring = ["eval", *common, "--template", *TEMPLATES, "--json"]
-    assert daliclip(*scoring, "--picture", tmp_path / "matches.png").json() == pytest.approx(expected, abs=1e-5)
+    scoring = ["eval", *common, "--keep-overlap", "--template", *TEMPLATES, "--json"]
+    on_one_rank = daliclip(*scoring, "--picture", tmp_path / "matches.png").json()
+    assert without_errors(on_one_rank) == pytest.approx(expected, abs=1e-5)
     assert Image.open(tmp_path / "matches.png").width > 500
 
     def on_three_ranks(*arguments):
         command = [sys.executable, "-m", "launch", *map(str, arguments), "--nproc", "3"]
         return subprocess.run(command, capture_output=True, text=True, check=True, timeout=200).stdout
 
-    assert json.loads(on_three_ranks(*scoring)) == pytest.approx(expected, abs=1e-5)
+    assert json.loads(on_three_ranks(*scoring)) == pytest.approx(on_one_rank, abs=1e-5)
     on_three_ranks("embed", *common, "--output", tmp_path / "out.npz")
     with np.load(tmp_path / "out.npz") as written:
         assert written["key"].tolist() == [f"images/{n}.jpg" for n in range(count)]
@@ -81,24 +81,18 @@ def test_rows_that_share_an_image_are_one_image(train, daliclip, tmp_path, pairs
     rows = "".join(f"{pairs.parent}/images/{n}.jpg,{text}\n" for n in range(50) for text in captions(n))
     (tmp_path / "long.csv").write_text("image,caption\n" + rows)
     wide, long = (
-        daliclip("eval", "--model", tmp_path / "run", "--data", data, "--json").json()
+        daliclip("eval", "--model", tmp_path / "run", "--data", data, "--json", "--keep-overlap").json()
         for data in (pairs, tmp_path / "long.csv")
     )
     assert long.pop("samples") == 100 and long == pytest.approx({name: wide[name] for name in long}, abs=1e-5)
 
 
 def test_chunks_do_not_matter_and_a_collapsed_model_scores_chance(monkeypatch):
-    monkeypatch.setattr(retrieval, "_SCORES_AT_ONCE", 70)
+    monkeypatch.setattr(ranking, "_SCORES_AT_ONCE", 70)
     numbers = torch.arange(20)
     for value in (1.0, torch.nan):
-        items = retrieval.Items(torch.full((20, 4), value), numbers, numbers)
-        assert retrieval.rank_of_first_match(items, items, Ranks()).tolist() == list(range(20))
-
-
-def test_imagenet_folders_get_their_names_and_prompts():
-    tench, paper = class_prompts(["n01440764", "n15075141"], (), "image")
-    assert tench == [template("tench") for template in open_clip.OPENAI_IMAGENET_TEMPLATES]
-    assert "a photo of a toilet paper." in paper
+        items = ranking.Items(torch.full((20, 4), value), numbers, numbers)
+        assert ranking.rank_of_first_match(items, items, Ranks()).tolist() == list(range(20))
 
 
 @given(st.integers(0, 10**6))
@@ -109,23 +103,25 @@ def test_links_rank_as_a_full_matrix_does(seed):
     pairs = {(key, int(group)) for key in range(4) for group in chance.choice(groups, 2)}
     positive = np.array([[(key, group) in pairs for group in groups] for key in keys])
     ordered = np.take_along_axis(positive, np.argsort(-(queries @ candidates.T).numpy(), kind="stable"), 1)
-    items = [retrieval.Items(vectors, *[torch.arange(len(vectors))] * 2) for vectors in (queries, candidates)]
+    items = [ranking.Items(vectors, *[torch.arange(len(vectors))] * 2) for vectors in (queries, candidates)]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(retrieval, "_SCORES_AT_ONCE", 60)
-        places = retrieval.rank_of_first_match(*items, Ranks(), links=retrieval.Links(keys, groups, pairs))
+        patch.setattr(ranking, "_SCORES_AT_ONCE", 60)
+        places = ranking.rank_of_first_match(*items, Ranks(), links=ranking.Links(keys, groups, pairs))
     assert places.tolist() == ordered.argmax(1).tolist()
 
 
 def test_templates_are_recovered_from_captions():
+    words = {"tennis_court": "tennis court"}
+
     def shared(template, *labels):
-        found = [possible_templates([template.replace("{}", name.replace("_", " "))], [name]) for name in labels]
+        found = [possible_templates([template.replace("{}", name.replace("_", " "))], [name], words) for name in labels]
         return frozenset.intersection(*found)
 
     for template in ("a photo of a {}.", "{}", "{}, a {}"):
         assert shared(template, "photo", "tennis_court") == {template}
     assert shared("a photo of a {}.", "a", "b") == {"a photo of a {}."}
-    assert possible_templates(["x tone", "y tone"], ["x", "y"]) == {"{} tone"}
-    assert not possible_templates(["x tone", "y noise"], ["x", "y"]) and not shared("no name", "x")
+    assert possible_templates(["x tone", "y tone"], ["x", "y"], {}) == {"{} tone"}
+    assert not possible_templates(["x tone", "y noise"], ["x", "y"], {}) and not shared("no name", "x")
 
 
 def test_made_up_captions_lead_with_top1(tiny_model, pairs, tmp_path):
@@ -137,7 +133,7 @@ def test_made_up_captions_lead_with_top1(tiny_model, pairs, tmp_path):
 
     folders = write_class_folders(tmp_path / "folders", 16)
     sets = (f"folders={folders}", f"real={pairs}", f"one={write_class_folders(tmp_path / 'one', 3, ['red'])}")
-    settings = {"batch_size": 16, "steps": 30, "lr": 3e-3, "device": "cpu", "tensorboard": False}
+    settings = {"batch_size": 16, "steps": 30, "lr": 3e-3, "device": "cpu", "tensorboard": False, "keep_overlap": True}
     config = trainer.TrainConfig(
         model=tiny_model, train_data=(str(folders),), val_data=sets, output=str(tmp_path / "run"), **settings
     )
@@ -170,12 +166,12 @@ def test_validation_and_eval_agree(train, daliclip, tmp_path):
     data = write_jsonl(tmp_path / "held-out", 12)
     (data.parent / "images/5.jpg").unlink()
     options = ["--interpolation", "bilinear", "--ema-decay", 0.9, "--lr", 1e-2, "--loss", "multi-positive"]
-    err = train(*options, "--val-data", data, "--template", "{} picture").err
+    err = train(*options, "--val-data", data, "--keep-overlap", "--template", "{} picture").err
     assert err.count("left out 1 bad sample(s) of 12") == 1
     validated = metrics(tmp_path / "run", "validation.jsonl")[-1]
-    scoring = ["eval", "--model", tmp_path / "run", "--data", data, "--json"]
-    scores = daliclip(*scoring, "--template", "{} picture").json()
+    scoring = ["eval", "--model", tmp_path / "run", "--data", data, "--json", "--keep-overlap"]
+    scores = without_errors(daliclip(*scoring, "--template", "{} picture").json())
     assert scores == pytest.approx({name: validated[name] for name in scores}, abs=1e-6)
     latest = daliclip(*scoring, "--no-ema")
     assert abs(latest.json()["loss"] - scores["loss"]) > 1e-4
-    assert "validated with --template '{} picture'" in latest.err
+    assert "as in the run: --template ('{} picture',)" in latest.err

@@ -163,6 +163,7 @@ def test_lora_trains_only_adapters_and_merges(train, daliclip, tmp_path, adapted
     )
 
 
+@pytest.mark.drill
 def test_lora_on_two_compiled_ranks_follows_one_eager_rank(base, train, pairs, tmp_path):
     options = (
         "--lora-rank 2 --lr 1e-2 --global-batch-size 16 --batch-size 4 --activation-checkpointing --log-every 1".split()

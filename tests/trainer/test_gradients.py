@@ -64,7 +64,7 @@ def test_embeddings_loss_and_gradients_equal_open_clips(tmp_path, quick_gelu, lo
 
 
 @pytest.mark.parametrize("device", ["cpu", GPU])
-@pytest.mark.parametrize("processes", [1, 2, 4])
+@pytest.mark.parametrize("processes", [1, 2, pytest.param(4, marks=pytest.mark.drill)])
 def test_every_layout_gives_the_gradient_and_the_update_of_one_rank(tiny_model, tmp_path, processes, device):
     if device == "cuda" and torch.cuda.device_count() < processes:
         pytest.skip("needs more GPUs")

@@ -79,6 +79,7 @@ def test_a_replayed_micro_batch_meets_the_same_buffers_and_dice(pairs, tmp_path)
     assert not net.rare.weight.equal(rare) and first_layer.requires_grad
 
 
+@pytest.mark.drill
 def test_a_stateful_model_resumes_exactly_on_two_compiled_ranks(pairs, tmp_path):
     job = f"train --model {CODE}Stateful --train-data {pairs} --steps 4 --batch-size 4 --global-batch-size 16".split()
     job += f"--ema-decay 0.9 --val-data {pairs} --checkpoint-every 2 --no-tensorboard --device cpu".split()
@@ -89,7 +90,8 @@ def test_a_stateful_model_resumes_exactly_on_two_compiled_ranks(pairs, tmp_path)
         [*job, "--output", f"{tmp_path}/failing", "--loss", f"{CODE}fails_on_the_last_rank"],
     ]
     (tmp_path / "script.py").write_text(
-        "import torch\nfrom launch import cli, exits\ntorch.compiler.set_stance(force_backend='eager')\n"
+        "import torch\nfrom launch import cli\nfrom launch.supervision import exits\n"
+        "torch.compiler.set_stance(force_backend='eager')\n"
         f"exits.leave(next(filter(None, map(cli.run, {commands!r})), 0))\n"
     )
     environment = os.environ | {"PYTHONPATH": str(EXAMPLES.parent)}
@@ -106,6 +108,7 @@ def test_a_stateful_model_resumes_exactly_on_two_compiled_ranks(pairs, tmp_path)
 def test_adapters_count_in_validation_of_torchs_own_transformer(train, daliclip, pairs, tmp_path):
     save_file(users_code.Attending().state_dict(), tmp_path / "base")
     lora = "--pretrained", tmp_path / "base", "--lora-rank", 2, "--lora-targets", "linear1", "linear2", "--lr", 0.3
+    lora += "--freeze", "media"
     train(*lora, "--val-data", pairs, model=f"{CODE}Attending")
     merged = daliclip("eval", "--model", tmp_path / "run", "--data", pairs, "--trust-code", "--json").json()
     assert merged["loss"] == pytest.approx(metrics(tmp_path / "run", "validation.jsonl")[-1]["loss"], rel=1e-4)

@@ -14,6 +14,7 @@ from dali_pipe import InputError
 from tests.samples import TINY_MODEL, metrics, same_weights, weights, write_jsonl, write_model
 from tests.trainer.labelled import write_class_folders
 from trainer.evaluation.classification import classification_metrics
+from trainer.evaluation.standard_errors import without_errors
 from trainer.losses.classification import CrossEntropy
 from trainer.tasks.classes import read_classes
 
@@ -27,7 +28,7 @@ def test_metrics_equal_scikit_learns(seed, count, classes, decimals):
     targets = (chance.random((count, classes)) < 0.4).astype(float)
     targets[0], targets[1] = 0, 1
     scores = (chance.normal(size=targets.shape) + targets).round(decimals)
-    assert classification_metrics(scores, targets) == pytest.approx(
+    assert without_errors(classification_metrics(scores, targets)) == pytest.approx(
         {
             "top1": np.mean([own[row.argmax()] for own, row in zip(targets, scores, strict=True) if own.any()]),
             "map": sklearn.average_precision_score(targets, scores),
@@ -46,7 +47,7 @@ def test_mixup_weighs_each_samples_two_labels():
     scores, labels, shares = torch.randn(4, 3), torch.tensor([0, 2, 1, 1]), torch.rand(4)
     own, other = (F.cross_entropy(scores, classes, reduction="none") for classes in (labels, labels.flip(0)))
     torch.testing.assert_close(
-        CrossEntropy()({"scores": scores, "targets": F.one_hot(labels).float(), "shares": shares}, [], None),
+        CrossEntropy()({"scores": scores, "targets": F.one_hot(labels).float(), "shares": shares}, [], None)[0],
         (shares * own + (1 - shares) * other).mean(),
     )
 
@@ -54,7 +55,7 @@ def test_mixup_weighs_each_samples_two_labels():
 @pytest.mark.parametrize("content", ['["b", "007"]', '{"b": 0, "007": 1}', "\ufeffb\r\n\r\n007\r\n"])
 def test_class_lists(tmp_path, content):
     (tmp_path / "classes").write_text(content)
-    assert read_classes(tmp_path / "classes") == ["b", "007"]
+    assert read_classes(tmp_path / "classes", None) == ["b", "007"]
 
 
 @pytest.mark.parametrize(
@@ -118,6 +119,7 @@ def test_fine_tuning_with_mixup_resumes_exactly(train, tmp_path):
     assert {name.split(".")[0] for name in end if not end[name].equal(middle[name])} == {"visual", "head"}
 
 
+@pytest.mark.drill
 def test_synchronised_batch_norm_makes_two_ranks_one(train, pairs, tmp_path):
     model = write_model(
         tmp_path / "model",
@@ -153,4 +155,4 @@ def test_multiple_labels_and_missing_ones(train, pairs, tmp_path):
 def test_a_damaged_json_class_list_is_not_read_as_lines(tmp_path):
     (tmp_path / "classes.json").write_text('// exported\n["a",\n"b"]')
     with pytest.raises(InputError, match="classes.json: cannot be read"):
-        read_classes(str(tmp_path / "classes.json"))
+        read_classes(str(tmp_path / "classes.json"), None)

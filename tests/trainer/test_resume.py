@@ -126,7 +126,18 @@ def test_the_last_the_milestones_and_the_best_are_kept(train, tmp_path, pairs):
         "--best-metric",
         "small/loss",
     ]
-    train(*keeping, "--val-data", f"all={pairs}", f"small={other}", "--val-every", 2, "--lr", 0.03, steps=12)
+    train(
+        *keeping,
+        "--val-data",
+        f"all={pairs}",
+        f"small={other}",
+        "--keep-overlap",
+        "--val-every",
+        2,
+        "--lr",
+        0.03,
+        steps=12,
+    )
     lines = metrics(tmp_path / "run", "validation.jsonl")
     assert [(line["step"], line["samples"]) for line in lines] == [
         (step, n) for step in range(0, 13, 2) for n in (50, 9)

@@ -144,9 +144,9 @@ def test_a_probe_takes_new_data_only_of_its_classes(train, tmp_path):
 
 
 def test_another_generator_is_refused(quick, tmp_path):
-    noise = ["--task", "perturbation", "--noise-hosts", 1, "--batch-size", 2]
+    noise = ["--task", "perturbation", "--noise-hosts", 1, "--batch-size", 4]
     quick(*noise, *STOP, expect=75)
-    assert "changes the perturbation loss" in quick(*noise, "--batch-size", 1, expect=2).err
+    assert "changes the perturbation loss" in quick(*noise, "--batch-size", 2, expect=2).err
     other = ["--generator", tmp_path / "other.pt", "--allow-change", "generator"]
     assert "did not begin from these weights" in quick(*noise, *other, expect=2).err
 

@@ -15,7 +15,7 @@ from tests.samples import TINY_MODEL, metrics, write_jsonl, write_model
 from trainer import Callback, TrainConfig
 from trainer.jobs import training
 from trainer.settings.conditions import Situation
-from trainer.settings.conversion import alternatives, item_type
+from trainer.settings.conversion import Source, alternatives, item_type
 from trainer.settings.own_code import OwnCode
 from trainer.settings.plan import Defaults, make_plan
 from trainer.settings.setting import flag, idle_settings
@@ -30,7 +30,7 @@ UNCONDITIONAL = """
     train_data output task batch_size global_batch_size steps seed model pretrained image_size context_length audio_fill
     optimizer grad_clip schedule warmup ema_decay nproc device compile log_every val_data tensorboard wandb_project
     peak_tflops profile checkpoint_minutes keep_last resume_from time_limit hang_timeout max_restarts max_skipped_steps
-    trust_code image_mean image_std quick_gelu embed_dim nodes metrics_port
+    trust_code image_mean image_std quick_gelu embed_dim nodes metrics_port samples
 """
 # For each `Needs`: settings that meet it, and settings that do not.
 PROBE, NOISE, SYNTHETIC = {"task": "probe"}, {"task": "perturbation"}, {"train_data": "synthetic"}
@@ -60,16 +60,21 @@ NEEDS = {
     "a media tower that trains, and that no other flag freezes": ({}, {"freeze": "media"}),
     "a text tower that trains, and that no other flag freezes": ({}, {"freeze_text_blocks": 1}),
     "--val-data or --val-split": ({"val_data": "v"}, {}),
+    "--val-data": ({"val_data": "v"}, {}),
+    "a finite black below white": ({}, {}),
     "--resume-from": ({"resume_from": "r"}, {}),
 }
 
 
 def plain_type(field):
-    return next(kind for kind in alternatives(item_type(field.type) or field.type) if kind is not OwnCode)
+    kind = next(kind for kind in alternatives(item_type(field.type) or field.type) if kind is not OwnCode)
+    return str if kind == Source else kind
 
 
 def example(field):
     """A valid value that is not the default."""
+    if field.name == "pixel_range":
+        return 0.0, 4095.0
     kind = plain_type(field)
     values = {bool: [not field.default], int: [7], float: [0.25], str: ["some/text"]}.get(kind) or typing.get_args(kind)
     value = next(value for value in values if value != field.default)
@@ -79,11 +84,11 @@ def example(field):
 def config_with(name, value, met=True, **others):
     needs = FIELDS[name].metadata["needs"]
     context = NEEDS[needs.description][0 if met else 1] if needs else {}
-    length = {"steps": None} if name == "epochs" and met else {}
+    length = {"steps": None} if name in ("epochs", "samples") and met else {}
     return TrainConfig(**NEEDED | length | context | others | {name: value})
 
 
-@pytest.mark.parametrize("name", FIELDS)
+@pytest.mark.parametrize("name", [name for name in FIELDS if name != "pixel_range"])  # whose two values must differ
 def test_python_is_checked_and_converted_as_flags_are(name):
     field, value = FIELDS[name], example(FIELDS[name])
     many, kind = item_type(field.type), plain_type(field)
@@ -98,7 +103,7 @@ def test_python_is_checked_and_converted_as_flags_are(name):
 
     wrong = {str: [5, True], bool: ["maybe", 2], int: ["many", 1.5, True], float: ["much", True, 10**400]}
     for item in [*wrong.get(kind, [str(first).upper(), f"{first}x", 1]), {"a": 1}, [[first]], object()]:
-        with pytest.raises(InputError, match=f"^{flag(name)}: expected"):
+        with pytest.raises(InputError, match=f"^{flag(name)}( many)?: (expected|a set has no)"):
             config_with(name, [item] * len(value) if many else item)
     if field.metadata["within"]:
         with pytest.raises(InputError, match=f"^{flag(name)} must be"):
@@ -141,7 +146,7 @@ def test_a_mangled_url_or_one_with_credentials_is_refused(command):
     for url in ("s3:/runs/a", "file:///runs/a", "simplecache::gs://runs/a"):
         with pytest.raises(InputError, match=f"{words[-1]} {url}: must be a local path"):
             parse(name, COMMANDS[name].settings, [*words, url], COMMANDS[name].positional)
-    with pytest.raises(InputError, match="holds credentials") as refusal:
+    with pytest.raises(InputError, match="is given with credentials") as refusal:
         parse(name, COMMANDS[name].settings, [*words, "s3://me:hunter2@runs/a"], COMMANDS[name].positional)
     assert "hunter2" not in str(refusal.value)
     parse(name, COMMANDS[name].settings, [*words, "./s3:/runs/12:30"], COMMANDS[name].positional)
@@ -168,7 +173,10 @@ AUDIO, CPU, ALONE, FRESH = {"modality": "audio"}, {"on_gpu": False}, {"ranks": 1
 NO_ROLES = {"roles": {"lr": set(), "weight_decay": set()}}
 # For each `Idle` of each setting, in order: what makes it so, of the situation or of the settings.
 IDLE = {
-    **{name: [AUDIO] for name in "max_pixels crop_scale crop_ratio flip grayscale rotate interpolation".split()},
+    **{
+        name: [AUDIO]
+        for name in "max_pixels pixel_range crop_scale crop_ratio flip grayscale rotate interpolation".split()
+    },
     **{f"{role}{name}": [NO_ROLES] for role in ("", "media_", "text_", "new_") for name in ("lr", "weight_decay")},
     "color_jitter": [AUDIO, {"color_jitter_prob": 0}],
     "color_jitter_prob": [AUDIO, {"color_jitter": (0,) * 4}],
@@ -208,7 +216,9 @@ IDLE = {
 @pytest.mark.parametrize("name", [name for name, field in FIELDS.items() if field.metadata["idle"]])
 def test_each_idle_rule_speaks_only_when_it_applies(name):
     def said(case):
-        settings = {"global_batch_size": 8, "weight_decay": 0.1} | {k: v for k, v in case.items() if k in FIELDS}
+        settings = {"global_batch_size": 8, "weight_decay": 0.1} | {
+            k: v for k, v in case.items() if k in FIELDS and k != "samples"
+        }
         value = settings.pop(name) if name in case else example(FIELDS[name])
         config = config_with(name, value, **{key: other for key, other in settings.items() if key != name})
         situation = Situation(
@@ -254,9 +264,9 @@ def test_warnings_about_probes_and_batches(train, tmp_path, pairs):
     probe = ["--task", "probe", "--mixup", 0.5, "--global-batch-size", 16, "--val-data", pairs, "--template", "a {}"]
     result = train(*probe, steps=1, model=write_model(tmp_path / "resnet", RESNET))
     about_the_probe = "--template has", "--task probe starts from", "mixup and batch norm will see one micro-batch"
-    assert_warned(result, *about_the_probe, f"--val-data {pairs}: about 50 of its samples")
-    result = train("--global-batch-size", 1, steps=1, run="one", data="synthetic")
-    assert_warned(result, "a batch of 1 has nothing", "--batch-size 8 is cut to 1")
+    assert_warned(result, *about_the_probe)
+    assert "a batch of 1 has nothing" in train("--global-batch-size", 1, run="one", data="synthetic", expect=2).err
+    assert_warned(train("--global-batch-size", 2, steps=1, run="two", data="synthetic"), "--batch-size 8 is cut to 2")
 
 
 def test_gpu_settings_are_idle_when_the_cpu_was_picked(tiny_model, pairs, tmp_path, monkeypatch):

@@ -92,7 +92,9 @@ def test_rows_are_reused_until_anything_behind_them_changes(train, teacher, tmp_
     assert computed() == ["media"]
     train("--freeze", "media", model=teacher, data=data, run="other text", steps=1)
     assert computed(model=tmp_path / "other text") == ["text"]
-    monkeypatch.setattr("torch.nn.functional.gelu", F.relu)  # the same weights under other code
+    monkeypatch.setattr(
+        "torch.nn.functional.gelu", lambda values, **_: F.relu(values)
+    )  # the same weights under other code
     assert computed() == ["media", "text"]
 
 
@@ -161,6 +163,7 @@ def test_views_are_replayed_exactly(teacher, tmp_path):
     assert 16 < len(views) <= 24
 
 
+@pytest.mark.drill
 def test_all_levers_resume_exactly_and_agree_on_two_ranks(train, daliclip, tiny_model, teacher, pairs, tmp_path):
     levers = ["--teacher", teacher, "--teacher-views", 2, "--optimizer", "muon", "--layer-decay", 0.8]
     levers += ["--early-image-size", 16, "--global-batch-size", 16, "--keep-every", 2]
@@ -178,9 +181,10 @@ def test_all_levers_resume_exactly_and_agree_on_two_ranks(train, daliclip, tiny_
 def test_a_teacher_that_does_not_fit(train, teacher, tiny_model, tmp_path):
     assert "random weights" in train("--teacher", tiny_model, expect=2).err
     train(steps=1, run="blank", data="synthetic")
-    assert "does not seem to fit" in train("--teacher", tmp_path / "blank", "--time-limit", 1e-9, expect=75).err
+    assert "does not seem to fit" in train("--teacher", tmp_path / "blank", steps=1).err
     train("--new-schedule", steps=2, run="blank", data="synthetic")
-    assert "has other weights now" in train("--teacher", tmp_path / "blank", expect=2).err
+    shutil.rmtree(tmp_path / "run/dependencies")  # the student's copy of what it began with
+    assert "has other weights now" in train("--teacher", tmp_path / "blank", "--new-schedule", steps=2, expect=2).err
     assert "does not seem" not in train("--teacher", teacher, run="good", steps=1).err
 
 

@@ -112,10 +112,10 @@ def test_adapters_go_only_where_they_train(train, tmp_path, monkeypatch):
     assert_same(ours(tmp_path / "new"), ours(tmp_path / "old"))
 
 
-def test_lora_says_that_it_leaves_a_resnet_alone(train, tmp_path):
+def test_lora_refuses_to_leave_a_resnet_alone_unasked(train, tmp_path):
     resnet = {"image_size": 32, "layers": [1, 1, 1, 1], "width": 4, "head_width": 32}
     model = pretrained(tmp_path / "base", TINY_MODEL | {"vision_cfg": resnet})
-    assert "adapts nothing in the media tower" in train(*LORA, model=model, steps=1).err
+    assert "adapts nothing in the media tower" in train(*LORA, model=model, steps=1, expect=2).err
     assert "adapts nothing" not in train(*LORA, "--freeze", "media", model=model, run="meant", steps=1).err
 
 

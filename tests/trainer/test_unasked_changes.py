@@ -129,5 +129,5 @@ def test_a_relative_teacher_may_be_pruned(train, tmp_path, monkeypatch):
 def test_a_forks_first_step_competes_for_best(train, pairs, tmp_path):
     train(steps=3)
     fork = ["--resume-from", tmp_path / "run", "--new-schedule", "--val-data", pairs, "--val-every", 5]
-    train(*fork, "--lr", 10, run="fork", steps=5)
+    train(*fork, "--lr", 1e-30, run="fork", steps=5)  # a tie goes to the earlier step
     assert (tmp_path / "fork/best").resolve().name == "step-000000003"

@@ -74,7 +74,7 @@ def test_onnx_runtime_gives_the_models_embeddings_at_any_batch_size(train, dalic
 def test_onnx_refuses_other_models_by_name(train, daliclip, families, tmp_path):
     train(model=f"rwkv:{families['rwkv']}", steps=1)
     error = daliclip("export", tmp_path / "run", "--format", "onnx", "--output", tmp_path / "onnx", expect=2).err
-    assert "RWKV-CLIP" in error and not (tmp_path / "onnx").exists()
+    assert "--format rwkv" in error and not (tmp_path / "onnx").exists()
 
 
 def test_search_ranks_the_users_ids(daliclip, train, run, model, catalogue, tmp_path, monkeypatch):

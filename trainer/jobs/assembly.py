@@ -18,7 +18,7 @@ from trainer.jobs.resume import check_regrouping
 from trainer.jobs.teacher import Keep, open_teacher, store_teacher
 from trainer.models.encoder import Encoder
 from trainer.models.recomputing import recompute_blocks
-from trainer.models.registry import Blueprint
+from trainer.models.registry import Blueprint, name_of_base
 from trainer.models.sync_norm import synchronise_batch_norm
 from trainer.runtime.ranks import Ranks
 from trainer.settings.config import TrainConfig
@@ -37,7 +37,7 @@ def assemble(asked: TrainConfig, ranks: Ranks, keep: Keep = lambda name, weights
         job = dataclasses.replace(job, metadata=job.metadata | {"teacher": described})
     task = _task(job, ranks)
     if (spec := task.encoder.spec).lora and spec.base:
-        keep(spec.base["pretrained"] or spec.base["model"], job.blueprint.weights)
+        keep(name_of_base(spec, job.blueprint.weights), job.blueprint.weights)
     effects = micro_batch_effects(asked, job.task, task)
     if asked.batch_size == "auto":
         global_batch = asked.global_batch_size or (checkpoint.settings["global_batch_size"] if checkpoint else None)

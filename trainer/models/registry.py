@@ -204,12 +204,20 @@ def checkpoints_needed(name: str, weights: str | Checkpoint | None) -> Iterator[
     elif isinstance(weights, Checkpoint):
         yield name, weights
         if (spec := ModelSpec.of(weights)).lora and spec.base:
-            yield from checkpoints_needed(spec.base["pretrained"] or spec.base["model"], base_of(spec).weights)
+            base = base_of(spec).weights
+            yield from checkpoints_needed(name_of_base(spec, base), base)
+
+
+def name_of_base(spec: ModelSpec, weights: str | Checkpoint | None) -> str:
+    """A base that is a LoRA run too passes `pretrained` on to its own base."""
+    assert spec.base
+    inner = ModelSpec.of(weights) if isinstance(weights, Checkpoint) else None
+    is_passed_on = inner and inner.lora and inner.base and inner.base["pretrained"] == spec.base["pretrained"]
+    return spec.base["model"] if is_passed_on else spec.base["pretrained"] or spec.base["model"]
 
 
 def _base_weights(model: str, pretrained: str | None, trust_code: bool) -> str | Checkpoint:
     """The run describes the model itself, so a file or folder in `pretrained` is enough, even if `model` is gone."""
-    # A base that is a LoRA run too passes `pretrained` on to its own base.
     is_lora_run = pretrained and os.path.isdir(_with_scheme(model)) and ModelSpec.of(find_checkpoint(Path(model))).lora
     if pretrained and not is_lora_run:
         if (stat := fs.stat(pretrained)) and not stat.is_folder and not pretrained.endswith("/best"):
