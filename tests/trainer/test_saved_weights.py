@@ -43,7 +43,8 @@ def test_refusals_name_their_cause(tiny_model, tmp_path):
 
 
 def test_folders_of_sentence_transformers_and_of_the_trainer(tmp_path):
-    save_model(TINY_MODEL, inner := tmp_path / "0_CLIPModel", through_transformers=True)
+    config = TINY_MODEL | {"vision_cfg": TINY_MODEL["vision_cfg"] | {"image_size": 224, "patch_size": 56}}
+    save_model(config, inner := tmp_path / "0_CLIPModel", through_transformers=True)
     expected = trainer.load(inner, device="cpu").encode_text("a cat")
     (tmp_path / "modules.json").write_text(json.dumps([{"path": inner.name, "type": "models.CLIPModel"}]))
     (checkpoint := inner / "checkpoint-500").mkdir()

@@ -37,7 +37,7 @@ def suite(tmp_path_factory):
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory, tiny_model, pairs):
     run = tmp_path_factory.mktemp("trained")
-    settings = {"steps": 9, "keep_every": 3, "batch_size": 8, "lr": 3e-3, "tensorboard": False, "device": "cpu"}
+    settings = {"steps": 45, "keep_every": 15, "batch_size": 16, "lr": 3e-3, "tensorboard": False, "device": "cpu"}
     trainer.train(trainer.TrainConfig(model=tiny_model, train_data=pairs, output=run, **settings))
     return run
 
@@ -85,7 +85,7 @@ def test_standard_errors_match_the_spread_over_new_samples():
         precision = ranking_metrics(zip(truth + chance.normal(size=truth.shape), truth, strict=True), 200)
         return precision | with_error("recall", hits, np.arange(1000) // 5)
 
-    draws = [draw() for _ in range(150)]
+    draws = [draw() for _ in range(400)]
     for name in ("map", "mauc", "recall"):
         spread, estimate = np.std([of[name] for of in draws]), np.mean([of[f"{name}_se"] for of in draws])
         assert estimate == pytest.approx(spread, rel=0.2)
@@ -96,7 +96,8 @@ def test_each_set_of_a_file_has_its_own_columns_classes_prompts_and_weight(dalic
     table, names = write_rows(tmp_path / "sets", rows), tmp_path / "sets/names.txt"
     names.write_text("\n".join(COLOURS))
     (tmp_path / "sets/suite.yaml").write_text(
-        "- {name: kinds, source: rows.csv, label_column: kind, classes: names.txt, templates: ['{} picture'], weight: 3}\n"
+        "- {name: kinds, source: rows.csv, label_column: kind, classes: names.txt,\n"
+        "   templates: ['{} picture'], weight: 3}\n"
         "- {name: found, source: rows.csv, caption_column: en, where: n < 5}\n"
     )
     scores = daliclip("eval", "--model", trained, "--suite", tmp_path / "sets/suite.yaml", "--json").json()
@@ -123,9 +124,9 @@ def test_class_sets_are_not_pooled_and_numbers_are_no_prompts(daliclip, train, t
 
 
 def test_several_models_share_one_decoding(daliclip, trained, suite, passes, tmp_path, monkeypatch):
-    models = [trained / "checkpoints/step-000000003", trained]
+    models = [trained / "checkpoints/step-000000015", trained]
     together = trainer.evaluate(models, suite)
-    assert sorted(passes) == [4, 30, 30] and [result["step"] for result in together] == [3, 9]
+    assert sorted(passes) == [4, 30, 30] and [result["step"] for result in together] == [15, 45]
     monkeypatch.setattr("trainer.jobs.comparing.free_bytes", lambda device: 0)
     assert trainer.evaluate(models, suite) == together and len(passes) == 9
     assert together[0]["pairs"]["loss"] != together[1]["pairs"]["loss"]
@@ -137,7 +138,7 @@ def test_several_models_share_one_decoding(daliclip, trained, suite, passes, tmp
         (row["step"], row["set"], row["score"]): row
         for row in csv.DictReader(daliclip(*command, "--csv").out.splitlines())
     }
-    assert float(rows["3", "a", "top1"]["standard_error"]) == together[0]["colours"]["top1_se"]
+    assert float(rows["15", "a", "top1"]["standard_error"]) == together[0]["colours"]["top1_se"]
 
 
 def follow(daliclip, run, *flags):
@@ -147,15 +148,15 @@ def follow(daliclip, run, *flags):
 
 def test_checkpoints_are_scored_once_and_their_scores_outlive_them(daliclip, trained, suite, passes, tmp_path):
     run, data = shutil.copytree(trained, tmp_path / "run"), ["--data", suite / "colours"]
-    (run / "checkpoints/step-000000009").rename(tmp_path / "later")
+    (run / "checkpoints/step-000000045").rename(tmp_path / "later")
     first = follow(daliclip, run, *data)
-    (tmp_path / "later").rename(run / "checkpoints/step-000000009")
-    shutil.rmtree(run / "checkpoints/step-000000003")
+    (tmp_path / "later").rename(run / "checkpoints/step-000000045")
+    shutil.rmtree(run / "checkpoints/step-000000015")
     lines = follow(daliclip, run, *data)
-    assert lines[:2] == first and [line["step"] for line in lines] == [3, 6, 9] and len(passes) == 2
+    assert lines[:2] == first and [line["step"] for line in lines] == [15, 30, 45] and len(passes) == 2
     assert follow(daliclip, run, *data, "--plot", tmp_path / "curve.png") == lines and len(passes) == 2
-    assert lines[2] == {"model": str(run), "step": 9} | trainer.evaluate(run, suite / "colours")
-    assert [line["step"] for line in follow(daliclip, run, *data, "--template", "no {}")] == [6, 9]
+    assert lines[2] == {"model": str(run), "step": 45} | trainer.evaluate(run, suite / "colours")
+    assert [line["step"] for line in follow(daliclip, run, *data, "--template", "no {}")] == [30, 45]
 
 
 @pytest.mark.drill

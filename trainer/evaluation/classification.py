@@ -39,9 +39,9 @@ def ranking_metrics(columns: Iterable[tuple[np.ndarray, np.ndarray]], samples: i
         if truth.any() and not truth.all():
             areas.append(np.trapezoid(hits, misses) / (hits[:, -1] * misses[:, -1]))
     metrics: dict[str, float] = {}
-    for name, of_classes in (("map", precisions), ("mauc", areas or [np.full(2, np.nan)])):
+    for name, of_classes in (("map", precisions), ("mauc", areas or [np.full(3, np.nan)])):
         whole, *resampled = np.mean(of_classes, 0)
-        metrics |= {name: float(whole), name + SUFFIX: float(np.std(resampled))}
+        metrics |= {name: float(whole), name + SUFFIX: float(np.std(resampled, ddof=1))}
     return metrics
 
 

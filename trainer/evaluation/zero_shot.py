@@ -35,16 +35,21 @@ def class_vectors(encoder: Encoder, evaluation: Evaluation) -> Tensor:
     classes, dataset = evaluation.classes, evaluation.dataset
     if classes.are_unnamed:
         raise ask_for_names(dataset.sources[0], classes)
-    rows = {word: row for row, word in enumerate(dict.fromkeys(classes.words))}  # so that equal names tie exactly
-    prompts = class_prompts(list(rows), classes.templates, encoder.spec.modality)
+    prompts = class_prompts(classes.words, classes.templates, encoder.spec.modality)
     if dataset not in _TOKENS or _TOKENS[dataset][0] != prompts:
-        _TOKENS[dataset] = prompts, encode_known(prompts, TokenCodec(evaluation.tokenizer), list(rows))
+        _TOKENS[dataset] = prompts, encode_known(prompts, TokenCodec(evaluation.tokenizer), classes.words)
     tokens = _TOKENS[dataset][1]
     # A tower that does no work on padding takes as many tokens at once as a batch of full captions has.
     is_packed = encoder.text.row_packer(evaluation.ranks.device)
     size = evaluation.batch_size * (dataset.context_length // max(map(len, tokens)) if is_packed else 1)
-    vectors = embed_shared_texts(encoder, tokens, evaluation, size).unflatten(0, (len(rows), -1)).mean(1)
-    return F.normalize(vectors, dim=-1)[[rows[word] for word in classes.words]]
+    vectors = embed_shared_texts(encoder, tokens, evaluation, size).unflatten(0, (len(classes.words), -1))
+    return F.normalize(vectors.mean(1), dim=-1)
+
+
+def namesakes(classes: Classes, device: torch.device) -> Tensor:
+    """For each class, the first with its words. Equal vectors alone would not tie: a product rounds by the column."""
+    first = {word: at for at, word in reversed(list(enumerate(classes.words)))}
+    return torch.tensor([first[word] for word in classes.words], device=device)
 
 
 def remark_on_classes(classes: Classes, evaluation: Evaluation) -> None:
@@ -94,7 +99,11 @@ def zero_shot(embedded: Embedded) -> Report | None:
     rows, numbers = torch.tensor(list(labelled), device=media.device), torch.arange(len(vectors), device=media.device)
     links = Links(range(len(labelled)), range(len(vectors)), pairs)
     places = rank_of_first_match(
-        Items(media, rows, rows), Items(vectors, numbers, numbers), evaluation.ranks, evaluation.beat, links
+        Items(media, rows, rows),
+        Items(vectors, namesakes(classes, media.device), numbers),
+        evaluation.ranks,
+        evaluation.beat,
+        links,
     )
     judged = truths if classes.is_multilabel else labelled
     chosen = list(judged)

@@ -24,7 +24,7 @@ from trainer.data.opening import (
 from trainer.evaluation.embedding import embed_media
 from trainer.evaluation.predictions import Classified, classify
 from trainer.evaluation.report import Evaluation, Report
-from trainer.evaluation.zero_shot import class_vectors
+from trainer.evaluation.zero_shot import class_vectors, namesakes
 from trainer.jobs.own_data import less_what_was_trained_on, with_runs_reading
 from trainer.models.registry import Blueprint, resolve_model, trained_model
 from trainer.runtime.precision import Precision
@@ -156,8 +156,9 @@ def classify_all(task: Task, evaluation: Evaluation) -> Classified:
     if not classes.names:
         raise InputError(f"{dataset.sources[0]}: has no labels. Name the classes with --classes.")
     vectors = class_vectors(task.encoder, evaluation) * task.encoder.logit_terms()[0]
+    columns = namesakes(classes, vectors.device)
 
     def logits(batch: Batch) -> torch.Tensor:
-        return embed_media(task.encoder, batch.media, evaluation.precision) @ vectors.T
+        return (embed_media(task.encoder, batch.media, evaluation.precision) @ vectors.T)[:, columns]
 
     return classify(logits, classes, evaluation)
