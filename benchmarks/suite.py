@@ -74,7 +74,7 @@ def _out_of_time(number: int, frame: object) -> None:
 
 def chosen_measures(names: Sequence[str], usual: Sequence[str]) -> list[str]:
     if unknown := [name for name in names if name not in (*MEASURES, "all")]:
-        raise InputError(f"{unknown[0]}: no such measure. There are: {', '.join(MEASURES)}.")
+        raise InputError(f"{unknown[0]}: no such benchmark. There are: {', '.join(MEASURES)}.")
     return list(MEASURES if "all" in names else names or usual)
 
 

@@ -39,7 +39,7 @@ def test_the_command_writes_one_file_and_says_what_it_left_out(daliclip, tmp_pat
     (report,) = tmp_path.iterdir()
     found = json.loads(report.read_text().split("```")[1].removeprefix("json"))
     assert "out of time" in found["not_measured"]["search"] and "torch" in found["machine"]["versions"]
-    assert "no such measure" in daliclip("benchmark", "steps", expect=2).err
+    assert "no such benchmark" in daliclip("benchmark", "steps", expect=2).err
 
 
 def test_an_estimate_is_bound_by_arithmetic_or_by_memory():

@@ -6,7 +6,7 @@ import json
 import os
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,19 +37,19 @@ def _linked_shards(bench: Bench, shards: int, samples: int, side: int) -> Path:
 def measure_reads(bench: Bench) -> Iterator[Result]:
     """One epoch on 64 simulated ranks, and then one of those ranks with 20 ms added to every read."""
     dataset = Dataset(_linked_shards(bench, 128, 1000, 256), clip_tokenizer(), index_dir=bench.scratch)
-    sizes, read, latency = [], fs.read, 0.0
+    sizes, read, latency = [], fs.read_pieces_and_stat, 0.0
 
-    def watched(path: str, offset: int = 0, size: Any = None) -> bytes:
-        sizes.append(size)
+    def watched(path: str, pieces: Sequence[tuple[int, int]], file_size: int) -> tuple[list[bytes], fs.Stat]:
+        sizes.append(max(stop for _, stop in pieces) - min(start for start, _ in pieces))
         if latency:
             time.sleep(latency)
-        return read(path, offset, size)
+        return read(path, pieces, file_size)
 
     def draw(rank: int, batch_size: int, count: int) -> None:
         batches = Feed(Loader(dataset, batch_size, rank=rank, world_size=64, device="cpu").plan).batches(0)
         sum(1 for _ in itertools.islice(batches, count))
 
-    fs.read = watched
+    fs.read_pieces_and_stat = watched
     try:
         for rank in range(64):
             draw(rank, 16, len(dataset) // 1024)
@@ -66,7 +66,7 @@ def measure_reads(bench: Bench) -> Iterator[Result]:
             rate = 200 * size / seconds(lambda size=size: draw(0, size, 200))  # type: ignore[misc]
             yield Result(f"one of 64 ranks at 20 ms a read, batch {size}", "samples/s", rate)
     finally:
-        fs.read = read
+        fs.read_pieces_and_stat = read
 
 
 def _index(source: Path, cache: Path) -> tuple[float, float]:

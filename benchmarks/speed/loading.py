@@ -120,7 +120,7 @@ def measure_feed(bench: Bench) -> Iterator[Result]:
 def measure_bad_samples(bench: Bench) -> Iterator[Result]:
     good = photo(0, 256)
     tables = good.index(b"\xff\xc4")
-    hidden = good[: tables + 5] + b"\xff" * 16 + good[tables + 21 :]  # passes the screening, and fails inside DALI
+    hidden = good[: tables + 5] + b"\xff" * 16 + good[tables + 21 :]  # passes the header check, and fails inside DALI
     folder = Path(tempfile.mkdtemp(dir=bench.scratch))
     spoiled = {
         "ours": write_shards(folder / "usual", 2560, 256, bad=[b"", good[: len(good) // 2], b"<html>404</html>"]),

@@ -83,14 +83,6 @@ def report_problems(problems: list[str]) -> None:
         raise InputError("\n  ".join([f"{len(problems)} files cannot be used:", *problems[:_PROBLEMS_SHOWN], *more]))
 
 
-def _weights(sets: Sequence[DescribedSet]) -> tuple[float, ...]:
-    weights = tuple(single.weight for single in sets if single.weight)
-    if 0 < len(weights) < len(sets):
-        lacking = next(single.source for single in sets if not single.weight)
-        raise InputError(f"{lacking}: has no weight, as other sets have. Give each one, or none.")
-    return weights if len(sets) > 1 else ()
-
-
 class Dataset:
     """Finds, indexes and tokenizes `sources`, or opens what the cache already has for them.
 
@@ -116,7 +108,9 @@ class Dataset:
         indexer = make_indexer(tokenizer, options, index_dir)
         self.context_length, self.pad_id = indexer.codec.context_length, indexer.codec.pad_id
         self.tokenizer_fingerprint = indexer.codec.fingerprint
-        self._folder, self.weights = indexer.folder, _weights(self.sets)
+        self._folder, self._has_borrowed_options = indexer.folder, borrowed_options
+        is_weighted = len(self.sets) > 1 and any(single.weight for single in self.sets)
+        self.weights = tuple(single.weight or 0.0 for single in self.sets if is_weighted)
         # The catalogue lists all parts' summaries in one file, which spares opening every index.
         self._catalogue = _catalogue_path(indexer, self.sets)
         self.options, self.shared = indexer.options, Cache(indexer.folder, indexer.url)
@@ -205,10 +199,20 @@ class Dataset:
         labellings = self._labellings()
         lists = {(self.source_options[part.source].classes, self.sets[part.source].templates) for part in self.parts}
         if len(lists) > 1:  # a label may mean another class in each
-            classes = classes_of_parts(labellings, SourceOptions())
+            classes = classes_of_parts(labellings, SourceOptions(), False)
             return classes._replace(words=("",) * len(classes.names), is_pooled=True)
         first = self.parts[0].source
-        return classes_of_parts(labellings, self.source_options[first], self.sets[first].templates)
+        return classes_of_parts(
+            labellings, self.source_options[first], self._shares_classes(first), self.sets[first].templates
+        )
+
+    def _shares_classes(self, source: int) -> bool:
+        return self._has_borrowed_options and not self.sets[source].classes
+
+    def is_named_in(self, sets: Sequence[DescribedSet]) -> bool:
+        """Whether each of its sources is among them, with the same selection."""
+        ours, theirs = ({(of.source, of.where, of.keys, of.max_samples) for of in some} for some in (self.sets, sets))
+        return ours <= theirs
 
     def _labellings(self) -> list[Labelling]:
         return [footer[1] for part in self.parts if (footer := index_file.read_summary(self.index_of(part)))]
@@ -380,7 +384,9 @@ class Dataset:
         """Whether some part made captions from its labels in other words than the whole set's classes have."""
         for number in {part.source for part in self.parts if part.summary.findings.has_label_captions}:
             source = self.of_source(number)
-            self._caption_with(number, words_to_caption_with(source._labellings(), source.options))
+            self._caption_with(
+                number, words_to_caption_with(source._labellings(), source.options, self._shares_classes(number))
+            )
         return any(options.class_words for options in self.source_options)
 
     def _index(

@@ -62,13 +62,13 @@ def _check_progress(culprits: set[int], distrusted: frozenset[int]) -> None:
         raise StorageError("DALI fails even on a sample that was decoded for it and stored plainly")
 
 
-def decode_checked(transform: Transform, screened: Sequence[tuple[Bytes, int, int]], threads: int = 1) -> Any:
+def decode_checked(transform: Transform, checked: Sequence[tuple[Bytes, int, int]], threads: int = 1) -> Any:
     """A few samples that are already in memory, as evaluation would see them, on the CPU. Raises `Unusable`."""
-    cpu, samples = torch.device("cpu"), list(screened)
+    cpu, samples = torch.device("cpu"), list(checked)
     pipelines = Pipelines(transform, False, lambda: define_pipeline(transform, len(samples), False, cpu, threads, 0))
     distrusted: frozenset[int] = frozenset()
     while True:
-        inputs = Inputs.of_screened(transform, samples, train=False)
+        inputs = Inputs.of_checked(transform, samples, train=False)
         try:
             return transform.finish(_joined(pipelines.run(inputs), cpu)[0].clone(), inputs.parameters)
         except Rejected as rejected:

@@ -88,12 +88,13 @@ class Loader:
             raise InputError(f"a global batch of {slots} does not divide into {world_size} x {batch_size} samples")
         if weights and dataset.weights:
             raise InputError("the sets have weights of their own, so --train-weights cannot be given too")
-        weights = weights or dataset.weights
+        if train and not all(weights := weights or dataset.weights) and dataset.weights:
+            raise InputError(f"{dataset.sources[weights.index(0)]}: has no weight. Give each set one, or none.")
         _check_data(dataset, transform, weights if train else (), needs_captions)
         if train and (span or view is not None):
             raise InputError("span and view are for a pass with train=False")
         if any(array.samples != len(dataset) for array in (arrays or {}).values()):
-            raise InputError(f"{dataset.sources[0]}: a side array was made for another number of samples")
+            raise InputError(f"{dataset.sources[0]}: cached features were made for another number of samples")
         shared = slots if train else len(dataset)
         self.plan = FeedPlan(
             dataset,

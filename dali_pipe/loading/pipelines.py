@@ -33,10 +33,10 @@ class Inputs(NamedTuple):
     parameters: dict[str, np.ndarray]
 
     @classmethod
-    def of_screened(cls, transform: Transform, screened: Sequence[tuple[Bytes, int, int]], train: bool) -> "Inputs":
-        extents, count = np.array([item[1:] for item in screened]), len(screened)
+    def of_checked(cls, transform: Transform, checked: Sequence[tuple[Bytes, int, int]], train: bool) -> "Inputs":
+        extents, count = np.array([item[1:] for item in checked]), len(checked)
         parameters = transform.parameters(extents, np.arange(count, dtype=np.uint64) if train else None)
-        return cls([item[0] for item in screened], extents, np.zeros((count, 1), np.int64), parameters)
+        return cls([item[0] for item in checked], extents, np.zeros((count, 1), np.int64), parameters)
 
 
 class _Failure(Exception):
@@ -148,7 +148,7 @@ class Pipelines:
 
     def _try_a_good_file(self) -> None:
         transform = self._transform
-        good = Inputs.of_screened(transform, [transform.check(transform.good_file())], self._train)
+        good = Inputs.of_checked(transform, [transform.check(transform.good_file())], self._train)
         try:
             self._decode(good, _Files(good.encoded), np.arange(1))
         except _Failure as failure:
@@ -158,7 +158,7 @@ class Pipelines:
             ) from failure
 
     def _misread(self, files: _Files, extents: np.ndarray) -> list[int]:
-        """The rows whose header DALI cannot read, or reads otherwise than the screening did.
+        """The rows whose header DALI cannot read, or reads otherwise than the header check did.
 
         From 32 samples on, DALI's decoder reads headers on several threads. If one is wrong, or a crop does not fit
         it, the decoder frees what the other threads still use, and the process dies.

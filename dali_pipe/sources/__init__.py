@@ -84,10 +84,6 @@ def _recognise(path: str) -> Scanner:
     return scan_json if is_json else scan_delimited
 
 
-def has_sidecars(path: str) -> bool:
-    return _recognise(path) in (scan_folder, scan_webdataset, scan_zip)
-
-
 def is_shard(path: str) -> bool:
     return _recognise(path) not in (scan_folder, scan_json, scan_jsonl, scan_delimited)
 

@@ -7,6 +7,8 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import yaml
+
 from dali_pipe.base.errors import InputError
 from dali_pipe.sources import text
 from dali_pipe.sources.class_names import SYNSET, distinct_labels, imagenet
@@ -17,7 +19,12 @@ from dali_pipe.storage.transfer import local_copy
 IMAGENET = "imagenet"
 _ID_THEN_NAME = re.compile(rf"(\d{{1,9}}|{SYNSET.pattern})(?: *[,;:\t] *| +)(\S.*)")
 _NAME_THEN_NUMBER = re.compile(r"(.*[^\s,;])[,;\s]+(\d{1,9})")
-_NAME_COLUMNS = (r".*names?", r"(class|label|category)(text|str)?", r"description|text|words?|title")
+_NAME_COLUMNS = (
+    r"(display|common).*names?",
+    r".*names?",
+    r"(class|label|category)(text|str)?",
+    r"description|text|words?|title",
+)
 
 
 class Listed(NamedTuple):
@@ -73,11 +80,13 @@ def _content(path: str, flag: str, encoding: str | None) -> Any:
         # --encoding may have been given for the data alone.
         content = text.decode(data, None if data.decode(errors="ignore").encode() == data else encoding)
         content = content.strip("\ufeff\x1a \t\r\n")
+        if suffix(path) in ("yaml", "yml"):
+            return yaml.load(content, yaml.BaseLoader)
         is_json = suffix(path) == "json" or re.match(r"\[|\{(?!c?\})", content)
         return text.parse_json(content) if is_json else [line.strip() for line in content.splitlines() if line.strip()]
     except UnicodeError as error:
         raise InputError(f"{flag} {path}: {text.NOT_UNICODE}.") from error
-    except (OSError, LookupError, ValueError) as error:
+    except (OSError, LookupError, ValueError, yaml.YAMLError, RecursionError) as error:
         raise InputError(f"{flag} {path}: cannot be read as JSON or text: {error}") from error
 
 
@@ -109,21 +118,25 @@ def _is_numbering(ids: Sequence[str], names: Sequence[str]) -> bool:
     """Unlike the numbers in '1 euro', '2 euro' or '2012 Tesla', these tell nothing that the names do not."""
     if all(map(SYNSET.fullmatch, ids)):
         return True
-    numbers = sorted(int(number) for number in ids if number.isdecimal())
-    is_count = numbers in (list(range(len(ids))), list(range(1, len(ids) + 1)))
-    return is_count and len(ids) > 1 and len(set(names)) > 0.8 * len(names)
+    numbers = {int(number) for number in ids if number.isdecimal()}
+    return 1 < len(ids) == len(numbers) and min(numbers) <= 1 and len(set(names)) > 0.8 * len(names)
+
+
+def _numbered(line: str, key: str, name: str) -> Listed:
+    ids = [key]
+    if SYNSET.fullmatch(key):  # all its synonyms may follow, or first a number
+        number, name = re.fullmatch(r"(?:(\d+) )?([^,]*).*", name).groups()  # type: ignore[union-attr]
+        ids = [number, key] if number else ids
+    return Listed(line, name.strip("'\",; \t").removeprefix("- "), tuple(ids))
 
 
 def _from_lines(lines: list[str], kind: str) -> list[Listed]:
-    if kind == "json":
+    if kind in ("json", "yaml", "yml"):
         return _named(lines)
     for pattern, order in ((_ID_THEN_NAME, (1, 2)), (_NAME_THEN_NUMBER, (2, 1))):
         pairs = [(match[order[0]], match[order[1]]) for line in lines if (match := pattern.fullmatch(line))]
         if pairs and len(pairs) == len(lines) and _is_numbering(*zip(*pairs, strict=True)):
-            # A synset comes with all its synonyms.
-            names = [name.split(",")[0] if SYNSET.fullmatch(key) else name for key, name in pairs]
-            names = [name.strip("'\",; \t") for name in names]
-            return [Listed(*row[:2], (row[2][0],)) for row in zip(lines, names, pairs, strict=True)]
+            return [_numbered(line, *pair) for line, pair in zip(lines, pairs, strict=True)]
     separator = max(",\t;", key=lines[0].count) if lines else ","
     header, *rows = list(csv.reader(lines, delimiter=separator, skipinitialspace=True)) or [[]]
     is_table = kind in ("csv", "tsv") or (len(header) > 1 and all(len(row) == len(header) for row in rows))
@@ -144,20 +157,23 @@ def _from_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[Li
     rows = [[cell.strip() for cell in row] for row in rows if any(row)]
     if (at := _name_column(header, rows)) is None or any(len(row) != len(header) or not row[at] for row in rows):
         raise ValueError("expected a name in every row, in a column such as 'name' or 'label'")
-    columns = [column for other, column in enumerate(zip(*rows, strict=True)) if other != at]
-    unique = [column for column in columns if len({*column}) == len(rows)]
+    others = [other for other in range(len(header)) if other != at]
+    others.sort(key=lambda other: not header[other] or header[other].startswith("Unnamed"))  # pandas' own row numbers
+    unique = [column for other in others if len({*(column := [row[other] for row in rows])}) == len(rows)]
     # A second column of numbers is a count, or another numbering.
     numbers = [column for column in unique if all(map(str.isdecimal, column))]
-    unique = [column for column in unique if column not in numbers[1:]]
+    unique = [column for column in unique if not any(column is other for other in numbers[1:])]
     named = _named([row[at] for row in rows])
     return [listed._replace(ids=tuple(column[row] for column in unique)) for row, listed in enumerate(named)]
 
 
 def _from_json(content: Any) -> list[Listed]:
     if isinstance(content, dict):
-        lists = [value for value in content.values() if isinstance(value, list | dict)]
-        inner = content.get("id2label") or content.get("categories") or (lists[0] if len(content) == 1 and lists else 0)
-        return _from_json(inner) if isinstance(inner, list | dict) else [_entry(*item) for item in content.items()]
+        usual = [content.get(key) for key in ("id2label", "categories", "names", "classes", "label2id")]
+        if inner := [of for of in (*usual, *[*content.values()] * (len(content) == 1)) if isinstance(of, list | dict)]:
+            return _from_json(inner[0])
+        are_ids = all(str(value).isdecimal() for value in content.values()) and not all(map(str.isdecimal, content))
+        return [_entry(key, int(value) if are_ids else value) for key, value in content.items()]
     if not isinstance(content, list):
         raise ValueError("expected a JSON list or object")
     if content and all(isinstance(item, dict) for item in content):

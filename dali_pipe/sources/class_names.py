@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 
 SYNSET = re.compile(r"n\d{8}")
 NUMBER = re.compile(r"-?\d{1,18}(?:\.0)?")
-_NUMBERED = re.compile(r"(\d{1,4} *[-._)]|0\d{1,3} ) *(\d?[^\W\d].*)")  # 001 - Dog bark, 001.Black_footed_Albatross
+_NUMBERED = re.compile(r"(\d{1,6} *[-._)]|0\d{1,5} ) *(\d?[^\W\d].*)")  # 001 - Dog bark, 001.Black_footed_Albatross
 _REPEAT = re.compile(r" #\d+$")
 
 
@@ -51,7 +51,16 @@ def distinct_labels(names: Sequence[str]) -> list[str]:
 def words_for(label: str) -> str:
     if synset := SYNSET.match(label):  # Stanford Dogs adds the name: n02085620-Chihuahua
         label = label[synset.end() :].lstrip("-_ ") or _wordnet().get(label, label)
+    if re.match(r"/\w/", label):  # Places365's and SUN397's lists: /c/church/indoor
+        label = label[3:].replace("/", " ")
     return label.replace("_", " ")
+
+
+def are_imagenets_synonyms(names: Sequence[str]) -> bool:
+    """As Hugging Face lists its classes: 'tench, Tinca tinca' and so on."""
+    if len(names) != 1000 or not names[0].startswith("tench"):
+        return False
+    return sum(name.split(",")[0] == usual for name, usual in zip(names, imagenet().values(), strict=True)) > 500
 
 
 def words_of_labels(labels: Collection[str]) -> dict[str, str]:

@@ -8,10 +8,11 @@ from dali_pipe.sources.class_lists import Listed
 from dali_pipe.sources.class_names import (
     NUMBER,
     SYNSET,
+    are_imagenets_synonyms,
     are_of_imagenet,
     distinct_labels,
+    imagenet,
     imagenet_templates,
-    words_for,
     words_of_labels,
 )
 from dali_pipe.sources.record import Declared
@@ -40,66 +41,82 @@ def ask_for_names(source: str, classes: Classes) -> InputError:
     )
 
 
-def settle_classes(labels: Sequence[str], declared: Declared, listed: Sequence[Listed], where: str) -> Classes:
-    """`labels` are the whole set's, sorted. `listed` are the user's classes, if any, and `where` names their file."""
+def settle_classes(
+    labels: Sequence[str], declared: Declared, listed: Sequence[Listed], where: str, is_shared: bool = False
+) -> Classes:
+    """`labels` are the whole set's, sorted. `listed` are the user's classes, if any, and `where` names their file.
+
+    A list that `is_shared` with other sets is only for those of them that it names, or that have no names.
+    """
     known = distinct_labels(declared.names)
     known += sorted({*labels} - {*known})
-    is_imagenet = are_of_imagenet(known)
+    words = words_of_labels({*known}) | declared.words_by_label()
+    if not declared.words and are_imagenets_synonyms(declared.names):
+        words |= dict(zip(known, imagenet().values(), strict=False))
+    is_imagenet = are_of_imagenet(known) or (not declared.words and are_imagenets_synonyms(declared.names))
+    are_synsets, columns = all(map(SYNSET.fullmatch, known)), {}
     if listed:
-        is_imagenet |= len(listed) == 1000 and are_of_imagenet([entry.ids[-1] if entry.ids else "" for entry in listed])
-        names = distinct_labels([entry.name for entry in listed])
-        words = [words_for(entry.name) for entry in listed]
-        columns = _columns(known, listed, bool(declared.names) or all(map(SYNSET.fullmatch, known)), where)
+        have_an_order = are_synsets or (bool(declared.names) and not is_shared)
+        columns = _columns({label: words[label] for label in known}, listed, have_an_order, where)
+    if listed and not (is_shared and any(words.values()) and 2 * len(columns) <= len(known)):
+        is_imagenet |= len(listed) == 1000 and are_of_imagenet([(of.name, *of.ids)[-1] for of in listed])
+        names, in_order = distinct_labels([entry.name for entry in listed]), _words_of_list(listed)
     else:
-        by_label = words_of_labels({*known}) | declared.words_by_label()
-        names, words, columns = (
-            known,
-            [by_label[label] for label in known],
-            {label: at for at, label in enumerate(known)},
-        )
+        names, in_order = known, [words[label] for label in known]
+        columns = {label: at for at, label in enumerate(known)}
     templates = tuple(declared.templates) or (imagenet_templates() if is_imagenet else ())
     column_of = {label: columns[label] for label in labels if label in columns}
-    return Classes(tuple(names), tuple(words), column_of, templates, declared.is_multilabel)
+    return Classes(tuple(names), tuple(in_order), column_of, templates, declared.is_multilabel)
+
+
+def _words_of_list(listed: Sequence[Listed]) -> list[str]:
+    words = words_of_labels({entry.name for entry in listed})
+    return [words[entry.name] or entry.name for entry in listed]  # digits may be named by their numbers
 
 
 def _spelling(label: str) -> str:
     return str(int(label.removesuffix(".0"))) if NUMBER.fullmatch(label) else label.replace("_", " ").casefold()
 
 
-def _columns(labels: Sequence[str], listed: Sequence[Listed], have_an_order: bool, where: str) -> dict[str, int]:
-    """By id or name; failing that by number, or by the order that the set gives its labels."""
-    exact = {entry.name: at for at, entry in reversed(list(enumerate(listed)))}
+def _columns(words: dict[str, str], listed: Sequence[Listed], have_an_order: bool, where: str) -> dict[str, int]:
+    """`words` are by label. By id or name; failing that by number, or by the order that the set gives its labels."""
+    spellings = reversed(list(enumerate(zip(listed, _words_of_list(listed), strict=True))))
+    exact = {text: at for at, (entry, in_words) in spellings for text in (in_words, entry.name)}
     exact |= {text: at for at, entry in enumerate(listed) for text in (entry.label, *entry.ids)}
     loose = {_spelling(text): at for text, at in exact.items()}
-    words = words_of_labels({*labels})
-    tried = {
-        label: (exact.get(label), loose.get(_spelling(label)), loose.get(_spelling(words[label]))) for label in labels
-    }
+    tried = {of: (exact.get(of), loose.get(_spelling(of)), loose.get(_spelling(words[of]))) for of in words}
     by_name = {label: next(at for at in ats if at is not None) for label, ats in tried.items() if {*ats} - {None}}
-    if labels and all(map(NUMBER.fullmatch, labels)):
-        numbers = {label: number for label in labels if (number := int(_spelling(label))) >= 0}  # -1 is no label
-        ids = [int(text) for entry in listed for text in entry.ids if text.isdecimal()]
+    ids = {int(text): at for at, entry in enumerate(listed) for text in entry.ids if text.isdecimal()}
+    if words and all(map(NUMBER.fullmatch, words)):
+        numbers = {label: number for label in words if (number := int(_spelling(label))) >= 0}  # -1 is no label
         if ids:
             _refuse_a_shift(set(numbers.values()), set(ids), where)
         elif not numbers.keys() <= by_name.keys():
-            first = _first_number(set(numbers.values()), len(listed), where)
+            first = _first_number(set(numbers.values()), listed, where)
             return {label: number - first for label, number in numbers.items()}
+        return by_name
+    if not have_an_order or len(words) != len(listed) or len({*by_name.values()}) == len(words):
+        return by_name
     # Other words for the same classes, unless those that were recognised show another order.
-    if have_an_order and len(labels) == len(listed) and not any(entry.ids for entry in listed):
-        moved = [at for at, label in enumerate(labels) if by_name.get(label, at) != at]
-        if all(words[labels[at]] == listed[at].name for at in moved):
-            return {label: at for at, label in enumerate(labels)}
-    return by_name
+    order = [ids[number] for number in sorted(ids)] if len(ids) == len(listed) else range(len(listed))
+    in_order = dict(zip(words, order, strict=True))
+    if (moved := [label for label in by_name if by_name[label] != in_order[label]]) and 5 * len(moved) > len(by_name):
+        raise InputError(
+            f"{where}: is not in the set's order (see {moved[0]!r}), and has other names than its labels. Give a JSON "
+            "object from the labels to the names."
+        )
+    return in_order
 
 
-def _first_number(numbers: set[int], count: int, where: str) -> int:
-    lowest, highest = min(numbers), max(numbers)
+def _first_number(numbers: set[int], listed: Sequence[Listed], where: str) -> int:
+    lowest, highest, count = min(numbers), max(numbers), len(listed)
     if highest >= count + bool(lowest):
         raise InputError(f"{where}: names {count:,} classes, but the labels go from {lowest} to {highest}")
-    if lowest and highest < count:
+    # With one name too many, the first may be a header or a background.
+    if (lowest and highest < count) or len(numbers) == highest + 1 == count - 1:
         raise InputError(
             f"{where}: the labels go from {lowest} to {highest}, so it is not known whether its {count:,} classes "
-            "count from 0 or from 1. Put each one's number before its name."
+            f"count from 0 or from 1, and which label {listed[0].name[:40]!r} has. Number them in the file."
         )
     return min(lowest, 1)
 

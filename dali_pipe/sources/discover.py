@@ -99,7 +99,7 @@ def _with_notes(parts: list[SourceFile]) -> list[SourceFile]:
             shard_notes = ShardNotes.of(folder, None)
         except InputError:  # the scan knows --encoding
             shard_notes = ShardNotes.of(folder, "latin-1")
-        return digest(shard_notes) if any(shard_notes) else ""
+        return digest(shard_notes) if shard_notes.say_something else ""
 
     return [
         part._replace(notes=notes(posixpath.dirname(part.path))) if suffix(part.path) == "tar" else part

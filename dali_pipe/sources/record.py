@@ -56,10 +56,10 @@ class Declared(NamedTuple):
     names: Sequence[str] = ()
     templates: Sequence[str] = ()
     is_multilabel: bool = False
-    are_words: bool = False  # whether the names were written for prompts
+    words: Sequence[str] = ()  # where they were written for prompts
 
     def words_by_label(self) -> dict[str, str]:
-        return dict(zip(distinct_labels(self.names), self.names, strict=True)) if self.are_words else {}
+        return dict(zip(distinct_labels(self.names), self.words, strict=False))
 
 
 class Span(NamedTuple):
@@ -121,13 +121,14 @@ class Scan:
         self._settled_words = dict(self.options.class_words or ())
 
     def captions_from(self, template: str, labels: list[str]) -> list[str]:
-        """None for a label that is only a number."""
+        """A label that is only a number gets one only in a template that the user gave."""
         for label in labels:
             if self.options.is_format_1:
                 self.captioned_as[label] = label.replace("_", " ")
             elif label not in self.captioned_as:
                 known = self._settled_words if label in self._settled_words else self.class_words
                 self.captioned_as[label] = known[label] if label in known else words_for(label)
+                self.captioned_as[label] = self.captioned_as[label] or (label if self.options.caption_template else "")
         return [template.replace("{}", words) for label in labels if (words := self.captioned_as[label])]
 
     def declare(self, declared: Declared) -> list[str]:

@@ -6,18 +6,35 @@ import hashlib
 import re
 from typing import Any
 
-from dali_pipe.base.errors import Unusable
+from dali_pipe.base.errors import InputError, Unusable
 from dali_pipe.sources.columns import Columns, texts
-from dali_pipe.sources.record import Sample, Scan
+from dali_pipe.sources.record import Declared, Sample, Scan
 
 # How JPEG, PNG, WebP and GIF begin
 BASE64 = re.compile(r"(?:data:image/[\w.+-]+;base64,|b')?((?:[/_]9j[/_]|iVBORw0K|UklGR|R0lGOD)[\w+/=-]{40,})'?")
+_NUMBERS = re.compile(r"\d+(\.0)?( +\d+(\.0)?)+|\[\d+(\.0?)?(,? +\d+(\.0?)?|,\d+)*\]")
 _BOXES = re.compile(r"(n\d{8}( -?\d+){4} *)+")  # Kaggle's ImageNet: a synset and a box for each object
 
 
 def _labels_in(cell: str) -> list[str]:
-    """'Atelectasis|Effusion' are two labels. 'Men | Shoes' is one."""
-    return list(dict.fromkeys(cell.split()[::5])) if _BOXES.fullmatch(cell) else re.split(r"(?<=\S)\|(?=\S)", cell)
+    """'Atelectasis|Effusion' are two labels, and so are '3 7' and '[3, 7]'. 'Men | Shoes' is one."""
+    if _BOXES.fullmatch(cell):
+        return list(dict.fromkeys(cell.split()[::5]))
+    return re.findall(r"[\d.]+", cell) if _NUMBERS.fullmatch(cell) else re.split(r"(?<=\S)\|(?=\S)", cell)
+
+
+def _unless_marks(scan: Scan, labels: list[str], place: str) -> list[str]:
+    """Three or more zeros and ones mark the classes by their places."""
+    are_marks = len(labels) > 2 and {*labels} <= {"0", "1", "0.", "1.", "0.0", "1.0"}
+    if are_marks and not scan.declared.names:
+        scan.declare(Declared(list(map(str, range(len(labels)))), is_multilabel=True))
+    if not (labels and scan.declared.is_multilabel):
+        return labels
+    if not are_marks or len(labels) != len(scan.declared.names):
+        raise InputError(
+            f"{scan.path}: {place} does not mark {len(scan.declared.names)} classes by 0 and 1, as others do"
+        )
+    return [str(at) for at, mark in enumerate(labels) if float(mark)]
 
 
 def sample_from_row(scan: Scan, columns: Columns, row: dict[str, Any], place: str) -> Sample:
@@ -31,7 +48,7 @@ def _sample_from_row(scan: Scan, columns: Columns, row: dict[str, Any], place: s
     sample = Sample(place, None, [text for name in columns.captions for text in texts(row.get(name))])
     sample.labels = texts(row.get(columns.label)) if columns.label else []
     if not scan.options.is_format_1:
-        sample.labels = [label for cell in sample.labels for label in _labels_in(cell)]
+        sample.labels = _unless_marks(scan, [label for cell in sample.labels for label in _labels_in(cell)], place)
     sample.pair_name = next(iter(texts(row.get(columns.pair))), None) if columns.pair else None
     media = row.get(columns.media)
     sample.fields = row

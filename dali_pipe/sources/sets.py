@@ -176,14 +176,18 @@ def with_names(sets: Sequence[DescribedSet]) -> list[DescribedSet]:
     return [replace(entry, name=name) for entry, name in zip(sets, names, strict=True)]
 
 
-def published_sets(folder: str) -> list[DescribedSet]:
-    """CLIP_benchmark's sets in a folder. Each is scored on its test shards."""
+def published_sets(folder: str, is_suite: bool = False) -> list[DescribedSet]:
+    """CLIP_benchmark's sets in a folder, each with its test shards, and the other folders beside them."""
     if not ((stat := fs.stat(folder := fs.absolute(folder))) and stat.is_folder):
         return []
     names = {*fs.walk(folder)}
     roots = {match[1] for name in names if (match := re.fullmatch(r"(.+/|)test/[^/]+\.tar", name))}
     roots = {root for root in roots if any(root + mark in names for mark in (*NOTES, "test/nshards.txt"))}
-    return [DescribedSet(fs.join(folder, f"{root}test"), root[:-1].replace("/", "-") or None) for root in sorted(roots)]
+    sources = {root[:-1]: f"{root}test" for root in roots}
+    if (roots or is_suite) and "" not in roots:
+        tops = {name.partition("/")[0] for name in names if "/" in name} - {root.partition("/")[0] for root in roots}
+        sources |= {top: top for top in tops}
+    return [DescribedSet(fs.join(folder, sources[root]), root.replace("/", "-") or None) for root in sorted(sources)]
 
 
 def sets_of(sources: Sources, with_published: bool = False) -> list[DescribedSet]:

@@ -1,26 +1,37 @@
-"""The files that clip_benchmark keeps beside or above its shards, and that say how to read them."""
+"""The files that clip_benchmark and `pack` keep beside or above their shards, and that say how to read them."""
 
+import json
 import posixpath
 from typing import NamedTuple
 
 from dali_pipe.base.errors import InputError, Unusable
 from dali_pipe.sources import text
+from dali_pipe.sources.record import Declared
 from dali_pipe.storage import fs
 
-NOTES = ("classnames.txt", "zeroshot_classification_templates.txt", "dataset_type.txt")
+PACKED_CLASSES = "packed-classes.json"
+NOTES = ("classnames.txt", "zeroshot_classification_templates.txt", "dataset_type.txt", PACKED_CLASSES)
 
 
 class ShardNotes(NamedTuple):
-    classes: list[str]  # a .cls holds a line's number
-    templates: list[str]
-    kind: str  # retrieval has a caption a line, and multilabel a vector of 0 and 1 in each .npy
+    declared: Declared  # a .cls holds a class's number, and in a multi-label set a .npy has a 0 or a 1 for each
+    caption_per_line: bool
+
+    @property
+    def say_something(self) -> bool:
+        return any(self.declared) or self.caption_per_line
 
     @classmethod
     def of(cls, folder: str, encoding: str | None) -> "ShardNotes":
-        classes, templates, kind = (_lines(folder, name, encoding) for name in NOTES)
+        classes, templates, kind, packed = (_lines(folder, name, encoding) for name in NOTES)
         while classes and not classes[-1]:
             classes.pop()
-        return cls(classes, [line.replace("{c}", "{}") for line in templates if line], "".join(kind[:1]).lower())
+        templates, kind = [line.replace("{c}", "{}") for line in templates if line], [line.lower() for line in kind[:1]]
+        try:
+            declared = Declared(**json.loads("".join(packed))) if packed else None
+        except (ValueError, TypeError) as error:
+            raise InputError(f"{folder}/{PACKED_CLASSES}: is damaged: {error}") from error
+        return cls(declared or Declared(classes, templates, kind == ["multilabel"], classes), kind == ["retrieval"])
 
 
 def _lines(folder: str, name: str, encoding: str | None) -> list[str]:

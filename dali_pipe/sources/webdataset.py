@@ -18,7 +18,6 @@ from dali_pipe.sources.npz import stored_at
 from dali_pipe.sources.record import (
     AUDIO_SUFFIXES,
     MEDIA_SUFFIXES,
-    Declared,
     Sample,
     Scan,
     Span,
@@ -77,13 +76,13 @@ def _zip_members(scan: Scan, file: BinaryIO, archive: zipfile.ZipFile) -> Iterat
 
 def _samples(scan: Scan, members: Iterator[_Member]) -> Iterator[Sample]:
     notes = ShardNotes.of(posixpath.dirname(scan.path), scan.options.encoding)
-    is_multilabel = notes.kind == "multilabel" and not scan.options.is_format_1
+    is_multilabel = notes.declared.is_multilabel and not scan.options.is_format_1
     groups = _read_groups(scan, members, SIDECAR_SUFFIXES | {"npy"} if is_multilabel else SIDECAR_SUFFIXES)
-    return _described(scan, _merge_named_fields(groups), notes, is_multilabel)
+    return _described(scan, _merge_named_fields(groups), notes)
 
 
-def _described(scan: Scan, groups: list[_Group], notes: ShardNotes, is_multilabel: bool) -> Iterator[Sample]:
-    labels = scan.declare(Declared(notes.classes, notes.templates, is_multilabel, are_words=True))
+def _described(scan: Scan, groups: list[_Group], notes: ShardNotes) -> Iterator[Sample]:
+    labels = scan.declare(notes.declared)
     is_described = any(group.media and group.sidecars for group in groups)
     classes = {} if is_described else classes_of(scan, (group.stem for group in groups if group.media))
     classes = classes if len(set(classes.values())) > 1 else {}
@@ -94,7 +93,7 @@ def _described(scan: Scan, groups: list[_Group], notes: ShardNotes, is_multilabe
         if tables := tables + [name for name in scan.unused if name.partition(" ")[0][1:] in _TABLES]:
             raise InputError(f"{scan.path}: keeps its captions apart from its media ({tables[0]}). Unpack it first.")
     scan.understood = "class folders in an archive" if classes else "WebDataset"
-    scan.understood += ", with the names in classnames.txt" * bool(notes.classes)
+    scan.understood += ", with its list of classes" * bool(labels)
     for group in groups:
         if not group.media:
             if "/" in group.stem or group.stem.lower() not in ("readme", "license", "sizes", "meta", "metadata"):
@@ -107,7 +106,7 @@ def _described(scan: Scan, groups: list[_Group], notes: ShardNotes, is_multilabe
         media = group.media.get(scan.options.media_column or chosen, group.media[chosen])
         name = f"{group.stem}.{chosen}"
         vector, sample = group.sidecars.pop("npy", None), Sample(group.stem, media, split=split_of_media(name))
-        describe(scan, sample, group.sidecars, caption_per_line=notes.kind == "retrieval")
+        describe(scan, sample, group.sidecars, caption_per_line=notes.caption_per_line)
         label_by_folder(scan, sample, name, classes)
         if vector is not None:
             sample.labels = _marked(scan, group.stem, vector, len(labels))

@@ -25,8 +25,8 @@ from dali_pipe.index.reader import Reader, Stored
 from dali_pipe.index.tokens import Tokenizer
 from dali_pipe.media.header_check import plain_size
 from dali_pipe.media.image_transform import ImageTransform
-from dali_pipe.sources.record import content_id
-from dali_pipe.sources.shard_notes import NOTES, ShardNotes
+from dali_pipe.sources.record import Declared, content_id
+from dali_pipe.sources.shard_notes import PACKED_CLASSES
 from dali_pipe.sources.sidecars import PACK_FIELD, PACK_VERSION
 from dali_pipe.sources.splits import NONE, split_of_part
 from dali_pipe.sources.text import MAX_TEXT, parse_json
@@ -58,21 +58,23 @@ class Packer:
         shards = range(-(-len(self.dataset) // self.shard_size))
         self.dataset.metadata_files(self.tokenizer)
         self._claim_folder(shards, workers)
-        self._copy_notes()
+        self._write_classes()
         reports = fs.stat_all(list(map(self._report_path, shards)))
         missing = [number for number in shards if not reports[number]]
         self._for_each(Packer.write_shard, missing, "packing", workers)
         bad = sum(len(read_whole(self._report_path(number)).splitlines()) for number in shards)
         return len(self.dataset) - bad, bad
 
-    def _copy_notes(self) -> None:
-        """So that CLIP_benchmark's sets keep their classes and prompts."""
-        folders = {posixpath.dirname(part.file.path) for part in self.dataset.parts if part.file.notes}
-        notes = [ShardNotes.of(folder, self.dataset.options.encoding) for folder in folders]
-        if notes and notes[0].classes and notes.count(notes[0]) == len(notes):
-            for name, lines in zip(NOTES, (notes[0].classes, notes[0].templates, [notes[0].kind]), strict=True):
-                with output_file(f"{self.folder}/{name}") as file:
-                    file.write("".join(f"{line}\n" for line in lines).encode())
+    def _write_classes(self) -> None:
+        """Which the packed samples' labels alone may not tell."""
+        classes = self.dataset.classes()
+        if classes.column_of and not classes.is_pooled and not classes.are_unnamed:
+            labels = {column: label for label, column in classes.column_of.items()}
+            names = [labels.get(column, name) for column, name in enumerate(classes.names)]
+            declared = Declared(names, classes.templates, classes.is_multilabel, classes.words)
+            if len(content := json.dumps(declared._asdict()).encode()) <= MAX_TEXT:
+                with output_file(f"{self.folder}/{PACKED_CLASSES}") as file:
+                    file.write(content)
 
     def _for_each(
         self, work: Callable[["Packer", int], None], shards: list[int], title: str, workers: int | None

@@ -45,7 +45,7 @@ def try_training_graph(device: torch.device, threads: int, count: int) -> Trial:
     from dali_pipe.loading.pipelines import Inputs, Pipelines, Rejected
 
     jpegs = [_TRANSFORM.check(_jpeg(number)) for number in range(len(_KINDS))]
-    inputs = Inputs.of_screened(_TRANSFORM, [jpegs[row % len(jpegs)] for row in range(count)], train=True)
+    inputs = Inputs.of_checked(_TRANSFORM, [jpegs[row % len(jpegs)] for row in range(count)], train=True)
     share = hardware_decoder_share(threads)
 
     def pipelines() -> Pipelines:

@@ -51,6 +51,7 @@ def shown_default(field: dataclasses.Field) -> str:
 
 def _build_parser(command: str, settings: type, positional: str | None) -> _Parser:
     common = [field for field in dataclasses.fields(settings) if field.metadata["is_common"] and command == "train"]
+    common.sort(key=lambda field: field.default is not dataclasses.MISSING)
     parser = _Parser(
         f"daliclip {command}",
         usage=_TRAIN_USAGE

@@ -6,7 +6,7 @@ from dali_pipe.base.errors import InputError
 from dali_pipe.index.dataset import report_problems
 from dali_pipe.sources.class_lists import IMAGENET
 from dali_pipe.sources.discover import discover
-from dali_pipe.sources.sets import split_sources
+from dali_pipe.sources.sets import single_sources
 from dali_pipe.storage import fs
 from trainer.jobs.forking import check_same_fork
 from trainer.jobs.resume import check_same_kind
@@ -41,7 +41,10 @@ def check_job(config: TrainConfig, ranks: int | None) -> None:
     if ranks:
         batch_sizes(config, ranks, checkpoint.settings if checkpoint else None)
     sources = [*(() if config.is_synthetic else config.train_data), *given_sets(config.val_data, None)]
-    report_problems([problem for source in split_sources(sources) for problem in discover(source).problems])
+    sets = single_sources(sources)
+    files = [place for entry in sets for name, place in entry.places.items() if name != "source"]
+    problems = [problem for entry in sets for problem in discover(entry.source).problems]
+    report_problems(problems + [f"{place}: no such file or folder" for place in files if not fs.stat(place)])
 
 
 def _check_model(config: TrainConfig) -> None:

@@ -7,9 +7,11 @@ import open_clip
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from timm.data import ImageNetInfo
 
 from dali_pipe import Dataset, InputError, Selection, SourceOptions, select
 from dali_pipe.sources.class_lists import read_class_list
+from dali_pipe.sources.class_names import distinct_labels
 from dali_pipe.sources.classes import settle_classes
 from dali_pipe.sources.record import Declared
 from dali_pipe.sources.sets import DescribedSet, described, from_mapping
@@ -48,6 +50,16 @@ def words_of(labels, content, tmp_path, name="classes.txt"):
         ("012", "name\ncat\ndog\nsea lion\n", "a.csv"),
         ("012", "\ufefflabel;index\r\ndog;1\r\ncat;0\r\nsea lion;2\r\n", "a.csv"),
         (["/m/a", "/m/b", "/m/c"], 'index,mid,display_name\n0,/m/a,cat\n1,/m/b,dog\n2,/m/c,"sea lion"', "a.csv"),
+        ("012", {"cat": "0", "sea lion": "2", "dog": "1"}, "a.json"),
+        ("012", "path: ../a\nnames:\n  0: cat\n  1: dog\n  2: sea lion", "a.yaml"),
+        ("012", ",class_id,name\n0,2,sea lion\n1,0,cat\n2,1,dog", "a.csv"),
+        (["/m/a", "/m/b", "/m/c"], "LabelName,DisplayName\n/m/a,cat\n/m/b,dog\n/m/c,sea lion", "a.csv"),
+        ("125", "1 cat\n2 dog\n5 sea lion", "a.txt"),
+        ("123", "1 001.cat\n2 002.dog\n3 003.sea_lion", "a.txt"),
+        ("123", "001 - cat\n002 - dog\n003 - sea lion", "a.txt"),
+        ("012", "/c/cat 0\n/d/dog 1\n/s/sea/lion 2", "a.txt"),
+        (["cat", "dog", "sea lion"], "/s/sea/lion\n/c/cat\n/d/dog", "a.txt"),
+        ("123", f"{SYNSETS[0]} 3 sea_lion\n{SYNSETS[1]} 1 cat\n{SYNSETS[2]} 2 dog", "a.txt"),
         ("123", "2 dog\n1 cat\n3 sea lion\n", "a.txt"),
         (SYNSETS, f"{SYNSETS[2]} sea lion, seal\n{SYNSETS[0]} cat, Felis\n{SYNSETS[1]} dog", "a.txt"),
         (SYNSETS, "cat\ndog\nsea lion\n", "a.txt"),
@@ -76,6 +88,7 @@ def test_numbers_that_belong_to_the_names_stay(tmp_path):
     ("labels", "content", "message"),
     [
         ("12", "a\nb\nc", "from 0 or from 1"),
+        ("01", "background\na\nb", "which label 'background' has"),
         ("03", "a\nb\nc", "names 3 classes, but the labels go from 0 to 3"),
         ("123", {"0": "a", "1": "b", "2": "c"}, "counts its classes from 0"),
     ],
@@ -104,7 +117,7 @@ def test_class_folders_are_captioned_in_words(tmp_path, names, words):
 def test_numbers_become_captions_only_through_names(tmp_path, tokenizer):
     data, names = folders(tmp_path / "set", "01"), tmp_path / "names.txt"
     write_tar(tmp_path / "0.tar", {"a.jpg": "x", "a.cls": "1", "b.jpg": "y", "b.cls": "0"})
-    assert captions_of(data) == captions_of(tmp_path / "0.tar", caption_template="a {}") == [[], []]
+    assert captions_of(data) == [[], []] and captions_of(data, caption_template="a {}") == [["a 0"], ["a 1"]]
     for first in ("cat", "owl", "cat"):
         names.write_text(f"{first}\ndog")
         assert captions_of(data, classes=str(names), caption_template="{}") == [[first], ["dog"]]
@@ -123,6 +136,26 @@ def test_imagenet_has_its_names_and_prompts(tmp_path, tokenizer):
     assert by_number.classes().column_of == {"0": 0, "657": 657, "744": 744}  # the last two are both missiles
 
 
+def test_imagenets_other_names_go_by_their_order(tmp_path):
+    info = ImageNetInfo()
+    synsets, synonyms, in_order = info.label_names(), info.label_descriptions(), list(range(1000))
+    for names in (synonyms, [name.split(",")[0] for name in synonyms]):
+        assert list(settle_classes(synsets, Declared(), read_class_list(names), "").column_of.values()) == in_order
+    labels = distinct_labels(synonyms)
+    for listed in ([], read_class_list("imagenet")):
+        classes = settle_classes(sorted(labels), Declared(synonyms), listed, "")
+        assert [classes.column_of[label] for label in labels] == in_order and len(classes.templates) == 80
+        assert classes.words == tuple(open_clip.IMAGENET_CLASSNAMES)
+    with pytest.raises(InputError, match="not in the set's order"):
+        settle_classes(synsets, Declared(), read_class_list(sorted(synonyms)), "")
+
+
+def test_a_list_for_other_data_leaves_a_sets_own_names(tmp_path, tokenizer):
+    data, options = write_published(tmp_path, ["red", "blue"], [0, 1]) / "test", SourceOptions(classes=("rot", "blau"))
+    assert Dataset(data, tokenizer, options).classes().words == ("rot", "blau")
+    assert Dataset(data, tokenizer, options, borrowed_options=True).classes().words == ("red", "blue")
+
+
 def test_classes_outlive_a_selection_and_packing(tmp_path, tokenizer, daliclip):
     data = write_published(tmp_path / "set", ["red", "owl", "red", "unseen"], [2, 1, 0], ["{c}!"]) / "test"
     whole = Dataset(data, tokenizer)
@@ -136,7 +169,13 @@ def test_classes_outlive_a_selection_and_packing(tmp_path, tokenizer, daliclip):
 
 @pytest.mark.parametrize(
     ("cell", "labels"),
-    [("a|b", ["a", "b"]), ("Men | Shoes", ["Men | Shoes"]), (f"{SYNSETS[0]} 1 2 3 4 " * 2, SYNSETS[:1])],
+    [
+        ("a|b", ["a", "b"]),
+        ("Men | Shoes", ["Men | Shoes"]),
+        ("3 7", ["3", "7"]),
+        ('"[0, 1, 1, 0]"', ["1", "2"]),
+        (f"{SYNSETS[0]} 1 2 3 4 " * 2, SYNSETS[:1]),
+    ],
 )
 def test_several_labels_in_a_cell(tmp_path, cell, labels):
     (tmp_path / "a.jpg").write_text("x")

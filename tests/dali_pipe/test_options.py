@@ -46,7 +46,7 @@ def test_columns_that_the_samples_have_are_used_without_a_word(tmp_path, warned)
     ((texts, data),) = read(shard, caption_column="txt", label_column="cls")
     assert (texts.captions, texts.labels, data) == (["cat"], ["3"], b"photo")
     plain = write_tar(tmp_path / "1.tar", {name: MEMBERS[name] for name in ("0.jpg", "0.txt", "0.cls")})
-    assert captions_of(plain, caption_column="none", caption_template="a {}", classes=tuple("wxyz")[:3]) == [["a y"]]
+    assert captions_of(plain, caption_column="none", caption_template="a {}", classes=tuple("wxy")) == [["a y"]]
     assert not warned()
 
 
@@ -71,8 +71,8 @@ def test_every_idle_option_is_named(tmp_path, tokenizer, warned):
             read(source, **{name: "{} utf-8" if name == "caption_template" else "utf-8"})
             assert re.search(f"--{name.replace('_', '-')} '.*utf-8' has no effect on {source}", warned())
     (tmp_path / "a.jpg").write_bytes(b"x")
-    (tmp_path / "t.csv").write_text("a,b,c\na.jpg,,cat\n")
-    columns = {"media_column": "a", "caption_column": "b", "label_column": "c", "caption_template": "{}"}
+    (tmp_path / "t.csv").write_text("file,b,c\na.jpg,,cat\n")
+    columns = {"media_column": "file", "caption_column": "b", "label_column": "c", "caption_template": "{}"}
     read(tmp_path / "t.csv", **columns, separator=",", encoding="ascii", media_root=str(tmp_path))
     assert not warned()
 

@@ -191,7 +191,9 @@ def test_training_on_a_selection(train, daliclip, shop, tmp_path):
     assert same_weights(tmp_path / "run", tmp_path / "fork")
     scores = daliclip("eval", "--model", tmp_path / "run", "--data", shop, *options[:-2], "--json").json()
     last = metrics(tmp_path / "run", "validation.jsonl")[-1]
-    assert scores == pytest.approx({name: last[name] for name in scores}) and 5 < scores["samples"] < 30
+    assert {name: scores[name] for name in last.keys() - {"step", "set"}} == pytest.approx(
+        {name: last[name] for name in scores if name in last}
+    ) and 5 < scores["samples"] < 30
     assert "other samples" in train(*options, "--where", "price > 4", data=shop, expect=2).err
 
 

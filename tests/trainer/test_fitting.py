@@ -17,12 +17,12 @@ def with_room_for(tiny_model, tmp_path, monkeypatch):
     run = assemble(config, Ranks())
     arguments = run.task, run.data, run.state.precision
     monkeypatch.setattr(fitting, "takes_budget", lambda *_: True)
-    monkeypatch.setattr(fitting, "_free_bytes", lambda device: 0)
+    monkeypatch.setattr(fitting, "free_bytes", lambda device: 0)
     empty = fitting.Footprint(*arguments)
 
     def device(share):
         needed = (share + empty._in_flight) * BATCH * empty._per_sample - empty._room(BATCH, BATCH, 1)
-        monkeypatch.setattr(fitting, "_free_bytes", lambda device: needed / fitting._USABLE_FOR_BUDGET)
+        monkeypatch.setattr(fitting, "free_bytes", lambda device: needed / fitting._USABLE_FOR_BUDGET)
         return arguments
 
     return device

@@ -181,7 +181,8 @@ def test_8_bit_adam_follows_adam(tiny_model):
 
 @pytest.mark.parametrize(("start", "clamped"), [(9.0, 4.605170), (-3.0, 0.0)])
 def test_the_logit_scale_is_clamped(tmp_path, start, clamped):
-    stepper = make_stepper(write_model(tmp_path, TINY_MODEL | {"init_logit_scale": start}), CPU)
+    stepper = make_stepper(write_model(tmp_path, TINY_MODEL), CPU)
+    stepper.state.weights["logit_scale"].data.fill_(start)
     stepper.step(micro_batches(CPU, 1), 1)
     assert stepper.state.weights["logit_scale"].item() == pytest.approx(clamped)
 

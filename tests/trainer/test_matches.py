@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from dali_pipe import Dataset, Loader
 from tests.samples import COLOURS, TINY_MODEL, encode, metrics, picture, write_model, write_rows
+from tests.trainer.reference import make_stepper
 from trainer.losses import tiles
 from trainer.losses.contrastive import CONTRASTIVE_LOSSES, IDS
 from trainer.losses.matches import Matches, match_mask
@@ -121,3 +122,13 @@ def test_a_rank_may_have_no_row_of_a_validation_set():
         outputs["media"][:0], outputs["text"], 0, Matches.of(ids, ids[0, :0], ids[2]), *[torch.tensor(1.0)] * 2
     )
     assert tiles._positive_logits(pairs, Ranks(), None, tiles.TileWork()) == 0
+
+
+def test_a_run_of_format_1_is_validated_as_it_was(tiny_model):
+    task = make_stepper(tiny_model, Ranks(), "siglip").task
+    media, same = F.normalize(torch.randn(4, 8), dim=-1), torch.zeros(4, dtype=torch.int64)
+    outputs = {"media": media, "text": media, "logit_scale": torch.tensor(10.0), "logit_bias": torch.tensor(-10.0)}
+    outputs |= {"media_ids": torch.arange(4), "pair_ids": torch.arange(4), "caption_ids": same}
+    task.keep_format_1_rules()
+    expected = -F.logsigmoid((2 * torch.eye(4) - 1) * (10 * media @ media.T - 10)).sum() / 4
+    assert task.objective.of_set(outputs, Ranks()) == pytest.approx(expected.item(), rel=1e-5)

@@ -59,7 +59,7 @@ def test_the_generator_learns_within_its_bound_and_resumes_exactly(train, dalicl
     )
     assert same_weights(tmp_path / "run", tmp_path / "resumed")
 
-    scoring = ["eval", "--data", pairs, "--json", "--model"]
+    scoring = ["eval", "--data", pairs, "--caption-column", "captions", "--json", "--model"]
     scores = daliclip(*scoring, tmp_path / "run", "--picture", tmp_path / "examples.png").json()
     assert 1 < scores["largest_noise"] <= 16.001
     assert scores["generator_cosine_to_target"] > scores["random_cosine_to_target"] + 0.01

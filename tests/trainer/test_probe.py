@@ -106,7 +106,8 @@ def test_validation_scores_its_own_pictures_with_the_latest_encoder(train, dalic
     train(*options, "--ema-decay", 0.9, "--val-data", unseen, f"seen={seen}", data=seen)
     for line, data in zip(metrics(tmp_path / "run", "validation.jsonl")[-2:], (unseen, seen), strict=True):
         result = daliclip("eval", "--model", tmp_path / "run", "--data", data, "--json", "--template", "{}")
-        assert result.json() == pytest.approx({name: line[name] for name in result.json()}, abs=1e-5)
+        scores = without_errors(result.json())
+        assert scores == pytest.approx({name: line[name] for name in scores}, abs=1e-5)
         assert "--template has no effect" in result.err
 
 

@@ -3,6 +3,7 @@
 import argparse
 import json
 import shutil
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,10 @@ from benchmarks.harness.models import save_model
 from dali_pipe import InputError
 from tests.samples import TINY_MODEL
 
-BESIDE = {"optimizer": {"lr": np.cos(1.0), "rates": np.ones(2)}, "args": argparse.Namespace(logs=Path("a"))}
+BESIDE = {
+    "optimizer": {"lr": np.cos(1.0), "rates": np.ones(2), "state": defaultdict(dict, a={})},
+    "args": argparse.Namespace(logs=Path("a")),
+}
 
 
 @pytest.mark.parametrize("zipped", [True, False])
@@ -52,5 +56,6 @@ def test_folders_of_sentence_transformers_and_of_the_trainer(tmp_path):
         shutil.copy(inner / name, checkpoint)
     for folder in (tmp_path, checkpoint):
         assert trainer.load(folder, device="cpu").encode_text("a cat").equal(expected)
-    with pytest.raises(InputError, match="no image processor.*--pretrained"):
+    shutil.copy(inner / "preprocessor_config.json", checkpoint)
+    with pytest.raises(InputError, match="or its tokenizer.*--pretrained"):
         trainer.load(checkpoint.rename(tmp_path / "checkpoint-500"))

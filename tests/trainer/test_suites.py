@@ -217,3 +217,18 @@ def test_status_shows_the_settings_that_differ(train, daliclip, tmp_path):
     runs = daliclip("status", tmp_path / "sweep", "--json").json()
     assert [run["settings"] for run in runs] == [{"lr": 0.002}, {"lr": 0.01}]
     assert "--lr" in daliclip("status", tmp_path / "sweep").out
+
+
+def test_folds_of_one_table_are_checked_for_overlap_and_all_models_get_the_runs_prompts(train, trained, tmp_path):
+    rows = [
+        {"image": encode(picture(n % 9)), "caption": f"{n}", "label": "ab"[n % 2], "fold": n // 6} for n in range(12)
+    ]
+    table = write_rows(tmp_path, rows)
+    first, second = (json.dumps({"source": str(table), "where": f"fold = {fold}"}) for fold in (0, 1))
+    train("--val-data", second, "--template", "{} picture", "--batch-size", 4, data=first, steps=1)
+    assert metrics(tmp_path / "run", "validation.jsonl")[-1]["overlap"] == 3
+    ours, other = trainer.evaluate([tmp_path / "run", trained], second, keep_overlap=True)
+    assert trainer.evaluate(tmp_path / "run", second)["overlap"] == 3 and ours["samples"] == 6
+    assert other == {"model": str(trained), "step": 45} | trainer.evaluate(
+        trained, second, template="{} picture", keep_overlap=True
+    )

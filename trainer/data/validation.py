@@ -91,7 +91,7 @@ def _open_set(source: str, data: TrainData) -> Dataset:
 def _less_overlap(dataset: Dataset, data: TrainData) -> tuple[Dataset, int]:
     """To name the training data itself is to ask for a score on it."""
     training, source = data.dataset, " ".join(dataset.sources)
-    if not training or data.is_format_1 or data.plan.config.keep_overlap or {*dataset.sources} <= {*training.sources}:
+    if not training or data.is_format_1 or data.plan.config.keep_overlap or dataset.is_named_in(training.sets):
         return dataset, 0
     view, count = data.ranks.first_then_all(lambda _: without_overlap(training, dataset, data.tokenizer))
     if count and len(view) == len(dataset):

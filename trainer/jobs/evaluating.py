@@ -11,7 +11,7 @@ from dali_pipe.base.errors import InputError
 from dali_pipe.index.tokens import Tokenizer
 from dali_pipe.loading.batch import Batch
 from dali_pipe.sources.classes import Classes
-from dali_pipe.sources.sets import split_sources
+from dali_pipe.sources.sets import single_sources
 from dali_pipe.storage import fs
 from trainer.data.opening import (
     check_classes_can_be_scored,
@@ -25,7 +25,7 @@ from trainer.evaluation.embedding import embed_media
 from trainer.evaluation.predictions import Classified, classify
 from trainer.evaluation.report import Evaluation, Report
 from trainer.evaluation.zero_shot import class_vectors, namesakes
-from trainer.jobs.own_data import less_what_was_trained_on, with_runs_reading
+from trainer.jobs.own_data import less_what_was_trained_on
 from trainer.models.registry import Blueprint, resolve_model, trained_model
 from trainer.runtime.precision import Precision
 from trainer.runtime.ranks import Ranks, join_ranks
@@ -57,13 +57,12 @@ def prepare(settings: PassSettings, needs_weights: bool = True) -> tuple[Bluepri
     return blueprint, open_pass(settings, blueprint, blueprint.tokenizer())
 
 
-def open_pass(settings: PassSettings, blueprint: Blueprint, tokenizer: Tokenizer) -> Evaluation:
+def open_pass(settings: PassSettings, blueprint: Blueprint, tokenizer: Tokenizer, in_suite: bool = False) -> Evaluation:
     ranks, overlap, trained_on = join_ranks(settings.device), 0, frozenset[int]()
     is_scored = isinstance(settings, ScoringSettings)
     run = blueprint.weights if is_scored and isinstance(blueprint.weights, Checkpoint) else None
-    settings = with_runs_reading(settings, run) if run else settings
     options = source_options(settings, blueprint.spec)
-    dataset = open_dataset(settings.data, tokenizer, options, settings.index_dir, ranks)
+    dataset = open_dataset(settings.data, tokenizer, options, settings.index_dir, ranks, borrowed=in_suite)
     if is_scored:
         refuse_mixed_splits(dataset, ranks, "training samples would be scored too")
     held_out = bool(getattr(settings, "val_split", None))
@@ -73,7 +72,7 @@ def open_pass(settings: PassSettings, blueprint: Blueprint, tokenizer: Tokenizer
     selection = selection_of(settings, held_out=held_out, is_format_1=bool(held_out and run and run.has_format_1_rules))
     dataset = select_samples(dataset, selection, tokenizer, ranks)
     # To name the training data itself is to ask for a score on it.
-    is_on_purpose = run and not held_out and {*dataset.sources} <= {*split_sources(run.state["sources"])}
+    is_on_purpose = run and not held_out and dataset.is_named_in(single_sources(run.state["sources"]))
     if run and not (is_on_purpose or getattr(settings, "keep_overlap", False)):
         arguments = dataset, run, blueprint.spec, tokenizer, settings.index_dir
         unseen, overlap = ranks.first_then_all(lambda _: less_what_was_trained_on(*arguments))

@@ -1,5 +1,6 @@
 """What `eval` takes from a run: how its own data was read, and which samples it was trained on."""
 
+import contextlib
 import dataclasses
 import logging
 import posixpath
@@ -11,7 +12,7 @@ from dali_pipe.index.tokens import Tokenizer
 from dali_pipe.selection.overlap import without_overlap
 from dali_pipe.selection.subsets import select
 from dali_pipe.sources.discover import cut_split
-from dali_pipe.sources.sets import DescribedSet, described, single_sources, split_sources
+from dali_pipe.sources.sets import DescribedSet, described, sets_of, single_sources, split_sources
 from dali_pipe.storage import fs
 from trainer.data.opening import selection_of, source_options
 from trainer.models.spec import ModelSpec
@@ -40,8 +41,10 @@ def with_runs_reading(settings: Settings, checkpoint: Checkpoint) -> Settings:
         names = [*_READING, *("where", "keys") * is_split]
         names = [name for name in names if (name, run.task) != ("classes", "probe")]  # which its head has
     validated = list(map(described, run.val_data))
+    with contextlib.suppress(InputError, StorageError):  # they may have gone since
+        validated += sets_of(run.val_data, with_published=True) if run.template else sets_of(run.val_data)
     if names or given <= {cut_split(source)[0] for entry in validated for source in entry.source.split("::")}:
-        names += ["template"] * (hasattr(settings, "template") and not getattr(settings, "templates", None))
+        names += ["template"]
     usual = {field.name: field.default for field in dataclasses.fields(settings)}
     taken = {name: getattr(run, name) for name in names if getattr(settings, name) == usual[name] != getattr(run, name)}
     if is_split and "where" in names and run.val_split and settings.val_split > run.val_split:  # type: ignore[attr-defined]

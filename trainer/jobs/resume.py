@@ -148,7 +148,7 @@ def check_classes(config: TrainConfig, labels: list[str], checkpoint: Checkpoint
     """A probe's head has a row for each class that it began with, and cannot learn another."""
     classes = checkpoint.metadata["classes"]
     encoding = config.encoding or (format_1.WESTERN if checkpoint.has_format_1_rules else None)
-    if config.classes and os.path.isfile(config.classes) and read_classes(config.classes, encoding) != classes:
+    if config.classes and os.path.isfile(config.classes) and read_classes(config.classes, encoding, classes) != classes:
         raise InputError(
             f"--classes {config.classes}: no longer lists the classes of {checkpoint.folder}. {_KEEP_ONLY_WEIGHTS}"
         )

@@ -25,6 +25,7 @@ class ClipLoss(Term):
 
     whole_batch = True
     ids: tuple[str, ...] = ()  # the outputs that name each sample's image, group and caption
+    set_ids: tuple[str, ...] = IDS  # the same in validation, whose set may have groups where training has none
 
     def __init__(self) -> None:
         self._work = TileWork()
@@ -50,9 +51,11 @@ class ClipLoss(Term):
 
     def of_set(self, outputs: Outputs, ranks: Ranks) -> float:
         """Its `links` may cover further captions."""
-        media, ids = outputs["media"], torch.stack([outputs.get(name, outputs["pair_ids"]) for name in IDS])
+        media, matches = outputs["media"], None
         of_rank = slice(len(media) * ranks.rank // ranks.size, len(media) * (ranks.rank + 1) // ranks.size)
-        matches = Matches.of(outputs.get("links", ids), ids[0, of_rank], ids[2])
+        if self.set_ids:
+            ids = torch.stack([outputs.get(name, outputs["pair_ids"]) for name in self.set_ids])
+            matches = Matches.of(outputs.get("links", ids) if self.set_ids == IDS else ids, ids[0, of_rank], ids[2])
         pairs = Pairs(
             media[of_rank], outputs["text"], of_rank.start, matches, outputs["logit_scale"], outputs["logit_bias"]
         )

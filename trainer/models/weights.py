@@ -30,6 +30,7 @@ _BESIDE_WEIGHTS = (
     *(f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("scalar", "_reconstruct")),
     *(f"pathlib.{module}{system}Path" for module in ("", "_local.") for system in ("Posix", "Windows")),
     *("numpy.dtype", "numpy.ndarray", "argparse.Namespace", "types.SimpleNamespace", "datetime.datetime"),
+    *("builtins.dict", "builtins.list", "builtins.int", "builtins.float"),  # a defaultdict's factory
 )
 
 
@@ -53,6 +54,7 @@ def read_weights(path: str) -> dict[str, Tensor]:
                 "`--pretrained openai`, or, if you trust it, save `torch.jit.load(FILE).state_dict()`."
             )
         stand_ins: list[Any] = [(type(name, (_Ignored,), {}), name) for name in _BESIDE_WEIGHTS]
+        stand_ins.append((lambda *_: {}, "collections.defaultdict"))
         with torch.serialization.safe_globals(stand_ins):
             stored = load_file(local) if is_safetensors else torch.load(local, "cpu", weights_only=True)
     except pickle.UnpicklingError as error:
@@ -91,6 +93,8 @@ def _state_dict(path: str, stored: Any) -> dict[str, Any]:
     most = max(map(_tensor_count, inner.values()), default=0)
     largest = [name for name in inner if _tensor_count(inner[name]) == most]
     if not most and not _tensor_count(stored):
+        if isinstance(stored, dict) and (outer := [of for of in _STATE_DICT_KEYS if isinstance(stored.get(of), dict)]):
+            return _state_dict(path, {name: value for name, value in stored[outer[0]].items() if value is not stored})
         raise InputError(f"{path}: holds no state dict")
     if most > _tensor_count(stored) and len(largest) > 1:
         raise InputError(f"{path}: holds weights under {' and '.join(map(repr, largest))}. Save the one that you mean.")
@@ -137,7 +141,10 @@ def fit_weights(stored: Mapping[str, Tensor], wanted: Mapping[str, Tensor], orig
     }
     if any(problems.values()):
         lines = [f"{len(names)} {kind}, such as {names[0]}" for kind, names in problems.items() if names]
-        raise InputError(f"{origin}: these weights do not fit the model. Tensors: {'; '.join(lines)}.")
+        advice = (
+            "" if problems["missing"] or problems["of another shape"] else " If they are not needed, save it without."
+        )
+        raise InputError(f"{origin}: these weights do not fit the model. Tensors: {'; '.join(lines)}.{advice}")
     return fitted
 
 

@@ -83,9 +83,9 @@ class ComparisonSettings(EvalSettings):
         if written and (count * len(self.model) > 1 or self.all_checkpoints):
             raise InputError(f"{written[0]} is for one model and one set")
 
-    def for_one(self, model: OwnCode | str, data: DescribedSet, is_alone: bool) -> EvalSettings:
+    def for_one(self, data: DescribedSet, is_alone: bool) -> EvalSettings:
         shared = {field.name: getattr(self, field.name) for field in fields(EvalSettings)}
-        shared |= {"model": model, "data": (str(data),)}
+        shared |= {"model": self.model[0], "data": (str(data),)}
         is_alone = is_alone and len(self.model) == 1 and not (self.all_checkpoints or self.picture or self.generator)
         shared["per_class"] |= bool(self.classes and is_alone)
         return EvalSettings(**shared)

@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from dali_pipe.base.errors import InputError
-from dali_pipe.sources.sets import DescribedSet, described, read_suite, sets_of, with_names
-from dali_pipe.storage import fs
+from dali_pipe.sources.sets import DescribedSet, described, published_sets, read_suite, sets_of, with_names
 
 MEAN = "mean"
 _TAKEN = (MEAN, f"{MEAN}_se", "model", "step")  # by the other entries of `eval --json`
@@ -29,9 +28,8 @@ def named_sets(given: Sequence[str]) -> dict[str, DescribedSet]:
 
 def sets_to_score(data: Sequence[str], suite: str | None) -> dict[str, DescribedSet]:
     """Plain sources, as a shell makes of a pattern, are one set, with an empty name."""
-    is_file = suite and not ((stat := fs.stat(fs.absolute(suite))) and stat.is_folder)
-    in_suite = list(map(str, read_suite(suite))) if suite and is_file else [suite] if suite else []
-    sets = sets_of([*data, *in_suite], with_published=True)
+    in_suite = (published_sets(suite, is_suite=True) or read_suite(suite)) if suite else []
+    sets = sets_of([*data, *map(str, in_suite)], with_published=True)
     if not suite and all(entry == DescribedSet(entry.source) for entry in sets):
         return {"": DescribedSet("::".join(entry.source for entry in sets))}
     if not suite and len(sets) == 1 and not sets[0].name:

@@ -45,8 +45,7 @@ class Contrastive(Task):
             # One for both towers, or they could each match the teacher and not each other.
             self.to_teacher = nn.Identity() if width == teacher["width"] else nn.Linear(width, teacher["width"], False)
         is_softmax = (encoder.spec.usual_loss if isinstance(loss, OwnCode) else loss) != "siglip"
-        may_be_pretrained = encoder.spec.base or encoder.spec.own
-        if is_softmax and may_be_pretrained and (pretrained := encoder.logit_scale.item()) > MAX_LOGIT_SCALE + 1e-6:
+        if is_softmax and (pretrained := encoder.logit_scale.item()) > MAX_LOGIT_SCALE + 1e-6:
             metadata.setdefault("max_logit_scale", pretrained)
         self._max_logit_scale = metadata.get("max_logit_scale", MAX_LOGIT_SCALE) if is_softmax else None
         if loss in ("clip", "multi-positive") and encoder.logit_bias is not None:
@@ -56,6 +55,8 @@ class Contrastive(Task):
         self._max_logit_scale = MAX_LOGIT_SCALE
         if isinstance(loss := self.terms[0].term, ClipLoss) and loss.ids:
             loss.ids = ("pair_ids",) * 3 if self.config.group_column or not isinstance(loss, SigLipLoss) else ()
+        if isinstance(loss, ClipLoss):
+            loss.set_ids = loss.ids
 
     @staticmethod
     def defaults(config: TrainConfig, spec: ModelSpec) -> Defaults:

@@ -63,8 +63,9 @@ class Probe(Task):
 
     @staticmethod
     def learn_metadata(config: TrainConfig, dataset: Dataset | None) -> dict[str, Any]:
-        labels = dataset.labels() if dataset else []
-        classes = read_classes(config.classes, config.encoding) if config.classes else labels
+        # --where and --keys may choose classes, which a cap or a split does not.
+        labels = (dataset if config.where or config.keys else dataset.view(None)).labels() if dataset else []
+        classes = read_classes(config.classes, config.encoding, labels) if config.classes else labels
         if len(classes) < 2 or not set(classes) & set(labels):
             raise InputError(
                 f"{config.train_data[0]}: a probe needs samples labelled with at least two classes. "
@@ -124,4 +125,7 @@ class Probe(Task):
         metrics["features"] = (
             f"{'frozen' if self._is_frozen else 'fine-tuned'} {length} projected {self.encoder.spec.modality} embedding"
         )
-        return Report(metrics | evaluation.counts(len(targets), unlabelled))
+        return Report(
+            metrics | evaluation.counts(len(targets), unlabelled),
+            lead="map" if evaluation.classes.is_multilabel else None,
+        )

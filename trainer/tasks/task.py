@@ -13,7 +13,7 @@ from dali_pipe.loading.batch import Batch
 from trainer.data.training import TrainData
 from trainer.evaluation.report import Evaluation, Report
 from trainer.losses.loss import Outputs, Weighted, WeightedSum
-from trainer.losses.own import OwnTerm
+from trainer.losses.own import Loss, OwnTerm, refuse_parameters
 from trainer.models.encoder import Encoder
 from trainer.models.freezing import frozen_names
 from trainer.models.spec import ModelSpec
@@ -42,6 +42,7 @@ class Task(nn.Module):
         self._to_freeze = frozen_names(encoder, config)
         # They come in `batch.arrays`. "media" and "text" stand in for a frozen tower.
         self.arrays: dict[str, SideArray] = {}
+        self._added_terms: list[Weighted] = []
 
     @staticmethod
     def defaults(config: TrainConfig, spec: ModelSpec) -> Defaults:
@@ -56,7 +57,12 @@ class Task(nn.Module):
     @functools.cached_property
     def objective(self) -> WeightedSum:
         loss = getattr(self, "loss", None)
-        return WeightedSum(self.terms if loss is None else [Weighted("own", OwnTerm(loss))])
+        return WeightedSum([*(self.terms if loss is None else [Weighted("own", OwnTerm(loss))]), *self._added_terms])
+
+    def add_loss(self, name: str, loss: Loss, weight: float = 1.0) -> None:
+        """For a subclass's `__init__`."""
+        refuse_parameters(loss, name)
+        self._added_terms.append(Weighted(name, OwnTerm(loss), weight))
 
     def initialise(self) -> None:
         """Called once, when a run begins afresh."""

@@ -9,6 +9,7 @@ from pathlib import Path
 from dali_pipe.base.errors import InputError
 
 _PROCESSORS = ("preprocessor_config.json", "processor_config.json")
+_VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "spiece.model", "tokenizer.model")
 
 
 def model_folder(source: str) -> str:
@@ -29,7 +30,8 @@ def model_folder(source: str) -> str:
 
 
 def has_processor(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in _PROCESSORS)
+    """Without its files, Transformers makes up a tokenizer that knows no word."""
+    return all(any((folder / name).is_file() for name in names) for names in (_PROCESSORS, _VOCABULARIES))
 
 
 def processor_folder(source: str) -> str:
@@ -46,6 +48,6 @@ def processor_folder(source: str) -> str:
             return base
     weights = next((file for file in (folder / "pytorch_model.bin",) if file.exists()), folder / "model.safetensors")
     raise InputError(
-        f"{source}: has no image processor or tokenizer. Give the model that it was trained from as --model, and add "
-        f"--pretrained {weights}."
+        f"{source}: lacks its image processor or its tokenizer. Give the model that it was trained from as "
+        f"--model, and add --pretrained {weights}."
     )
