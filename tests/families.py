@@ -36,9 +36,9 @@ def write_inputs(folder):
     sizes = {"width": 32, "image_size": 32, "patch_size": 8, "image_heads": 2, "text_heads": 2}
     places["rwkv"].write_text(json.dumps(sizes | {"image_layers": 2, "text_layers": 2}))
     for number in range(12):
-        (places["clips"] / f"{number % 2}").mkdir(parents=True, exist_ok=True)
+        (of_class := places["clips"] / ("even", "odd")[number % 2]).mkdir(parents=True, exist_ok=True)
         sound = encode_sound(tone(400, 8000, 0.2 * (1 + number)), 8000, "WAV")
-        (places["clips"] / f"{number % 2}/{number}.wav").write_bytes(sound)
+        (of_class / f"{number}.wav").write_bytes(sound)
     for part in (
         transformers.CLIPModel(transformers.CLIPConfig(**clip_layouts.config_to_transformers(TINY_MODEL))),
         transformers.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size=32),

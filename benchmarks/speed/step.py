@@ -50,7 +50,7 @@ def ours(bench: Bench, model: str, size: int, compiled: bool) -> Steps:
         batches = [
             Batch(
                 images,
-                codec.tokenizer(texts).to(device),
+                torch.as_tensor(codec.tokenizer(texts)).to(device),
                 np.array([len(ids) for ids in codec.encode(texts)]),
                 to_device(numbers, device),
                 numbers,
@@ -83,7 +83,7 @@ def _open_clip(model: str, device: str) -> _Peer:
 
     net = open_clip.create_model(model, load_weights=False, device=device)
     softmax = open_clip.ClipLoss(local_loss=True, gather_with_grad=True, cache_labels=True)
-    loss = softmax if net.logit_bias is None else open_clip.SigLipLoss()
+    loss = softmax if net.logit_bias is None else open_clip.loss.SigLipLoss()
     return _Peer(net, open_clip.get_tokenizer(model), lambda images, tokens: loss(*net(images, tokens)))
 
 

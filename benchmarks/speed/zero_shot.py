@@ -53,7 +53,7 @@ def _ours(model: str, device: str) -> Callable[[Path, int], float]:
 def _theirs(model: str, device: str) -> Callable[[Path, int], float]:
     import open_clip
     from clip_benchmark.datasets.builder import build_wds_dataset
-    from clip_benchmark.metrics.zeroshot_classification import evaluate
+    from clip_benchmark.metrics.zeroshot_classification import run_classification, zero_shot_classifier
 
     def work(data: Path) -> None:
         net, _, transform = open_clip.create_model_and_transforms(model, device=device)
@@ -61,9 +61,10 @@ def _theirs(model: str, device: str) -> Callable[[Path, int], float]:
         loader = torch.utils.data.DataLoader(
             dataset.batched(64), None, num_workers=usable_cores(), multiprocessing_context="fork"
         )
-        loader.dataset.classes = dataset.classes  # type: ignore[attr-defined]
-        tokenizer = open_clip.get_tokenizer(model)
-        evaluate(net.eval(), loader, tokenizer, dataset.classes, dataset.templates, device, amp=device == "cuda")
+        # Its `evaluate` is these two and a top-k, which fails with today's NumPy.
+        tokenizer, amp = open_clip.get_tokenizer(model), device == "cuda"
+        classifier = zero_shot_classifier(net.eval(), tokenizer, dataset.classes, dataset.templates, device, amp)
+        run_classification(net, classifier, loader, device, amp)
 
     return lambda data, images: images / seconds(lambda: work(data))
 
@@ -85,7 +86,7 @@ def _peak_of_suite(model: str, data: Path, count: int, device: str) -> float:
 
 
 def measure_suite_memory(bench: Bench) -> Iterator[Result]:
-    data = _write_set(bench.scratch / "suite", 1000, 2)
+    data = _write_set(bench.scratch / "suite", 256, 1)
     model = _with_weights(save_model(TINY_VIT, bench.scratch / "tiny"))
-    few, many = (in_fresh_process(_peak_of_suite, model, data, count, bench.device) for count in (2, 10))
-    yield Result("peak memory for ten sets, against two", "MB", many, few, lower_is_better=True)
+    few, many = (in_fresh_process(_peak_of_suite, model, data, count, bench.device) for count in (10, 30))
+    yield Result("peak memory for 30 sets, against ten", "MB", many, few, lower_is_better=True)
