@@ -12,7 +12,19 @@ from typing import Any, NamedTuple
 
 from benchmarks.harness.bench import Bench, Result
 from benchmarks.harness.report import table_row
-from benchmarks.speed import curation, end_to_end, host, large_data, loading, memory, step, teacher, wkv, zero_shot
+from benchmarks.speed import (
+    curation,
+    end_to_end,
+    host,
+    large_data,
+    loading,
+    memory,
+    search,
+    step,
+    teacher,
+    wkv,
+    zero_shot,
+)
 from benchmarks.speed.device.measure import measure_device
 from dali_pipe.base.errors import InputError
 from dali_pipe.base.processes import tune_allocator
@@ -57,6 +69,8 @@ MEASURES = {
     "search": Measure(curation.measure_search, in_suite=False),
     "zero-shot": Measure(zero_shot.measure_zero_shot, (*_PEER_LOADER, "clip_benchmark", "sklearn"), in_suite=False),
     "suite-memory": Measure(zero_shot.measure_suite_memory, _DALI, in_suite=False),
+    "negatives": Measure(search.measure_negatives, (*_DALI, "sentence_transformers"), in_suite=False),
+    "corpus": Measure(search.measure_corpus, _DALI, in_suite=False),
     "teacher": Measure(teacher.measure_teacher, _DALI, in_suite=False),
 }
 

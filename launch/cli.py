@@ -20,7 +20,7 @@ from launch.supervision.supervisor import supervise_if_needed
 from trainer.runtime.dist_env import noting_the_start
 from trainer.runtime.logs import end_with_the_reader, outliving_the_console
 from trainer.settings.config import TrainConfig
-from trainer.settings.passes import ComparisonSettings, CurateSettings, SearchSettings
+from trainer.settings.passes import ComparisonSettings, CurateSettings, MergeSettings, MineSettings, SearchSettings
 
 
 class Command(NamedTuple):
@@ -41,6 +41,8 @@ COMMANDS = {
     "eval": Command(ComparisonSettings, "commands.evaluate:run_eval", on_ranks=True),
     "embed": Command(settings.EmbedSettings, "commands.model_commands:run_embed", on_ranks=True),
     "search": Command(SearchSettings, "commands.model_commands:run_search", "file text"),
+    "mine": Command(MineSettings, "commands.model_commands:run_mine", "data", on_ranks=True),
+    "merge": Command(MergeSettings, "commands.model_commands:run_merge", "models"),
     "export": Command(settings.ExportSettings, "commands.model_commands:run_export", "run"),
     "status": Command(settings.StatusSettings, "commands.status:run_status", "run"),
     "submit": Command(settings.SubmitSettings, "schedulers:run_submit"),

@@ -67,7 +67,7 @@ def ours(bench: Bench, model: str, size: int, compiled: bool) -> Steps:
             bench.wait()
 
         count = size * len(batches)
-        return count / seconds(work), sum(run.flops.of(batch.lengths) for batch in batches) / count
+        return count / seconds(work), sum(run.flops.of(batch) for batch in batches) / count
 
     return steps
 

@@ -51,3 +51,7 @@ def permute(items: np.ndarray, size: int, keys: np.ndarray) -> np.ndarray:
 def digest(*values: object) -> str:
     """A short stable name for strings, numbers and containers of them."""
     return hashlib.blake2b(ascii(values).encode(), digest_size=12).hexdigest()
+
+
+def digest_of_array(values: np.ndarray) -> str:
+    return hashlib.blake2b(values.data, digest_size=12).hexdigest()

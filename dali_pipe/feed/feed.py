@@ -10,14 +10,17 @@ import numpy as np
 
 from dali_pipe.base.errors import InputError, Unusable
 from dali_pipe.base.hashing import below, mix
+from dali_pipe.feed.layout import Layout
 from dali_pipe.feed.order import Order
-from dali_pipe.feed.packing import Packing, RowPacker
+from dali_pipe.feed.packing import Packing, RowPacker, padded
+from dali_pipe.feed.related import Further, Related, RelatedPlan
 from dali_pipe.feed.side_arrays import SideArray, view_keys
 from dali_pipe.index.dataset import Dataset, Part
 from dali_pipe.index.index_file import Entry
 from dali_pipe.index.reader import DEFAULT_BUFFER, Draws, Reader, Stored
 from dali_pipe.media.header_check import Bytes
 from dali_pipe.media.transform import Transform
+from dali_pipe.sources.record import Roles
 
 _MAX_ATTEMPTS, _MOST_LINKED = 200, 8
 _PLANNED_AT_ONCE = 8192
@@ -38,6 +41,7 @@ class SampleInfo(NamedTuple):
     tokens: list[list[int]]
     media_id: int
     pair_id: int
+    roles: Roles = Roles()
 
 
 @dataclass
@@ -57,6 +61,7 @@ class EncodedBatch:
     bad: list[BadSample]
     packing: Packing | None = None
     arrays: dict[str, np.ndarray] = field(default_factory=dict)
+    bad_negatives: list[BadSample] = field(default_factory=list)
 
     def nbytes(self) -> int:
         return sum(map(len, self.encoded)) + sum(pixels.nbytes for pixels in self.ready.values())
@@ -79,6 +84,8 @@ class FeedPlan:
     arrays: Mapping[str, SideArray] = field(default_factory=dict)
     needs_media: bool = True  # without it, the arrays say which samples are usable
     view: int | None = None  # without an order: this stored view of each sample
+    layout: Layout = Layout()
+    related: RelatedPlan | None = None
 
     @property
     def is_augmented(self) -> bool:
@@ -104,6 +111,7 @@ class Feed:
         self.reader = Reader(self.plan.dataset, self.plan.buffer_bytes, self.plan.needs_media)
         usual = -(-self.plan.dataset.total("captions") // (self.plan.dataset.total("captioned") or 1))
         self._linked_captions = min(usual, _MOST_LINKED) if usual > 1 and self.plan.order else 0
+        self._related = self.plan.related and Related(self.plan.related, self.plan.layout, self.plan.transform)
 
     def batches(self, first: int) -> Generator[EncodedBatch, None, None]:
         plan = self.plan
@@ -165,16 +173,26 @@ class Feed:
             reported = bad if attempt == 1 else []
             samples = draws.samples.tolist()
             beside |= self._read_arrays(pending, samples, keys)
+            problems = self._problems(pending, samples, distrusted)
             for slot, sample, stored in zip(pending, samples, self.reader.read(draws), strict=True):
-                if row := self._check(sample, stored, slot in distrusted, reported, beside.get(slot, ())):
+                if row := self._check(
+                    sample, stored, slot in distrusted, reported, (*beside.get(slot, ()), *problems.get(slot, ()))
+                ):
                     rows[slot] = row
             pending = [slot for slot in pending if slot not in rows]
             if not pending:
-                return self._assemble(number, dict(sorted(rows.items())), keys, bad, beside)
+                return self._assemble(number, dict(sorted(rows.items())), keys, bad, beside, distrusted)
             if not rows and attempt * len(pending) > 2000:
                 break
             draws = order.replace(positions[pending], attempt)
         raise InputError(f"{bad[0].file}: found almost no usable samples. For example {bad[0].key}: {bad[0].reason}.")
+
+    def _problems(self, slots: list[int], samples: list[int], distrusted: frozenset[int]) -> _Beside:
+        if not self._related:
+            return {}
+        first_query = self.plan.layout.documents * self.plan.batch_size
+        problems = self._related.problems(samples, lambda at: first_query + slots[at] in distrusted)
+        return {slot: (problem,) for slot, problem in zip(slots, problems, strict=True)}
 
     def _check(
         self, sample: int, stored: Stored, distrust: bool, bad: list[BadSample], beside: tuple[bytes | str, ...]
@@ -192,11 +210,17 @@ class Feed:
             return None
 
     def _assemble(
-        self, number: int, by_slot: dict[int, _Row], keys: np.ndarray | None, bad: list[BadSample], beside: _Beside
+        self,
+        number: int,
+        by_slot: dict[int, _Row],
+        keys: np.ndarray | None,
+        bad: list[BadSample],
+        beside: _Beside,
+        distrusted: frozenset[int] = frozenset(),
     ) -> EncodedBatch:
         plan, dataset = self.plan, self.plan.dataset
         samples, parts, entries, media, heights, widths = zip(*by_slot.values(), strict=True) if by_slot else [()] * 6
-        choices = _choose_captions(entries, keys)
+        choices, drawing_keys = _choose_captions(entries, keys), keys
         tokens, lengths = _padded_tokens(dataset, entries, choices)
         ready = {at: pixels for at, pixels in enumerate(media) if type(pixels) is np.ndarray}
         encoded_rows = np.delete(np.arange(len(samples) * plan.needs_media), list(ready))
@@ -208,7 +232,7 @@ class Feed:
         elif keys is not None and plan.views:
             keys = view_keys(numbers, self._views(keys))
         keys = keys[encoded_rows] if keys is not None and plan.is_augmented else None
-        return EncodedBatch(
+        batch = EncodedBatch(
             number=number,
             samples=numbers,
             encoded=[media[at] for at in encoded_rows.tolist()],
@@ -227,6 +251,33 @@ class Feed:
                 for at, (name, array) in enumerate(plan.arrays.items())
             },
         )
+        if self._related and drawing_keys is not None:
+            own = list(zip(media, heights, widths, strict=True))
+            further = self._related.further(numbers, np.array([choices]), drawing_keys, own, distrusted)
+            self._extend(batch, further, drawing_keys)
+        return batch
+
+    def _extend(self, batch: EncodedBatch, further: Further, keys: np.ndarray) -> None:
+        plan, count = self.plan, len(batch.samples)
+        if further.media:
+            slots = count + np.arange(len(further.media))
+            extents = np.array([checked[1:] for checked in further.media], np.int64)
+            keys = mix(keys[slots % count], slots // count)
+            parameters = plan.transform.parameters(extents, keys if plan.is_augmented else None)
+            batch.parameters = {
+                name: np.concatenate([batch.parameters.get(name, more[:0]), more]) for name, more in parameters.items()
+            }
+            batch.encoded += [checked[0] for checked in further.media]
+            batch.slots += slots.tolist()
+            batch.encoded_rows, batch.extents = (
+                np.append(batch.encoded_rows, slots),
+                np.vstack([batch.extents, extents]),
+            )
+        if further.texts:
+            tokens, lengths = padded(further.texts, plan.dataset.context_length, plan.dataset.pad_id)
+            batch.tokens, batch.lengths = np.vstack([batch.tokens, tokens]), np.append(batch.lengths, lengths)
+        batch.arrays |= further.arrays
+        batch.bad_negatives = list(map(BadSample._make, further.bad))
 
     def _all_captions(self, entries: Sequence[Entry]) -> Iterator[np.ndarray]:
         """A caption that was not drawn is still no negative. Those of a sample with fewer come round again."""
@@ -285,4 +336,5 @@ def describe_rescue(dataset: Dataset, number: int) -> BadSample:
 def describe_sample(dataset: Dataset, number: int, part: Part, entry: Entry) -> SampleInfo:
     texts = entry.texts()
     tokens = [entry.tokens(caption).tolist() for caption in range(entry.caption_count)]
-    return SampleInfo(number, texts.key, texts.captions, texts.labels, tokens, *dataset.identities(number, part, entry))
+    identities = dataset.identities(number, part, entry)
+    return SampleInfo(number, texts.key, texts.captions, texts.labels, tokens, *identities, Roles(*texts.roles))

@@ -2,6 +2,7 @@
 
 import bisect
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,6 +20,14 @@ class Packing(NamedTuple):
     captions: Any  # [rows, width]: the caption that each cell belongs to; -1 in the gaps
     positions: Any  # [rows, width]: the cell's position in that caption
     ends: Any  # [captions]: the flat cell of each caption's last token
+
+
+def padded(captions: Sequence[Any], context: int, pad_id: int) -> tuple[np.ndarray, np.ndarray]:
+    """The ids in rows, and their lengths."""
+    tokens = np.full((len(captions), context), pad_id, np.int64)
+    for row, caption in zip(tokens, captions, strict=True):
+        row[: len(caption)] = caption
+    return tokens, np.array([len(caption) for caption in captions])
 
 
 @dataclass

@@ -34,7 +34,7 @@ from dali_pipe.sources.paths import ROWS_SEEN, find_base
 from dali_pipe.sources.record import SourceOptions, suffix
 from dali_pipe.sources.sets import DescribedSet, Sources, single_sources, split_sources
 from dali_pipe.sources.splits import wanted_splits
-from dali_pipe.storage import credentials, fs, hub
+from dali_pipe.storage import checksums, credentials, fs, hub
 from dali_pipe.storage.transfer import Cache
 
 log = logging.getLogger("daliclip")
@@ -53,6 +53,12 @@ def file_of(part: Part, entry: Entry) -> str | None:
     """The path of a sample's media, if that is a file of its own."""
     path = entry.texts().path if entry.place == index_file.OWN_FILE else None
     return path and fs.join(part.summary.base, path)
+
+
+def checksum_of(path: Any) -> bytes:
+    if not (stat := fs.stat(path)) or stat.is_folder:
+        raise InputError(f"{path}: no such file")
+    return checksums.of_file(path)
 
 
 def make_indexer(tokenizer: Tokenizer, options: SourceOptions | None, index_dir: str | os.PathLike | None) -> Indexer:
@@ -119,6 +125,10 @@ class Dataset:
         self.source_options = [single.options(self.options) for single in self.sets]
         for chosen in self.source_options:
             check_options(chosen)
+        self._judged_by = [
+            checksum_of(path) for of in self.sets[:1] if of.queries for path in (of.queries, of.judgements)
+        ]
+        self.left_out_queries = frozenset[int]()  # of those files, by `name_to_id` of their `query_name`
         self._adopt(self._read_catalogue())
         self._cache_keys = [each.cache_key for each in self._indexers(indexer)]
         self.is_checked = fingerprint != self.fingerprint  # whether this process has looked at the files itself
@@ -158,6 +168,22 @@ class Dataset:
         view._adopt(self.parts)
         view.fingerprint = digest(view.fingerprint, name) if selection else view.fingerprint
         return view
+
+    def with_further_files(self) -> "Dataset":
+        """All the samples, and after them the files that only negatives and queries name."""
+        view, having = self.view(None), [part for part in self.parts if part.summary.findings.further_files]
+        view._adopt(self.parts + [part._replace(summary=part.summary.of_further_files()) for part in having])
+        return view
+
+    @property
+    def roles(self) -> set[str]:
+        """See `dali_pipe.sources.roles`."""
+        return {role for part in self.parts for role in part.summary.findings.roles}
+
+    @property
+    def is_ranked(self) -> bool:
+        """Whether it is scored by ranking its documents for queries."""
+        return bool(self.sets[0].queries or self.roles & {"queries", "titles"})
 
     def of_source(self, number: int) -> "Dataset":
         """All the samples of one source."""
@@ -320,7 +346,8 @@ class Dataset:
             report_option(option, value, {self.sources[at]: findings[at] for at in subject}, are_borrowed)
         for single, of_source in zip(self.sets, findings, strict=True):
             for option, value in chosen_options(single.options(SourceOptions())).items():
-                report_option(option, value, {single.source: of_source}, borrowed=False)
+                if value == getattr(single, option):
+                    report_option(option, value, {single.source: of_source}, borrowed=False)
 
     def _indexers(self, indexer: Indexer) -> list[Indexer]:
         return [dataclasses.replace(indexer, options=options) for options in self.source_options]
@@ -330,7 +357,8 @@ class Dataset:
         self._firsts = list(itertools.accumulate((part.summary.samples for part in parts), initial=0))
         self._bases = {base: number for number, base in enumerate(dict.fromkeys(part.summary.base for part in parts))}
         self.fingerprint = digest(self.tokenizer_fingerprint, [(part.source, part.summary.digest) for part in parts])
-        self.fingerprint = digest(self.fingerprint, self.weights) if self.weights else self.fingerprint
+        for further in filter(None, [self.weights, self._judged_by]):
+            self.fingerprint = digest(self.fingerprint, further)
 
     def _read_catalogue(self) -> list[Part]:
         try:

@@ -5,20 +5,22 @@ import posixpath
 from array import array
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 
 from dali_pipe.index.dataset import Dataset, Part, file_of
 from dali_pipe.index.index_file import Entry, name_to_id
+from dali_pipe.index.metadata import metadata_path, read_rows
 from dali_pipe.index.reader import Reader
 from dali_pipe.sources.paths import ROWS_SEEN
 from dali_pipe.sources.record import content_id
 from dali_pipe.storage import fs
 
-_READERS, _SEARCHED_FOR_GROUPS = 16, 100_000
+_READERS, _SEARCHED_FOR_GROUPS, _ROWS_AT_ONCE = 16, 100_000, 16_384
 
 
-def _stretches(dataset: Dataset, start: int = 0, stop: int | None = None) -> Iterator[list[tuple[Part, Entry]]]:
+def stretches(dataset: Dataset, start: int = 0, stop: int | None = None) -> Iterator[list[tuple[Part, Entry]]]:
     stop = len(dataset) if stop is None else stop
     for first in range(start, stop, ROWS_SEEN):
         yield [
@@ -26,15 +28,42 @@ def _stretches(dataset: Dataset, start: int = 0, stop: int | None = None) -> Ite
         ]
 
 
+_folder_id = functools.lru_cache(1024)(name_to_id)
+
+
+def image_id(dataset: Dataset, number: int, part: Part, entry: Entry) -> int:
+    """Unlike `Dataset.identities`, equal for one file in several tables, as the days of a search log are."""
+    if entry.media_id and part.summary.base:
+        return entry.media_id ^ _folder_id(part.summary.base)
+    return dataset.identities(number, part, entry)[0]
+
+
+def document_id(dataset: Dataset, number: int, part: Part, entry: Entry) -> int:
+    """Rows of one key are one document. Without --id-column, those of one image are."""
+    name = entry.texts().key if dataset.sets[0].queries else entry.roles().document
+    return -name_to_id(name) if name else image_id(dataset, number, part, entry)
+
+
 def media_sizes(dataset: Dataset, start: int = 0, stop: int | None = None) -> np.ndarray:
     """In bytes, and 0 where a file is missing."""
     sizes = array("q")
-    for stretch in _stretches(dataset, start, stop):
+    for stretch in stretches(dataset, start, stop):
         paths = [file_of(*sample) for sample in stretch]
         files = list(dict.fromkeys(filter(None, paths)))
         on_disk = {path: stat.size if stat else 0 for path, stat in zip(files, fs.stat_all(files), strict=True)}
         sizes.extend(on_disk[path] if path else entry.size for path, (_, entry) in zip(paths, stretch, strict=True))
     return np.array(sizes, np.int64)
+
+
+def rows_of(dataset: Dataset, numbers: np.ndarray) -> Iterator[dict[str, Any]]:
+    """The metadata of samples, which go by their rising numbers in the whole set."""
+    first = 0
+    for part in dataset.parts:
+        in_part = numbers[slice(*numbers.searchsorted([first, first + part.summary.samples]))] - first
+        first += part.summary.samples
+        for stretch in np.split(in_part, np.flatnonzero(np.diff(in_part // _ROWS_AT_ONCE)) + 1) if len(in_part) else ():
+            rows = read_rows(metadata_path(dataset.index_of(part)), int(stretch[0]), int(stretch[-1]) + 1)
+            yield from (rows[at] for at in (stretch - stretch[0]).tolist())
 
 
 def size_marks(contents: np.ndarray) -> np.ndarray:
@@ -62,7 +91,7 @@ def read_contents(dataset: Dataset, samples: np.ndarray) -> np.ndarray:
 def may_have_groups(dataset: Dataset) -> bool:
     """Whether some samples share an image or a pair id."""
     searched = min(len(dataset), _SEARCHED_FOR_GROUPS)
-    entries = [sample for stretch in _stretches(dataset, 0, searched) for sample in stretch]
+    entries = [sample for stretch in stretches(dataset, 0, searched) for sample in stretch]
     if searched < len(dataset) and any(entry.pair_id or entry.media_id for _, entry in entries):
         return True  # their partners may come later
     return len({dataset.identities(number, *sample)[1] for number, sample in enumerate(entries)}) < searched
@@ -85,10 +114,12 @@ class SampleNames:
     @functools.cached_property
     def _clashes(self) -> tuple[bool, bool]:
         """Whether keys clash at all, and whether they do within a file."""
-        if self._dataset.options.id_column:  # the user has said what counts as one
+        if (
+            self._dataset.options.id_column or next(self._dataset.spread(1))[1].roles().document
+        ):  # the user has said what counts as one
             return False, False
         keys, files, images = array("q"), array("q"), array("q")
-        for part, entry in (sample for stretch in _stretches(self._dataset) for sample in stretch):
+        for part, entry in (sample for stretch in stretches(self._dataset) for sample in stretch):
             keys.append(name_to_id(entry.texts().key))
             files.append(hash(part.file.path))
             images.append(hash(file_of(part, entry) or entry.media_id or (files[-1], entry.offset)))
@@ -104,4 +135,4 @@ class SampleNames:
         return self.of(part, entry)
 
     def in_order(self, dataset: Dataset) -> Iterator[str]:
-        return (self.of(*sample) for stretch in _stretches(dataset) for sample in stretch)
+        return (self.of(*sample) for stretch in stretches(dataset) for sample in stretch)

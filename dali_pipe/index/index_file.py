@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from dali_pipe.sources.record import Declared, Sample, Scan, Span
+from dali_pipe.sources.record import Declared, Roles, Sample, Scan, Span
 
 VERSION = 2
 _PREFIX = b"DCLIPIDX" + struct.pack("<I", VERSION)
@@ -41,6 +41,8 @@ class Findings(NamedTuple):
     undecoded: int  # captions that are not Unicode
     content: str  # a digest of a local file's checksums
     has_label_captions: bool
+    roles: list[str]
+    further_files: int  # their records follow the samples'
 
     @classmethod
     def of(cls, scan: Scan, checksums: bytes) -> "Findings":
@@ -48,7 +50,8 @@ class Findings(NamedTuple):
         seen = scan.understood, dict(scan.unused.most_common(30)), dict(scan.splits), sorted(scan.stated_splits)
         content = hashlib.blake2b(checksums, digest_size=12).hexdigest() if checksums else ""
         texts = scan.brings_tokens, scan.texts["other"]
-        return cls(used, dict(scan.lacking), sorted(scan.fields), *seen, *texts, content, bool(scan.captioned_as))
+        last = content, bool(scan.captioned_as), sorted(scan.roles), len(scan.further_files)
+        return cls._make([used, dict(scan.lacking), sorted(scan.fields), *seen, *texts, *last])
 
 
 class Labelling(NamedTuple):
@@ -78,6 +81,10 @@ class Summary(NamedTuple):
         *plain, shape, changed, checksums_at, findings, revision = values
         return cls._make([*plain, tuple(shape), changed, checksums_at, Findings(*findings), revision])
 
+    def of_further_files(self) -> "Summary":
+        first = self.records_at + self.samples * _RECORD.size
+        return self._replace(samples=self.findings.further_files, captioned=0, captions=0, records_at=first)
+
 
 class Texts(NamedTuple):
     key: str
@@ -85,6 +92,7 @@ class Texts(NamedTuple):
     captions: list[str]
     labels: list[str]
     problem: str | None
+    roles: Sequence[Any] = ()  # stored only where there are any
 
 
 class Entry(NamedTuple):
@@ -115,6 +123,9 @@ class Entry(NamedTuple):
     def texts(self) -> Texts:
         return Texts(*json.loads(self.content[2 * self.caption_count + self.token_bytes * sum(self.lengths()) :]))
 
+    def roles(self) -> Roles:
+        return Roles(*self.texts().roles)
+
 
 def name_to_id(name: str | None) -> int:
     if name is None:
@@ -139,7 +150,7 @@ class IndexWriter:
         path = sample.media if isinstance(sample.media, str) else None
         texts = Texts(sample.key, path, sample.captions[:MAX_CAPTIONS], sample.labels, sample.problem)
         content = array("H", map(len, tokens)).tobytes() + packed.tobytes()
-        content += json.dumps(texts, separators=(",", ":")).encode()
+        content += json.dumps([*texts[:-1], *filter(None, [sample.roles])], separators=(",", ":")).encode()
         span = sample.media if isinstance(sample.media, Span) else Span(0, 0)
         if sample.problem or sample.media is None:
             place = NOWHERE
@@ -157,9 +168,16 @@ class IndexWriter:
         self.captions += len(tokens)
 
     def finish(self, scan: Scan, changed: int, checksums: bytes) -> Summary:
+        for sample in scan.further_files.values():
+            self.add(sample)
         self.hash.update(self.records)
         origin = changed, self.position + len(self.records) if checksums else 0, Findings.of(scan, checksums)
-        counts = len(self.records) // _RECORD.size, self.captioned, self.captions, self.cut_captions
+        counts = (
+            len(self.records) // _RECORD.size - len(scan.further_files),
+            self.captioned,
+            self.captions,
+            self.cut_captions,
+        )
         summary = Summary(*counts, self.position, self.hash.hexdigest(), scan.base, scan.pixel_shape, *origin)
         footer = json.dumps([summary, sorted(self.labels), scan.declared, scan.captioned_as]).encode()
         self.file.writelines([self.records, checksums, footer, struct.pack("<Q", len(footer))])

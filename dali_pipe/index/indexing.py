@@ -189,7 +189,11 @@ class Indexer:
                 sample.tokens = [codec.adopt(ids, f"{path}, sample {sample.key}") for ids in sample.tokens]
                 sample.captions = [codec.decode(ids) for ids in sample.tokens]
         captions = list(dict.fromkeys(caption for sample in plain for caption in sample.captions))
+        captions += {text: None for sample in chunk if sample.roles for text in sample.roles.texts}
         encoded = dict(zip(captions, codec.encode(captions), strict=True))
+        for sample in chunk:
+            if sample.roles:
+                sample.roles = sample.roles._replace(tokens=[encoded[text] for text in sample.roles.texts])
         for sample in plain:
             sample.tokens = [encoded[caption] for caption in sample.captions]
         pairs = (pair for sample in chunk for pair in zip(sample.captions, sample.tokens or [], strict=True))

@@ -26,9 +26,11 @@ class Batch:
     rescued: list[BadSample] = field(default_factory=list)  # DALI failed on them; Pillow or soundfile did not
     arrays: dict[str, torch.Tensor] = field(default_factory=dict)  # each side array's row for each sample
     identities: torch.Tensor | None = None  # [2 or more, batch]: of each image, caption and other captions
+    bad_negatives: list[BadSample] = field(default_factory=list)  # left out of samples that were kept
 
     def __len__(self) -> int:
-        return len(self.lengths)
+        """Its samples. Under a `Layout`, `media` and `tokens` have further rows after theirs."""
+        return len(self.samples)
 
     def tensors(self) -> list[torch.Tensor]:
         media = self.media.values() if isinstance(self.media, dict) else [self.media]

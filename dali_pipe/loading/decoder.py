@@ -13,6 +13,7 @@ from nvidia.dali import Pipeline, fn, types
 from dali_pipe.base.device import to_device
 from dali_pipe.base.errors import StorageError
 from dali_pipe.feed.feed import EncodedBatch, FeedPlan, describe_rescue
+from dali_pipe.feed.layout import Layout
 from dali_pipe.loading.batch import Batch, packing_to_device
 from dali_pipe.loading.pipelines import Inputs, Pipelines, Rejected
 from dali_pipe.media.header_check import Bytes
@@ -95,7 +96,9 @@ class Decoder:
         self._pipelines = Pipelines(
             transform,
             train,
-            lambda: define_pipeline(transform, plan.batch_size, train, device, threads, hardware_share, normalize),
+            lambda: define_pipeline(
+                transform, plan.batch_size * plan.layout.media, train, device, threads, hardware_share, normalize
+            ),
         )
         self._stream = _side_stream(device) if device.type == "cuda" else None
 
@@ -104,11 +107,12 @@ class Decoder:
         failed: dict[int, int] = {}  # the sample that DALI failed on, by slot
         while True:
             try:
-                tokens = batch.tokens[batch.encoded_rows]
+                tokens = batch.tokens[batch.encoded_rows % len(batch.tokens)]
                 parts = self._pipelines.run(Inputs(batch.encoded, batch.extents, tokens, batch.parameters))
                 break
             except Rejected as rejected:
-                culprits = {batch.slots[row]: int(batch.samples[row]) for row in batch.encoded_rows[rejected.rows]}
+                rows = batch.encoded_rows[rejected.rows]
+                culprits = {batch.slots[row]: int(batch.samples[row % len(batch.samples)]) for row in rows}
             _check_progress(set(culprits), frozenset(failed))
             failed |= culprits
             packing, batch = batch.packing, self._redraw(batch.number, frozenset(failed))
@@ -120,7 +124,7 @@ class Decoder:
             # Only this thread waits. DALI may reuse its buffers once `parts` is dropped, so the copies must be done.
             self._stream.synchronize()
         if failed:
-            kept = failed.items() & set(zip(batch.slots, batch.samples.tolist(), strict=True))
+            kept = failed.items() & set(zip(batch.slots, batch.samples.tolist(), strict=False))
             result.rescued = [describe_rescue(self._plan.dataset, sample) for _, sample in sorted(kept)]
         return result
 
@@ -130,7 +134,7 @@ class Decoder:
         if parts:
             media, tokens = _joined(parts, device)
             media = self._plan.transform.finish(media, batch.parameters)
-        if batch.ready or not parts:
+        if batch.ready or not parts or self._plan.layout != Layout():
             tokens = to_device(batch.tokens, device)
         if batch.ready:
             ready = to_device(np.stack(list(batch.ready.values())), device)
@@ -140,4 +144,13 @@ class Decoder:
         packing = packing_to_device(batch.packing, device) if batch.packing else None
         arrays = {name: to_device(rows, device) for name, rows in batch.arrays.items()}
         rest = batch.samples, batch.info, batch.bad, packing
-        return Batch(media, tokens, batch.lengths, ids[0], *rest, arrays=arrays, identities=ids[1:])
+        return Batch(
+            media,
+            tokens,
+            batch.lengths,
+            ids[0],
+            *rest,
+            arrays=arrays,
+            identities=ids[1:],
+            bad_negatives=batch.bad_negatives,
+        )

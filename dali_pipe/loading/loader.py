@@ -13,10 +13,12 @@ import torch
 from dali_pipe.base.errors import InputError
 from dali_pipe.base.processes import usable_cores
 from dali_pipe.feed.feed import BadSample, EncodedBatch, Feed, FeedPlan
+from dali_pipe.feed.layout import Layout
 from dali_pipe.feed.order import Order
 from dali_pipe.feed.packing import RowPacker
 from dali_pipe.feed.process import FeedProcess
 from dali_pipe.feed.read_ahead import ReadAhead
+from dali_pipe.feed.related import RelatedPlan
 from dali_pipe.feed.side_arrays import SideArray
 from dali_pipe.index.dataset import Dataset
 from dali_pipe.index.reader import DEFAULT_BUFFER
@@ -78,6 +80,8 @@ class Loader:
         needs_media: bool = True,
         span: range | None = None,
         view: int | None = None,
+        layout: Layout | None = None,
+        related: RelatedPlan | None = None,
     ) -> None:
         transform = transform or ImageTransform()
         slots = global_batch_size or batch_size * world_size
@@ -110,6 +114,8 @@ class Loader:
             arrays=dict(arrays or {}),
             needs_media=needs_media,
             view=view,
+            layout=layout or Layout(),
+            related=related,
         )
         self.device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         if self.device.type == "cuda" and self.device.index is None:
@@ -118,12 +124,12 @@ class Loader:
         self._hardware_share = hardware_decoder_share(self._threads) if hardware_share is None else hardware_share
         self._first = start_step * slots // (batch_size * world_size) if train else 0
         self._normalize = normalize or any(part.summary.pixel_shape for part in dataset.parts)
-        self._prefetch = memory.waiting_batches(transform, batch_size, prefetch, self._normalize)
+        self._images = batch_size * self.plan.layout.media
+        self._prefetch = memory.waiting_batches(transform, self._images, prefetch, self._normalize)
 
     def device_bytes(self) -> int:
         """An upper bound on the memory that this loader holds on its device while it runs."""
-        plan = self.plan
-        return memory.device_bytes(plan.transform, plan.batch_size, self._prefetch, self._normalize, self._threads)
+        return memory.device_bytes(self.plan.transform, self._images, self._prefetch, self._normalize, self._threads)
 
     def __len__(self) -> int:
         """The batches in this rank's pass. Training has no end."""

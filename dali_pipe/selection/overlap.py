@@ -1,14 +1,19 @@
-"""Finding the samples of a held-out set whose image is in the training data too."""
+"""Finding the samples of a held-out set whose image, or in a search log whose query, is in the training data too."""
 
+import copy
 from collections.abc import Iterator
 
 import numpy as np
 
+from dali_pipe.base.hashing import digest
 from dali_pipe.index.dataset import Dataset
 from dali_pipe.index.identity import marks_of_sizes, media_sizes, read_contents, size_marks
-from dali_pipe.index.metadata import CONTENT, read_columns
+from dali_pipe.index.index_file import name_to_id
+from dali_pipe.index.metadata import CONTENT, GROUP, read_columns, whole_columns
 from dali_pipe.index.tokens import Tokenizer
 from dali_pipe.selection.subsets import cached_view
+from dali_pipe.sources.judgements import read_judged
+from dali_pipe.sources.roles import query_name
 
 
 def _contents(dataset: Dataset, tokenizer: Tokenizer, wanted_marks: np.ndarray | None) -> Iterator[np.ndarray]:
@@ -28,8 +33,34 @@ def _contents(dataset: Dataset, tokenizer: Tokenizer, wanted_marks: np.ndarray |
         yield contents
 
 
+def _queries(dataset: Dataset, tokenizer: Tokenizer) -> np.ndarray:
+    return whole_columns(dataset.metadata_files(tokenizer), [GROUP])[0][dataset.in_whole()]
+
+
+def _without_judged_queries(trained: np.ndarray, held_out: Dataset) -> tuple[Dataset, int]:
+    given = held_out.sets[0]
+    judged = read_judged(str(given.queries), str(given.judgements), held_out.source_options[0].encoding)
+    names = np.array([name_to_id(query_name(query.text)) for query in judged.queries.values() if not query.media])
+    seen = names[np.isin(names, trained)]
+    if len(seen) in (0, len(judged.queries)):
+        return held_out, len(seen)
+    view = copy.copy(held_out)
+    view.left_out_queries, view.fingerprint = frozenset(seen.tolist()), digest(view.fingerprint, seen.tolist())
+    return view, len(seen)
+
+
 def without_overlap(training: Dataset, held_out: Dataset, tokenizer: Tokenizer) -> tuple[Dataset, int]:
-    """What is left, and how many samples were trained on. If those are all, the set stays whole."""
+    """What is left, and how many samples were trained on. If those are all, the set stays as it is."""
+    if "queries" not in training.roles and (held_out.sets[0].queries or "grades" in held_out.roles):
+        return held_out, 0
+    if held_out.sets[0].queries:
+        return _without_judged_queries(_queries(training, tokenizer), held_out)
+
+    def choose_queries() -> tuple[np.ndarray, dict[str, int]]:
+        queries = _queries(held_out, tokenizer)
+        is_trained_on = np.isin(queries, _queries(training, tokenizer)) & (queries != 0)
+        is_left = ~is_trained_on | is_trained_on[queries != 0].all()
+        return held_out.in_whole()[is_left], {"overlap": int(is_trained_on.sum())}
 
     def choose() -> tuple[np.ndarray, dict[str, int]]:
         contents = np.concatenate(list(_contents(held_out, tokenizer, None)))
@@ -40,5 +71,8 @@ def without_overlap(training: Dataset, held_out: Dataset, tokenizer: Tokenizer) 
         return held_out.in_whole()[is_left], {"overlap": int(is_trained_on.sum())}
 
     trained = training.fingerprint, [training.index_of(part).name for part in training.parts]
-    view, about = cached_view(held_out, (trained, held_out.fingerprint, held_out.media_stamp()), choose)
+    if "queries" in held_out.roles & training.roles:
+        view, about = cached_view(held_out, (trained, held_out.fingerprint), choose_queries)
+    else:
+        view, about = cached_view(held_out, (trained, held_out.fingerprint, held_out.media_stamp()), choose)
     return view, about["overlap"]

@@ -1,6 +1,5 @@
 """Subsets of a data set. Nothing is copied: a subset is a list of sample numbers in the index cache."""
 
-import hashlib
 import json
 import logging
 from collections.abc import Callable, Sequence
@@ -12,7 +11,7 @@ import numpy as np
 
 from dali_pipe.base.components import components
 from dali_pipe.base.errors import InputError
-from dali_pipe.base.hashing import digest, permute, uniform
+from dali_pipe.base.hashing import digest, digest_of_array, mix, permute, uniform
 from dali_pipe.index.dataset import Dataset
 from dali_pipe.index.identity import marks_of_sizes, media_sizes, read_contents, size_marks
 from dali_pipe.index.metadata import CONTENT, GROUP, IMAGE, KEY, read_columns, whole_columns
@@ -55,7 +54,7 @@ def cached_view(
         np.load(path, mmap_mode="r")
     except (OSError, ValueError, EOFError):
         numbers, about = choose()
-        about["name"] = hashlib.blake2b(numbers.data, digest_size=12).hexdigest()
+        about["name"] = digest_of_array(numbers)
         with fs.cache_write(path.with_suffix(".json")) as file, fs.cache_write(path) as array:
             np.lib.format.write_array_header_1_0(array, np.lib.format.header_data_from_array_1_0(numbers))
             array.write(numbers.data)  # np.save would lose the cause of a failure
@@ -108,7 +107,9 @@ def _choose(
     dataset: Dataset, selection: Selection, tokenizer: Tokenizer, chosen: np.ndarray
 ) -> tuple[np.ndarray, dict[str, Any]]:
     source, remarks = " ".join(dict.fromkeys(dataset.sources[part.source] for part in dataset.parts)), []
-    files = dataset.metadata_files(tokenizer) if selection.where or selection.keys or selection.val_split else []
+    is_log = "queries" in dataset.roles
+    reads_metadata = selection.where or selection.keys or selection.val_split or (is_log and selection.max_samples)
+    files = dataset.metadata_files(tokenizer) if reads_metadata else []
     if (
         selection.where
         and not (chosen := chosen & matching(selection.where, files, len(dataset), selection.is_format_1)).any()
@@ -125,10 +126,16 @@ def _choose(
     if selection.val_split:
         held_out = uniform(_HELD_OUT, _families(dataset, files, selection.is_format_1)) < selection.val_split
         if not (chosen & held_out).any() or not (chosen & ~held_out).any():
-            raise InputError(f"--val-split {selection.val_split:g}: leaves one side of {source} empty")
+            hint = " If its groups are queries that share documents, give --relevance-column." * bool(
+                dataset.options.group_column and not is_log
+            )
+            raise InputError(f"--val-split {selection.val_split:g}: leaves one side of {source} empty.{hint}")
         chosen &= held_out == selection.held_out
     numbers = np.flatnonzero(chosen)
-    if (count := selection.max_samples) and count < len(numbers):  # spread, since data is often sorted by class
+    if (count := selection.max_samples or len(numbers)) < len(numbers) and is_log:  # whole queries
+        queries = mix(whole_columns(files, [GROUP])[0][numbers])
+        numbers = numbers[(queries < np.partition(queries, count)[count]) | (queries == queries.min())]
+    elif count < len(numbers):  # spread, since data is often sorted by class
         numbers = numbers[np.sort(permute(np.arange(count), len(numbers), np.zeros(count, np.uint64)))]
     return numbers, {"remarks": remarks}
 
@@ -145,12 +152,20 @@ def _with_copies_read(dataset: Dataset, images: np.ndarray, contents: np.ndarray
 
 
 def _families(dataset: Dataset, files: Sequence[Path], by_name_only: bool) -> np.ndarray:
-    """A hash for each sample, shared by all that have its image or its group, and by those that have theirs."""
+    """A hash for each sample, shared by all that have its image or its group, and by those that have theirs.
+
+    In a search log, all are connected in that way, and a family is a query.
+    """
     images, contents, groups = whole_columns(files, [IMAGE, CONTENT, GROUP])
+    are_logs = ["queries" in part.summary.findings.roles for part in dataset.parts]
+    in_log = np.repeat(are_logs, [part.summary.samples for part in dataset.parts])
+    if in_log.all():
+        return groups
     contents = contents * 0 if by_name_only else _with_copies_read(dataset, images, contents)
     # A family is named by a group, or else by a name, so it stays where it is when an image is added or repaired.
     links = np.concatenate([-groups, np.where(contents != 0, contents | 1 << 62, 0)])
     linked = np.flatnonzero(links)
     names, nodes = np.unique(np.concatenate([images, links[linked]]), return_inverse=True)
     image_nodes = nodes[: len(images)]
-    return names[components(len(names), image_nodes[linked % len(images)], nodes[len(images) :])[image_nodes]]
+    families = names[components(len(names), image_nodes[linked % len(images)], nodes[len(images) :])[image_nodes]]
+    return np.where(in_log, groups, families)

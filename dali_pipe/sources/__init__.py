@@ -17,6 +17,7 @@ from dali_pipe.sources.jsonl import scan_jsonl
 from dali_pipe.sources.npz import scan_npz
 from dali_pipe.sources.parquet import ARROW_FILE, ARROW_STREAM, scan_parquet
 from dali_pipe.sources.record import Sample, Scan, open_plain, suffix
+from dali_pipe.sources.roles import RoleReader
 from dali_pipe.sources.text import NOT_UNICODE, encoding_of
 from dali_pipe.sources.webdataset import scan_webdataset, scan_zip
 from dali_pipe.storage import fs
@@ -24,7 +25,7 @@ from dali_pipe.storage.credentials import as_key
 
 Scanner = Callable[[Scan], Iterator[Sample]]
 # Goes up when some source is read otherwise than before. Indexes are then built again.
-READING_VERSION = 3
+READING_VERSION = 4
 _UNREAD = {
     b"\x28\xb5\x2f\xfd": "compressed with Zstandard. Unpack it with `zstd -d`",
     b"\x04\x22\x4d\x18": "compressed with LZ4. Unpack it with `lz4 -d`",
@@ -117,6 +118,7 @@ def scan_samples(scan: Scan) -> Iterator[Sample]:
     """Those of the chosen splits."""
     template, wanted = (scan.options.caption_template or "").replace("{c}", "{}"), splits.wanted_splits(scan.split)
     by_name = splits.split_of_part(posixpath.basename(scan.path)) or splits.NONE
+    roles = RoleReader(scan)
     try:
         for sample in _recognise(scan.path)(scan):
             stated = splits.split_of_fields(sample.fields) or (sample.split if sample.origin else None)
@@ -135,7 +137,8 @@ def scan_samples(scan: Scan) -> Iterator[Sample]:
             if template and not sample.captions and not sample.tokens:
                 sample.captions = scan.captions_from(template, sample.labels)
                 scan.used.update(["caption_template"] if sample.labels else [])
-            yield sample
+            yield from roles.read(sample)
+        roles.finish()
         _check_texts(scan)
     except (EOFError, zlib.error, gzip.BadGzipFile, lzma.LZMAError) as error:
         raise InputError(f"{scan.path}: damaged or cut short: {error}") from error

@@ -24,8 +24,20 @@ _CAPTIONS = (
     "title description alttext alt prompt comment raw",
     "conversations messages captionstr",
 )
+_QUERIES = ("query queries querytext searchterm searchquery",)
+_GRADES = ("relevance grade relevancegrade relevancescore",)
 _LABELS = ("label labels", "class classname cls", "category tag tags")
 _PAIRS = ("pairid",)
+# The columns that `mine` writes. The last two are known anywhere, and the others beside both of them.
+MINED_COLUMNS = {
+    "relevance_column": "relevance",
+    "id_column": "document_id",
+    "title_column": "document_title",
+    "query_media_column": "query_image",
+    "negative_caption_column": "negative_captions",
+    "negative_media_column": "negative_images",
+}
+NONE, NO_MEDIA = "none", "found no image or audio column"
 _MAX_DEPTH = 100
 _ATTRIBUTE = re.compile(r"alt|title|aria-label|data-[a-z-]+")  # MetaCLIP puts the text's origin before it
 _ANSWERERS = ("gpt", "assistant", "model")
@@ -66,7 +78,26 @@ def caption_columns(names: Sequence[str], options: SourceOptions) -> tuple[list[
     numbered = [name for name in names if re.fullmatch(r"(caption|text|sentence)\d+", plain(name))]
     if numbered:
         return _best(names, _CAPTIONS[:1]) + numbered, True
-    return _best(names, _CAPTIONS), False
+    usual, queries = _best(names, _CAPTIONS), query_columns(names, options)
+    is_plain_caption = _best(usual, _CAPTIONS[:2]) and not options.relevance_column
+    return usual if is_plain_caption else queries + usual, False
+
+
+def query_columns(names: Sequence[str], options: SourceOptions) -> list[str]:
+    return _best(names, _QUERIES) if options.finds_roles else []
+
+
+def role_columns(names: Sequence[str], options: SourceOptions) -> dict[str, list[str]]:
+    """By option. One that was given has an empty list if no column has its name."""
+    usual = {option: [name] for option, name in MINED_COLUMNS.items() if name in names and options.finds_roles}
+    negatives = {option: usual[option] for option in usual if option.startswith("negative")}
+    chosen = usual if len(negatives) == 2 else negatives
+    if query_columns(names, options) and len(grades := _best(names, _GRADES)) == 1:
+        chosen["relevance_column"] = grades
+    given = {option: wanted for option in MINED_COLUMNS if (wanted := getattr(options, option))}
+    for option, wanted in given.items():
+        chosen[option] = _named(names, wanted)[:1] or [of for part in wanted.split(",") for of in _named(names, part)]
+    return {option: columns for option, columns in chosen.items() if given.get(option) != NONE}
 
 
 def label_columns(names: Sequence[str], options: SourceOptions) -> list[str]:
@@ -79,7 +110,7 @@ def pair_columns(names: Sequence[str]) -> list[str]:
 
 @dataclass(frozen=True)
 class Columns:
-    media: str
+    media: str | None  # None in a table of texts
     captions: list[str]
     label: str | None
     pair: str | None
@@ -95,30 +126,41 @@ def choose_columns(scan: Scan, names: Sequence[str]) -> Columns:
         )
         return InputError(f"{path}: {problem}. The columns are {', '.join(map(repr, names))}. Choose with {flag}.")
 
-    media = media_columns(names, options)
-    captions, all_meant = caption_columns(names, options)
-    labels = label_columns(names, options)
-    if len(media) != 1:
+    scan.role_columns = role_columns(names, options)
+    in_roles = [name for option, columns in scan.role_columns.items() if option != "id_column" for name in columns]
+    free = [name for name in names if name not in in_roles]
+    media = media_columns(names if options.media_column else free, options)
+    captions, all_meant = caption_columns(names if options.caption_column else free, options)
+    labels = label_columns(names if options.label_column else free, options)
+    if len(media) != (options.media_column != NONE):
         raise refuse(
             "image or audio column", media, "--media-column" + " and --caption-column" * (not captions + labels)
         )
     if options.label_column and len(labels) != 1:
         raise refuse("label column", labels, "--label-column")
     explained = options.id_column, options.group_column, "split"
-    unexplained = [name for name in names if name and name not in [*media, *labels, *pair_columns(names), *explained]]
-    overlooked = not captions and (options.caption_column or (unexplained and not labels))
-    if options.caption_column == "none":
+    unexplained = [name for name in free if name and name not in [*media, *labels, *pair_columns(names), *explained]]
+    needs_none = labels or {"title_column", "query_media_column"} & scan.role_columns.keys()
+    overlooked = not captions and (options.caption_column or (unexplained and not needs_none))
+    if options.caption_column == NONE:
         captions = []
     elif overlooked or (len(captions) > 1 and not all_meant):
         raise refuse(
             "caption column", captions, "--caption-column (or give it 'none')" + ", or --label-column" * (not captions)
         )
-    columns = Columns(media[0], captions, next(iter(labels), None), next(iter(pair_columns(names)), None))
+    columns = Columns(
+        next(iter(media), None), captions, *(next(iter(of), None) for of in (labels, pair_columns(names)))
+    )
+    is_grouped_by_caption = options.finds_roles and captions and captions == _named(names, options.group_column or "\0")
+    scan.roles.update(["queries"] if media and (query_columns(captions, options) or is_grouped_by_caption) else [])
     roles = {"media": media, "captions": captions, "labels": labels[:1]}
+    roles |= {option.removesuffix("_column").replace("_", " "): of for option, of in scan.role_columns.items()}
+    roles.pop("id", None)
     scan.understood += " of " + ", ".join(
         f"{role} in {'+'.join(map(repr, in_role))}" for role, in_role in roles.items() if in_role
     )
     chosen = {*media, *captions, columns.label, columns.pair, options.id_column, options.group_column}
+    chosen.update(*scan.role_columns.values())
     scan.unused.update(f"column {name[:40]!r}" for name in names[:100] if name and name not in chosen)
     return columns
 

@@ -28,6 +28,7 @@ def scan_parquet(scan: Scan) -> Iterator[Sample]:
             schema = table.schema if is_arrow else table.schema_arrow
             columns = choose_columns(scan, schema.names)
             wanted = {columns.media, *columns.captions, columns.label, columns.pair, "key", "__key__"}
+            wanted.update(*(scan.role_columns or {}).values())
             names = [column.name for column in schema if column.name in wanted or not _is_bulky(column.type)]
             if is_arrow:
                 batches = (batch.select(names) for batch in table)

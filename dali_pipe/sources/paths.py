@@ -80,7 +80,7 @@ def locate_files(scan: Scan, samples: Iterable[Sample], more_folders: Sequence[s
     first = list(itertools.islice(samples, ROWS_SEEN))
     paths = [sample.media for sample in first if isinstance(sample.media, str)]
     folder = _Folder(*find_base(scan.path, paths, scan.options.media_root, more_folders))
-    scan.base = folder.path
+    scan.base, scan.resolve = folder.path, functools.cache(folder.resolve)
     if paths:
         scan.used.add("media_root")
         scan.understood += f", with paths from {folder.path}" * (folder.path != posixpath.dirname(scan.path))

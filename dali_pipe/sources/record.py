@@ -9,7 +9,7 @@ import posixpath
 import re
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO, NamedTuple
 
@@ -45,9 +45,19 @@ class SourceOptions:
     prefer_audio: bool = False
     id_column: str | None = None
     group_column: str | None = None
+    relevance_column: str | None = None
+    title_column: str | None = None
+    query_media_column: str | None = None
+    negative_caption_column: str | None = None
+    negative_media_column: str | None = None
     classes: str | tuple[str, ...] | None = None  # a file that lists them, or their names
     class_words: tuple[tuple[str, str], ...] | None = None  # for captions; `Dataset` sets it where a part cannot know
     is_format_1: bool = False  # see `dali_pipe.base.format_1`
+    is_pairs_only: bool = False  # no column's name makes a search log: for a run that began before any did
+
+    @property
+    def finds_roles(self) -> bool:
+        return not (self.is_format_1 or self.is_pairs_only)
 
 
 class Declared(NamedTuple):
@@ -76,6 +86,22 @@ def content_id(data: bytes | memoryview) -> int:
     return (len(data) % (2**30 - 1) + 1) << 32 | zlib.crc32(data)
 
 
+class Roles(NamedTuple):
+    """What a sample has for search, beside its media and captions. Other media go by their `media_name` or key."""
+
+    grade: float | str = 1.0  # a string says why there is none
+    document: str = ""  # its name, where that is not the image's
+    title: str = ""
+    query_media: str = ""
+    negative_captions: Sequence[str] = ()
+    negative_media: Sequence[str] = ()
+    tokens: Sequence[list[int]] = ()  # of `texts`
+
+    @property
+    def texts(self) -> list[str]:
+        return [self.title] * bool(self.title) + list(self.negative_captions)
+
+
 @dataclass(slots=True)
 class Sample:
     key: str
@@ -91,6 +117,7 @@ class Sample:
     split: str | None = None
     image_name: str = ""  # `media_name`, or else the key that the source gave
     origin: tuple[int, int] | None = None  # a packed sample's hashes of its name and its bytes before packing
+    roles: Roles | None = None
 
 
 @dataclass
@@ -116,6 +143,10 @@ class Scan:
     declared: Declared = field(default_factory=Declared)
     class_words: dict[str, str] = field(default_factory=dict)  # for its labels, as far as this part can tell
     captioned_as: dict[str, str] = field(default_factory=dict)  # the words that went into captions, by label
+    role_columns: dict[str, list[str]] | None = None  # a table's, by option
+    roles: set[str] = field(default_factory=set)  # see `dali_pipe.sources.roles`
+    resolve: Callable[[str], str] = str  # tidies a path as the samples' own are
+    further_files: dict[str, Sample] = field(default_factory=dict)  # that only negatives or queries name
 
     def __post_init__(self) -> None:
         self._settled_words = dict(self.options.class_words or ())

@@ -50,28 +50,40 @@ def _sample_from_row(scan: Scan, columns: Columns, row: dict[str, Any], place: s
     if not scan.options.is_format_1:
         sample.labels = _unless_marks(scan, [label for cell in sample.labels for label in _labels_in(cell)], place)
     sample.pair_name = next(iter(texts(row.get(columns.pair))), None) if columns.pair else None
-    media = row.get(columns.media)
     sample.fields = row
+    if columns.media is None:
+        return sample
+    media = row.get(columns.media)
     if isinstance(media, list):
         if len(media) > 1:
             raise Unusable(f"column {columns.media!r} names several files")
-        media = row[columns.media] = next(iter(media), None)
-    if isinstance(media, str) and len(media) > 48 and (encoded := BASE64.fullmatch(media.strip())):
-        try:
-            media = row[columns.media] = base64.b64decode(encoded[1].rstrip("=") + "==", b"-_")
-        except binascii.Error as error:
-            raise Unusable("damaged base64") from error
-    if type(media) is int:  # an id, which names a file without its extension
-        media = str(media)
-    if isinstance(media, dict):  # Hugging Face's layout
-        sample.key = name if isinstance(name := media.get("path"), str) and name else place
-        media = row[columns.media] = media.get("bytes") or media.get("path")
+        media = next(iter(media), None)
+    if isinstance(media, dict) and isinstance(name := media.get("path"), str) and name:
+        sample.key = name
+    media = row[columns.media] = media_in(media)
     if isinstance(media, bytes):
         sample.key = next(iter(texts(row.get("key", row.get("__key__")))), sample.key)
-        sample.media = scan.unpack(media)
-        sample.media_name = hashlib.blake2b(media, digest_size=12).hexdigest()
-    elif isinstance(media, str) and media.strip():
-        sample.key = sample.media = media.strip().replace("\\", "/")
+        sample.media, sample.media_name = scan.unpack(media), name_of_bytes(media)
+    elif media:
+        sample.key = sample.media = media
     else:
         sample.problem = f"column {columns.media!r} names no file"
     return sample
+
+
+def media_in(cell: Any) -> bytes | str | None:
+    """A file's content, or its path."""
+    if isinstance(cell, dict):  # Hugging Face's layout
+        cell = cell.get("bytes") or cell.get("path")
+    if isinstance(cell, str) and len(cell) > 48 and (encoded := BASE64.fullmatch(cell.strip())):
+        try:
+            return base64.b64decode(encoded[1].rstrip("=") + "==", b"-_")
+        except binascii.Error as error:
+            raise Unusable("damaged base64") from error
+    if type(cell) is int:  # an id, which names a file without its extension
+        return str(cell)
+    return cell.strip().replace("\\", "/") if isinstance(cell, str) else cell if isinstance(cell, bytes) else None
+
+
+def name_of_bytes(media: bytes) -> str:
+    return hashlib.blake2b(media, digest_size=12).hexdigest()

@@ -24,6 +24,7 @@ Sources = str | os.PathLike | Sequence[str | os.PathLike]
 _DESCRIBES = re.compile(r"""\s*\{(.*[\s,])?["']?source["']?\s*:""", re.DOTALL)
 _NAMED = re.compile(r"(\w[\w.-]*)=(.+)", re.DOTALL)
 _OPTIONS = [field.name for field in dataclasses.fields(SourceOptions) if field.type is not bool]
+_PLACES = ("source", "media_root", "classes", "templates", "keys", "queries", "judgements")
 _LISTS = ("sets", "data", "datasets", "val_data", "suite")
 _MAX_SUITE_BYTES = 4 << 20
 
@@ -44,6 +45,13 @@ class DescribedSet:
     caption_template: str | None = None
     id_column: str | None = None
     group_column: str | None = None
+    relevance_column: str | None = None
+    title_column: str | None = None
+    query_media_column: str | None = None
+    negative_caption_column: str | None = None
+    negative_media_column: str | None = None
+    queries: str | None = None  # with `judgements`, the source is a corpus
+    judgements: str | None = None
     classes: str | tuple[str, ...] | None = None  # a file, or the names
     templates: str | tuple[str, ...] | None = None  # a file, or the prompts
     where: str | None = None
@@ -63,7 +71,7 @@ class DescribedSet:
 
     @property
     def places(self) -> dict[str, str]:
-        places = {name: getattr(self, name) for name in ("source", "media_root", "classes", "templates", "keys")}
+        places = {name: getattr(self, name) for name in _PLACES}
         words = {"classes": self.classes == IMAGENET, "templates": re.search(r"\{c?\}", str(self.templates))}
         return {name: place for name, place in places.items() if isinstance(place, str) and not words.get(name)}
 
@@ -72,6 +80,7 @@ class DescribedSet:
         return replace(self, **changed)
 
     def options(self, otherwise: SourceOptions) -> SourceOptions:
+        otherwise = replace(otherwise, caption_column="none", relevance_column="none") if self.queries else otherwise
         return replace(otherwise, **{name: value for name in _OPTIONS if (value := getattr(self, name, None))})
 
 
@@ -83,7 +92,7 @@ def _value(name: str, value: Any, where: str) -> Any:
         except (TypeError, ValueError):
             pass
         raise InputError(f"{where}: {name} must be a number above 0, not {str(value)[:40]!r}")
-    is_list = isinstance(value, list | tuple) and name in ("source", "classes", "templates", "caption_column")
+    is_list = isinstance(value, list | tuple) and name.endswith(("source", "classes", "templates", "_column"))
     if not value or not all(isinstance(item, str | os.PathLike) for item in (value if is_list else [value])):
         raise InputError(f"{where}: {name} must be text. Put quotes around text with braces or colons.")
     items = tuple(map(os.fspath, value if is_list else [value]))
@@ -104,6 +113,8 @@ def from_mapping(given: Mapping[Any, Any], where: str) -> DescribedSet:
     described = DescribedSet(**{name: _value(name, value, where) for name, value in values.items()})
     if described.name and not re.fullmatch(r"[^/\\\0\n]{1,100}", described.name):
         raise InputError(f"{where}: the name {described.name[:40]!r} must be short, and have no slash")
+    if bool(described.queries) != bool(described.judgements):
+        raise InputError(f"{where}: give both queries and judgements, or neither")
     credentials.remember(described.places.values(), where)
     return described.with_places(credentials.without_secrets)
 

@@ -6,8 +6,9 @@ from typing import Any
 from dali_pipe.base import format_1
 from dali_pipe.base.errors import InputError, Unusable
 from dali_pipe.sources import text
-from dali_pipe.sources.columns import caption_columns, label_columns, pair_columns, texts
-from dali_pipe.sources.record import Sample, Scan
+from dali_pipe.sources.columns import caption_columns, label_columns, pair_columns, query_columns, texts
+from dali_pipe.sources.record import Roles, Sample, Scan
+from dali_pipe.sources.roles import grade_of
 
 CAPTION_SUFFIXES = ("txt", "text", "caption")
 SIDECAR_SUFFIXES = frozenset((*CAPTION_SUFFIXES, "json", "cls"))
@@ -80,6 +81,10 @@ def _take_fields(scan: Scan, sample: Sample, fields: dict[str, Any]) -> dict[str
     fields = {name: everything[name] for name in everything if name in chosen} | fields
     names = list(fields)
     candidates, all_meant = caption_columns(names, scan.options)
+    is_open = len(candidates) > 1 and not (all_meant or sample.captions) and query_columns(candidates, options)
+    if is_open:
+        named = " and ".join(map(repr, candidates))
+        raise InputError(f"{scan.path}: the fields {named} could each be the caption. Choose with --caption-column.")
     captions = texts([fields[name] for name in (candidates if all_meant else candidates[:1])])
     asked_for = scan.options.caption_column not in (None, *CAPTION_SUFFIXES)
     if asked_for or not sample.captions or (len(captions) > 1 and sample.captions[0] in captions):
@@ -96,4 +101,7 @@ def _take_fields(scan: Scan, sample: Sample, fields: dict[str, Any]) -> dict[str
         if not asked_for:
             sample.captions, sample.tokens, sample.tokenized_by = captions, packed["tokens"], packed["tokenizer"]
         sample.split, sample.origin = packed.get("split"), packed.get("origin")
+        if packed.get("roles"):
+            sample.roles = (roles := Roles(**packed["roles"]))._replace(grade=grade_of(roles.grade))
+            scan.roles.update(packed["part_has"])
     return everything

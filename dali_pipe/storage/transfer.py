@@ -93,6 +93,31 @@ def output_file(path: str, beside: Path | None = None) -> Iterator[BinaryIO]:
         raise InputError(f"{path}: cannot be written: {error.strerror or error}") from error
 
 
+@contextlib.contextmanager
+def output_folder(path: str, last: str) -> Iterator[Path]:
+    """A new folder, which appears when it is whole. In a bucket, the files with `last` in their name say that it is."""
+    output, is_remote = Path(path).expanduser(), fs.is_remote(url := path.rstrip("/"))
+    if fs.children(url) if is_remote else output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise InputError(f"--output {url}: exists and is not an empty folder")
+    try:
+        if not is_remote:
+            output.absolute().parent.mkdir(parents=True, exist_ok=True)
+        scratch = tempfile.TemporaryDirectory(
+            prefix=f".{output.name}.", dir=None if is_remote else output.absolute().parent
+        )
+    except OSError as error:
+        raise InputError(f"--output {url}: cannot be written: {error.strerror}") from error
+    with scratch:
+        (folder := Path(scratch.name, "output")).mkdir()
+        yield folder
+        for file in sorted(filter(Path.is_file, folder.rglob("*")), key=lambda file: last in file.name):
+            file.chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask
+            if is_remote:
+                upload(file, f"{url}/{file.relative_to(folder)}")
+        if not is_remote:
+            folder.replace(output)
+
+
 @dataclass(frozen=True)
 class Cache:
     """The index cache. If it is at a URL, `folder` holds what this machine has needed or made of it."""

@@ -54,13 +54,17 @@ class Inspection:
         ):
             for start in range(0, count, _CHUNK):
                 chunk = reader.read_range(start, min(start + _CHUNK, count))
-                for (_, entry, _), result in zip(chunk, pool.map(measure, chunk), strict=True):
+                for (part, entry, _), result in zip(chunk, pool.map(measure, chunk), strict=True):
+                    if isinstance(grade := entry.roles().grade, str):
+                        result = BadSample(part.file.path, entry.texts().key, grade)
                     if isinstance(result, BadSample):
                         self._note_problem(result)
                         continue
                     self.usable += 1
                     for name, value in result.items():
                         self.measures[name][value] += 1
+                    if "grades" in part.summary.findings.roles:
+                        self.measures["grade"][grade] += 1
                     self.measures["captions per sample"][entry.caption_count] += 1
                     self.measures["tokens per caption"].update(entry.lengths())
                     texts = entry.texts()

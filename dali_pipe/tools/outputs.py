@@ -4,6 +4,7 @@ import contextlib
 import csv
 import hashlib
 import itertools
+import json
 import os
 import posixpath
 import zipfile
@@ -22,6 +23,7 @@ from dali_pipe.storage.transfer import local_home
 SIGNATURE = "daliclip"  # a picture's EXIF names its software
 VERDICT_COLUMNS = ("key", "keep", "score", "reason", "duplicate_of", "occurrence")  # more may follow
 PREDICTION_COLUMNS = ("key", "prediction", "probability", "label")
+MINED_MARK = "mined_score"  # a column: how well the model thought the pair fits
 _KEY_LIST = "txt"
 
 
@@ -38,11 +40,22 @@ def _has_columns(file: BinaryIO, wanted: Sequence[str]) -> bool:
     return {*wanted} <= {*next(csv.reader(head.decode(errors="replace").splitlines()))}
 
 
+def _are_embeddings(archive: zipfile.ZipFile) -> bool:
+    return {"key.npy", "text.npy"} < {*archive.namelist()} or b'"pixel_range"' in archive.comment
+
+
+def _is_mined(file: BinaryIO) -> bool:
+    first = file.readline(1 << 24)
+    file.seek(0)
+    return MINED_MARK in json.loads(first) if first.startswith(b"{") else _has_columns(file, [MINED_MARK])
+
+
 _RECOGNISERS: dict[str, Callable[[BinaryIO], bool]] = {
     "picture": _is_signed,
     "verdicts": lambda file: _has_columns(file, VERDICT_COLUMNS),
     "predictions": lambda file: _has_columns(file, PREDICTION_COLUMNS),
-    "embeddings": lambda file: {"key.npy", "text.npy"} < {*zipfile.ZipFile(file).namelist()},
+    "embeddings": lambda file: _are_embeddings(zipfile.ZipFile(file)),
+    "negatives": _is_mined,
     "report": lambda file: b"| daliclip | peer |" in file.read(4096),
 }
 

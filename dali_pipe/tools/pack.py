@@ -20,7 +20,8 @@ from dali_pipe.base.hashing import digest
 from dali_pipe.base.processes import forked_pool, on_inherited, usable_cores
 from dali_pipe.feed.feed import BadSample, describe_sample
 from dali_pipe.index.dataset import Dataset
-from dali_pipe.index.metadata import CONTENT, IMAGE, OURS, SPLIT, metadata_path, read_rows
+from dali_pipe.index.identity import rows_of
+from dali_pipe.index.metadata import CONTENT, IMAGE, OURS, SPLIT
 from dali_pipe.index.reader import Reader, Stored
 from dali_pipe.index.tokens import Tokenizer
 from dali_pipe.media.header_check import plain_size
@@ -36,9 +37,15 @@ from dali_pipe.storage.fs import read_whole
 from dali_pipe.storage.transfer import output_file, remove
 from dali_pipe.tools.verify import Verified, verify
 
-_CHUNK, _ROWS_AT_ONCE = 64, 16_384
+_CHUNK = 64
 _AUDIO_SUFFIXES = {b"fLaC": "flac", b"OggS": "ogg", b"RIFF": "wav", b"RF64": "wav"}
 _SUFFIXES = {b"\xff": "jpg", b"\x89": "png", b"R": "webp"}
+
+
+def usual_suffix(data: bytes) -> str:
+    """A guess. Files are decoded by their content."""
+    is_webp = data[8:12] == b"WEBP"
+    return "webp" if is_webp else _AUDIO_SUFFIXES.get(data[:4]) or _SUFFIXES.get(data[:1], "img")
 
 
 @dataclass(frozen=True)
@@ -95,22 +102,6 @@ class Packer:
         paths = [part.file.path for part in self.dataset.parts]
         root = posixpath.commonprefix(paths).rpartition("/")[0]
         return {path: split_of_part(path[len(root) :]) for path in paths}
-
-    def _rows(self, samples: range) -> Iterator[dict[str, Any]]:
-        """Each one's metadata."""
-        dataset = self.dataset
-        numbers = dataset.in_whole(samples.start, samples.stop)
-        first = 0
-        for part in dataset.parts:
-            numbers_in_part = numbers[slice(*numbers.searchsorted([first, first + part.summary.samples]))] - first
-            first += part.summary.samples
-            for stretch in (
-                np.split(numbers_in_part, np.flatnonzero(np.diff(numbers_in_part // _ROWS_AT_ONCE)) + 1)
-                if len(numbers_in_part)
-                else ()
-            ):
-                rows = read_rows(metadata_path(dataset.index_of(part)), int(stretch[0]), int(stretch[-1]) + 1)
-                yield from (rows[at] for at in (stretch - stretch[0]).tolist())
 
     def _shard_path(self, number: int) -> str:
         return f"{self.folder}/{number:06d}.tar"
@@ -175,7 +166,7 @@ class Packer:
     def _shard_members(self, number: int, bad: list[BadSample]) -> Iterator[tuple[str, bytes]]:
         samples = range(len(self.dataset))[number * self.shard_size : (number + 1) * self.shard_size]
         reader, needs_captions = Reader(self.dataset), self.dataset.total("captioned") > 0
-        rows = self._rows(samples)
+        rows = rows_of(self.dataset, self.dataset.in_whole(samples.start, samples.stop))
         for start in samples[::_CHUNK]:
             for sample, stored in enumerate(reader.read_range(start, min(start + _CHUNK, samples.stop)), start):
                 result, row = verify(stored, self.transform, needs_captions), next(rows)
@@ -199,6 +190,13 @@ class Packer:
             notes["fields"] = {
                 name: redacted(cell) for name, cell in row.items() if name not in OURS and cell is not None
             }
+        if part.summary.findings.roles:
+            if (roles := entry.roles()).query_media or roles.negative_media:
+                raise InputError(
+                    f"{part.file.path}: a packed sample has one image, so its negative or query images would be lost. "
+                    "Train on this table, or pack it with --negative-media-column none."
+                )
+            notes |= {"roles": roles._replace(tokens=())._asdict(), "part_has": part.summary.findings.roles}
         fields = {"captions": info.captions, "labels": info.labels, PACK_FIELD: notes}
         fields |= {"pair_id": str(info.pair_id)} if entry.pair_id else {}
         members = self._media(bytes(data), verified, part.file.path) | {"json": json.dumps(fields).encode()}

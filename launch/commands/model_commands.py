@@ -7,7 +7,7 @@ from launch.supervision.exits import say_once
 from trainer.runtime.garbage import making_lasting_objects
 from trainer.runtime.outcome import DONE, RUN_AGAIN
 from trainer.settings.config import TrainConfig
-from trainer.settings.passes import CurateSettings, SearchSettings
+from trainer.settings.passes import CurateSettings, MergeSettings, MineSettings, SearchSettings
 
 
 def run_train(config: TrainConfig) -> int:
@@ -32,9 +32,9 @@ def run_search(settings: SearchSettings) -> None:
 
 def run_embed(settings: EmbedSettings) -> None:
     from trainer.features.embedding_file import write_embeddings
-    from trainer.jobs.evaluating import prepare
+    from trainer.jobs.evaluating import prepare_media_or_texts
 
-    blueprint, evaluation = prepare(settings)
+    blueprint, evaluation = prepare_media_or_texts(settings)
     rows = write_embeddings(blueprint.build().to(evaluation.ranks.device).eval(), evaluation, settings.output)
     if evaluation.ranks.is_first:
         print(f"wrote {rows:,} rows to {settings.output}")
@@ -47,6 +47,19 @@ def run_curate(settings: CurateSettings) -> None:
         print(summary)
 
 
+def run_mine(settings: MineSettings) -> None:
+    from trainer.jobs.mining import mine
+
+    if summary := mine(settings):
+        print(summary)
+
+
+def run_merge(settings: MergeSettings) -> None:
+    from trainer.jobs.merging import merge
+
+    print(merge(settings))
+
+
 def run_export(settings: ExportSettings) -> None:
     from trainer.export import export
 
@@ -57,6 +70,8 @@ def run_export(settings: ExportSettings) -> None:
         settings.ema,
         settings.pretrained,
         settings.trust_code,
+        settings.dim,
+        settings.repository,
     )
     print(f"wrote {settings.output}; reloaded as {settings.format}, its embeddings differ by at most {difference:.1e}")
 

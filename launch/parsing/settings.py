@@ -6,8 +6,8 @@ from typing import Literal
 from dali_pipe.base.errors import InputError
 from trainer.settings.config import AugmentationSettings, SourceSettings, TrainConfig
 from trainer.settings.conversion import Source
-from trainer.settings.data import SelectionSettings
-from trainer.settings.passes import PassSettings
+from trainer.settings.data import DocumentSettings, SelectionSettings
+from trainer.settings.passes import PassSettings, WidthSettings
 from trainer.settings.setting import NOT_NEGATIVE, POSITIVE, REQUIRED, SHARE, Needs, Range, flag, setting
 
 _SLURM = Needs("--scheduler slurm", lambda c: c.scheduler == "slurm")
@@ -72,7 +72,7 @@ class PackSettings(DataCommand, SelectionSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EmbedSettings(PassSettings):
+class EmbedSettings(PassSettings, DocumentSettings, WidthSettings):
     """Write the embeddings of a whole source, in its order."""
 
     output: str = setting(REQUIRED, "the .npz file", writes="embeddings", is_path=True)
@@ -81,15 +81,25 @@ class EmbedSettings(PassSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class ExportSettings:
-    """Write a run's weights for another library, reload them there, and check the embeddings."""
+    """Write a model's weights for another library, reload them there, and check the embeddings."""
 
-    run: str = setting(REQUIRED, "a run folder (its latest checkpoint), RUN/best, or a checkpoint", is_path=True)
+    run: str = setting(
+        REQUIRED, "a run folder (its latest checkpoint), RUN/best, or anything else that --model takes", is_path=True
+    )
     format: Literal["open_clip", "transformers", "peft", "rwkv", "safetensors", "onnx"] = setting(
         REQUIRED, "peft keeps LoRA adapters apart; the others merge them. safetensors is for a py: model"
     )
     output: str = setting(REQUIRED, "a new folder", is_path=True)
     ema: bool = setting(True, "use the averaged weights, if the run has them")
-    pretrained: str | None = setting(None, "where a LoRA run's base is now, if it has moved", is_path=True)
+    pretrained: str | None = setting(None, "as train's; for a LoRA run, where its base is now", is_path=True)
+    dim: int | None = setting(
+        None, "use the first so many dimensions", POSITIVE, needs=Needs("--format onnx", lambda c: c.format == "onnx")
+    )
+    repository: str | None = setting(
+        None,
+        "OWNER/NAME on the Hugging Face hub, where the folder will be published",
+        needs=Needs("--format transformers or open_clip", lambda c: c.format in ("transformers", "open_clip")),
+    )
     trust_code: bool = setting(False, "import the py: code that the run names")
 
 

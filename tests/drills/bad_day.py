@@ -39,6 +39,7 @@ def bad_day(folder: Path, steps: int = 700) -> dict[str, Any]:
     with serving() as server, Proxy(server.endpoint) as proxy:
         os.environ.update(server.environment, DALICLIP_INDEX_DIR=str(folder / "disk"))
         (s3 := fsspec.filesystem("s3", use_listings_cache=False)).mkdir("drill")
+        s3.pipe_file("drill/first", b"{}")  # a new server takes longer than --hang-timeout over its first write
         os.environ.update(AWS_ENDPOINT_URL=proxy.url, AWS_SHARED_CREDENTIALS_FILE=str(login))
         del os.environ["AWS_ACCESS_KEY_ID"], os.environ["AWS_SECRET_ACCESS_KEY"]
         log_in("test")

@@ -28,7 +28,7 @@ def follow(daliclip, tmp_path, monkeypatch, capsys):
     def run(page, model="", stand_in=""):
         printed = {}
         for language, text in blocks(page):
-            text = text.replace(model, stand_in)
+            text = text.replace(model, stand_in).replace(" 192", " 8")
             if language != "bash":
                 Path(text.split()[1]).write_text(text)
                 continue
@@ -49,7 +49,8 @@ def test_catalogue(follow, tmp_path):
     hits = [line.split("\t")[1] for line in printed["search"].splitlines()]
     assert len(set(hits)) == 5 and all(re.fullmatch(r"00\d\d", sku) for sku in hits)
     assert printed["query.py"].strip() == hits[0]
-    assert len((tmp_path / "predictions.csv").read_text().splitlines()) == 41
+    before = metrics(tmp_path / "runs/tiles", "validation.jsonl")[0]["ndcg_10"]
+    assert f"ndcg_10 {before:.4f}" in printed["eval"] and (tmp_path / "published/README.md").exists()
 
 
 def test_cluster(follow, tiny_model, tmp_path):

@@ -11,6 +11,7 @@ from benchmarks import null_cuda
 from launch.supervision.supervisor import _free_port
 from tests.families import write_inputs
 from tests.rehearsal.jobs import EVENTFUL
+from tests.search_logs import EVERYTHING, log_rows, with_everything, write_log
 
 pytestmark = [
     pytest.mark.drill,
@@ -18,6 +19,7 @@ pytestmark = [
 ]
 
 VALIDATED = f"--val-data {{pairs}} --val-every {EVENTFUL}"
+SEARCH = " ".join([*EVERYTHING, "--matryoshka 8"])
 # For each of two processes. A job starts with the compiler's backend, and then its command.
 ALONE = [
     {
@@ -44,6 +46,8 @@ ALONE = [
         "composed": "eager train --model {composed} --embed-dim 16 --freeze text",
         "frozen towers": f"eager train --model {{composed}} --freeze media text --no-augment {VALIDATED}",
         "composed text": "eager train --model {composed} --freeze media --no-augment",
+        "search": f"eager train --model {{clip}} --train-data {{log}} {SEARCH} --global-batch-size 16 --val-split 0.3",
+        "frozen search": f"eager train --model {{composed}} --train-data {{log}} {SEARCH} --freeze media text --no-augment --loss siglip",
         "timm": "eager train --model {timm}",
         "audio": f"eager train --model CLAP-mini --train-data {{clips}} --val-data {{clips}} --val-every {EVENTFUL}",
         "frozen probe": f"eager train --model {{clip}} --task probe --freeze media --no-augment {VALIDATED}",
@@ -54,6 +58,7 @@ ALONE = [
 TOGETHER = {
     "graphs": "inductor train --model {wide} --cuda-graphs --activation-checkpointing --global-batch-size 32 "
     + VALIDATED,
+    "negatives": f"aot_eager train --model {{clip}} --train-data {{log}} {SEARCH}",
     "float8": "aot_eager train --model {wide} --float8 --global-batch-size 32",
     "shared": "eager train --model {clip} --no-compile --precision fp16 --optimizer muon --ema-decay 0.9 " + VALIDATED,
     "fsdp": "eager train --model {clip} --fsdp --cuda-graphs --global-batch-size 32 --ema-decay 0.9 --optimizer muon "
@@ -70,11 +75,16 @@ def rehearsed(tmp_path_factory, pairs):
     """For each job, what each of its ranks counted, and its log."""
     folder = tmp_path_factory.mktemp("rehearsal")
     places = write_inputs(folder) | {"pairs": pairs, "folder": folder}
+    places["log"] = write_log(folder / "log", with_everything(log_rows()))
 
     def spelled_out(jobs):
         words = {name: [word.format(**places) for word in job.split()] for name, job in jobs.items()}
         for name in set(TRAINING) & set(jobs):
-            words[name] += ["--output", str(folder / name), *["--train-data", str(pairs)] * (name != "audio")]
+            words[name] += [
+                "--output",
+                str(folder / name),
+                *["--train-data", str(pairs)] * ("--train-data" not in words[name]),
+            ]
         return words
 
     plan = {"alone": list(map(spelled_out, ALONE)), "together": spelled_out(TOGETHER), "port": str(_free_port())}

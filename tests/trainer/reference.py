@@ -1,5 +1,7 @@
 """The losses as plain formulas on the whole matrix, and fixed inputs for them."""
 
+import itertools
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -46,6 +48,40 @@ def plain_loss(kind, images, texts, scale, bias, pair_ids):
         return -F.logsigmoid((2 * same - 1) * (logits + bias)).sum() / len(logits)
     targets = same / same.sum(1, keepdim=True)
     return sum(-(targets * z.log_softmax(1)).sum(1).mean() for z in (logits, logits.T)) / 2
+
+
+def graded_loss(kind, documents, queries, scale, bias, document_names, query_names, grades, captions=1):
+    """Pair by pair. Vectors and names come for each sample and place, and an empty place is named None."""
+
+    def items(vectors, names, places=slice(None)):
+        return [
+            (v, n)
+            for of in zip(vectors, names, strict=True)
+            for v, n in [*zip(*of, strict=True)][places]
+            if n is not None
+        ]
+
+    total, all_documents, all_queries = 0, items(documents, document_names), items(queries, query_names)
+    if kind == "siglip":
+        pairs = [*itertools.product(items(documents, document_names, slice(1)), all_queries)]
+        pairs += itertools.product(
+            items(documents, document_names, slice(1, None)), items(queries, query_names, slice(captions))
+        )
+        for (document, d), (query, q) in pairs:
+            logit = scale * document @ query + bias
+            total = total - (grades[d, q] * F.logsigmoid(logit) if (d, q) in grades else F.logsigmoid(-logit))
+        return total / len(documents) / captions
+    for at, (document, d) in enumerate(items(documents, document_names, slice(1))):
+        own = items(queries[at : at + 1], query_names[at : at + 1], slice(captions))
+        for query, q in own:
+            by_document = [document @ other for other, name in all_queries if (d, name) not in grades]
+            by_query = [other @ query for other, name in all_documents if (name, q) not in grades]
+            for rivals in (by_document, by_query):
+                total = (
+                    total
+                    - grades[d, q] / len(own) * (scale * torch.stack([document @ query, *rivals])).log_softmax(0)[0]
+                )
+    return total / len(documents) / 2
 
 
 def inputs(size=32):

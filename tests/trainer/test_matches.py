@@ -94,19 +94,6 @@ def test_a_photo_is_a_hit_for_each_of_its_queries(daliclip, tiny_weights, tmp_pa
     assert scores["text_to_image_r1"] == scores["image_to_text_r1"] == 1
 
 
-@pytest.mark.parametrize("kind", CONTRASTIVE_LOSSES)
-def test_further_columns_are_negatives_of_every_row(kind):
-    torch.manual_seed(0)
-    media, text, more = (F.normalize(torch.randn(count, 4), dim=-1).requires_grad_() for count in (3, 3, 5))
-    outputs = {"media": media, "text": text, "more_text": more, "logit_scale": torch.tensor(9.0)}
-    outputs |= {"logit_bias": torch.tensor(0.0), "pair_ids": torch.arange(3), "more_caption_ids": torch.arange(7, 12)}
-    logits, truth = 9 * media @ torch.cat([text, more]).T, torch.arange(3)
-    expected = (F.cross_entropy(logits, truth) + F.cross_entropy(logits[:, :3].T, truth)) / 2
-    expected = -F.logsigmoid((2 * torch.eye(3, 8) - 1) * logits).sum() / 3 if kind == "siglip" else expected
-    found, _ = CONTRASTIVE_LOSSES[kind]()(outputs, [], Ranks())
-    torch.testing.assert_close(*([loss, *torch.autograd.grad(loss, [media, text, more])] for loss in (found, expected)))
-
-
 def test_a_caption_that_was_not_drawn_is_no_negative(tokenizer, tmp_path):
     rows = [{"image": encode(picture(n)), "caption": [f"{n % 4} {word}" for word in "abc"]} for n in range(16)]
     batch = next(iter(Loader(Dataset(write_rows(tmp_path, rows), tokenizer), 16, device="cpu")))

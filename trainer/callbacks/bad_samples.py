@@ -5,6 +5,7 @@ import math
 
 from dali_pipe.feed.feed import BadSample
 from dali_pipe.storage.credentials import redacted
+from trainer.data.relating import queries_without_positive
 from trainer.engine.run import Callback, Run
 from trainer.evaluation.report import is_too_many
 from trainer.runtime.outcome import WRONG_INPUT
@@ -35,14 +36,23 @@ class BadSamples(Callback):
         self._listed = {hash((line["file"], line["key"])) for line in listed}
         run.counts.setdefault("bad_samples", 0)
         run.counts.setdefault("rescued_samples", 0)
+        self._negatives: list[tuple[int, BadSample]] = []
+        if relations := run.data.relations:
+            run.counts.setdefault("bad_negatives", 0)
+            run.counts["queries_without_positive"] = len(relations["without_positive"])
+            if run.ranks.is_first and run.counts["queries_without_positive"]:
+                self._list(run, [(0, query) for query in queries_without_positive(relations)])
 
     def on_step(self, run: Run) -> None:
         self._found += [(run.step, bad) for batch in run.batches for bad in batch.bad]
         self._rescued += [sample for batch in run.batches for sample in batch.rescued]
+        self._negatives += [(run.step, bad) for batch in run.batches for bad in batch.bad_negatives]
         if run.is_logging:
             self.on_checkpoint(run)
 
     def on_checkpoint(self, run: Run) -> None:
+        if run.data.layout.negative_media:
+            self._count_negatives(run)
         gathered = run.ranks.gather((self._found, self._rescued))
         new_bad = sorted(item for items, _ in gathered for item in items)
         _count_rescues(run, [sample for _, samples in gathered for sample in samples])
@@ -65,6 +75,24 @@ class BadSamples(Callback):
                 f"{run.config.max_bad_share:g}; for example {example.file}: {example.key}: {example.reason}. "
                 "The run is "
                 f"saved, and {path} lists them. Repair the data or raise the limit, then run the same command.",
+            )
+
+    def _count_negatives(self, run: Run) -> None:
+        found, self._negatives = sorted(item for items in run.ranks.gather(self._negatives) for item in items), []
+        if not found:
+            return
+        if not run.counts["bad_negatives"]:
+            log.warning(f"{': '.join(found[0][1])}. Such negatives are left out; see {run.store.bad_samples}")
+        run.counts["bad_negatives"] += len(found)
+        if run.ranks.is_first:
+            self._list(run, found)
+        drawn = run.step * run.plan.global_batch * run.data.layout.negative_media
+        if is_too_many(run.counts["bad_negatives"], drawn, run.config.max_bad_share):
+            run.request_stop(
+                WRONG_INPUT,
+                f"{run.counts['bad_negatives'] / drawn:.1%} of the negative images are unusable, more than "
+                f"--max-bad-share {run.config.max_bad_share:g}; for example {': '.join(found[0][1])}. "
+                "The run is saved. Repair the data or raise the limit, then run the same command.",
             )
 
     def _list(self, run: Run, new_bad: list[tuple[int, BadSample]]) -> None:

@@ -31,7 +31,7 @@ _TRIAL = "trial.json"
 
 
 class NoRoom(CannotContinue):
-    """SourceFile before anything was computed."""
+    """Found before anything was computed."""
 
 
 def chunk_by_chunk(compute: Callable[[range, int], Rows]) -> Compute:

@@ -1,5 +1,6 @@
 """Opening data on all ranks, and the preprocessing that suits a model."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -13,9 +14,11 @@ from dali_pipe.index.tokens import Tokenizer
 from dali_pipe.media.audio_transform import AudioTransform
 from dali_pipe.media.image_transform import ImageTransform
 from dali_pipe.media.transform import Transform
+from dali_pipe.selection.corpus import scored_media
 from dali_pipe.selection.subsets import Selection, is_selective, select
 from dali_pipe.sources import is_shard
 from dali_pipe.sources.classes import ask_for_names
+from dali_pipe.sources.columns import MINED_COLUMNS
 from dali_pipe.sources.record import SourceOptions
 from dali_pipe.sources.sets import Sources
 from trainer.models.spec import ModelSpec
@@ -84,6 +87,18 @@ def open_dataset(
     )
 
 
+def as_the_run_read_it(
+    read: Callable[[SourceOptions], Dataset], options: SourceOptions, is_pairs_only: bool
+) -> Dataset:
+    """For a run that began before columns' names made search logs. Other sets share today's index."""
+    if not is_pairs_only or any(getattr(options, name) for name in MINED_COLUMNS if name != "id_column"):
+        return read(options)
+    with contextlib.suppress(InputError):
+        if not (dataset := read(options)).roles:
+            return dataset
+    return read(dataclasses.replace(options, is_pairs_only=True))
+
+
 def open_with_fitting_options(
     source: str,
     tokenizer: Tokenizer,
@@ -130,3 +145,7 @@ def select_samples(dataset: Dataset, selection: Selection, tokenizer: Tokenizer,
         if is_selective(dataset, selection)
         else dataset
     )
+
+
+def corpus_of(dataset: Dataset, ranks: Ranks) -> Dataset:
+    return ranks.first_then_all(lambda _: scored_media(dataset)) if dataset.is_ranked else dataset

@@ -7,12 +7,16 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from dali_pipe.base.errors import InputError
+from dali_pipe.feed.layout import Layout
+from dali_pipe.feed.related import RelatedPlan
 from dali_pipe.index.dataset import Dataset
+from dali_pipe.index.relations import Relations
 from dali_pipe.index.tokens import Tokenizer
 from dali_pipe.loading.batch import Batch
 from dali_pipe.loading.loader import Loader
 from dali_pipe.media.transform import Transform
 from trainer.data.opening import (
+    as_the_run_read_it,
     make_transform,
     open_dataset,
     refuse_mixed_splits,
@@ -43,10 +47,16 @@ def as_format_1_read_it(
     return None
 
 
-def open_training_set(config: TrainConfig, spec: ModelSpec, tokenizer: Tokenizer, ranks: Ranks) -> Dataset | None:
+def open_training_set(
+    config: TrainConfig, spec: ModelSpec, tokenizer: Tokenizer, ranks: Ranks, is_pairs_only: bool = False
+) -> Dataset | None:
     if config.is_synthetic:
         return None
-    dataset = open_dataset(config.train_data, tokenizer, source_options(config, spec), config.index_dir, ranks)
+    dataset = as_the_run_read_it(
+        lambda options: open_dataset(config.train_data, tokenizer, options, config.index_dir, ranks),
+        source_options(config, spec),
+        is_pairs_only,
+    )
     refuse_mixed_splits(dataset, ranks, "held-out samples would be trained on")
     for understood in dataset.understood:
         log.info(understood.line)
@@ -74,6 +84,8 @@ class TrainData:
     ranks: Ranks
     dataset: Dataset | None  # None where it is synthetic
     is_format_1: bool = False  # see `dali_pipe.base.format_1`
+    relations: Relations | None = None  # where the task uses grades, titles or negatives
+    layout: Layout = Layout()
 
     @property
     def size(self) -> int:
@@ -94,6 +106,10 @@ class TrainData:
     def loader(self, start: int, **options: Any) -> Loader:
         plan, config, ranks = self.plan, self.plan.config, self.ranks
         assert self.dataset
+        if self.relations:  # a frozen tower's features are then of distinct images and texts, and not of samples
+            arrays = dict(options.pop("arrays", {}))
+            frozen = {tower: arrays.pop(tower) for tower in ("media", "text") if tower in arrays}
+            options |= {"arrays": arrays, "related": RelatedPlan(self.relations, frozen)}
         return Loader(
             self.dataset,
             plan.micro_batch,
@@ -110,6 +126,7 @@ class TrainData:
             prefetch=prefetch_for(config.prefetch, plan.accumulation),
             hardware_share=config.hardware_decoder_share,
             normalize=False,
+            layout=self.layout,
             buffer_bytes=int(config.read_buffer_gb * 2**30),
             **options,
         )

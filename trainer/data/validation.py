@@ -94,10 +94,10 @@ def _less_overlap(dataset: Dataset, data: TrainData) -> tuple[Dataset, int]:
     if not training or data.is_format_1 or data.plan.config.keep_overlap or dataset.is_named_in(training.sets):
         return dataset, 0
     view, count = data.ranks.first_then_all(lambda _: without_overlap(training, dataset, data.tokenizer))
-    if count and len(view) == len(dataset):
+    if count and view.fingerprint == dataset.fingerprint:
         raise InputError(
-            f"--val-data {source}: all its images are in the training data too. Hold some out with --val-split, or "
-            "score them on purpose with --keep-overlap."
+            f"--val-data {source}: all its {'queries' if dataset.is_ranked else 'images'} are in the training data "
+            "too. Hold some out with --val-split, or score them on purpose with --keep-overlap."
         )
     if count:
         log.info(f"--val-data {source}: {count:,} of its samples are trained on, and are left out of its scores")

@@ -100,6 +100,7 @@ def describe_state(run: Run) -> dict[str, Any]:
         "order_version": order.VERSION,
         "reading_version": READING_VERSION,
         "rules_version": 1 if run.data.is_format_1 else 2,
+        "pairs_only": bool(run.data.dataset and not run.data.dataset.options.finds_roles),
         "sources": list(map(str, run.data.dataset.sets)) if run.data.dataset else [],
         "data_fingerprint": run.data.fingerprint,
         "scaler": run.state.scaler.state_dict(),

@@ -55,6 +55,7 @@ def score(run: Run, held_out: ValidationSet) -> Report | None:
         max_bad_share=config.max_bad_share,
         overlap=held_out.overlap,
         draws=True,
+        title_weight=config.title_weight,
         watch=lambda batches: _until_stopped(run, batches),
         beat=lambda: run.watchdog.progress(run.step, f"validating on {held_out.name}"),
     )

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dali_pipe.base.device import to_device
+from dali_pipe.feed.packing import padded
 from trainer.evaluation.report import Evaluation
 from trainer.models.encoder import Encoder
 from trainer.runtime.precision import Precision
@@ -27,14 +28,6 @@ def embed_tokens(
     tokens, lengths = padded(captions, context, pad_id)
     with precision.autocast():
         return F.normalize(encoder.encode_text(to_device(tokens, precision.device), lengths).float(), dim=-1)
-
-
-def padded(captions: Sequence[Sequence[int]], context: int, pad_id: int) -> tuple[np.ndarray, np.ndarray]:
-    """The ids in rows, and their lengths."""
-    tokens = np.full((len(captions), context), pad_id, np.int64)
-    for row, caption in zip(tokens, captions, strict=True):
-        row[: len(caption)] = caption
-    return tokens, np.array([len(caption) for caption in captions])
 
 
 def embed_shared_texts(

@@ -1,5 +1,6 @@
 """Scoring a two-tower model on a set, with every evaluator that finds something in it to score against."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 
 import torch
@@ -11,6 +12,7 @@ from trainer.evaluation.embedded import Embedded, Scored, scored_samples
 from trainer.evaluation.embedding import gather_rows
 from trainer.evaluation.report import Evaluation, Report
 from trainer.evaluation.retrieval import retrieval
+from trainer.evaluation.search_scores import search_scores
 from trainer.evaluation.zero_shot import zero_shot
 from trainer.losses.loss import Term
 from trainer.models.encoder import Encoder
@@ -34,6 +36,19 @@ def embed_set(encoders: Sequence[Encoder], evaluation: Evaluation) -> tuple[list
 
 @torch.no_grad()
 def evaluate_pairs(encoder: Encoder, evaluation: Evaluation, loss: Term) -> Report:
+    dataset = evaluation.dataset
+    if not dataset.is_ranked:
+        return _evaluate_plain_pairs(encoder, evaluation, loss)
+    ranked = search_scores(encoder, evaluation)
+    if dataset.sets[0].queries or dataset.roles - {"queries", "negatives"}:
+        return ranked
+    plain = _evaluate_plain_pairs(
+        encoder, dataclasses.replace(evaluation, stored_media=None), loss
+    )  # its rows are pairs too
+    return Report(ranked.metrics | plain.metrics, plain.picture, ranked.lead)
+
+
+def _evaluate_plain_pairs(encoder: Encoder, evaluation: Evaluation, loss: Term) -> Report:
     if evaluation.embedded:
         media, samples = evaluation.embedded
     else:

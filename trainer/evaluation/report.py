@@ -82,6 +82,8 @@ class Evaluation:
     trained_on: frozenset[int] = frozenset()  # those of them that are still in `dataset`, and get no score
     draws: bool = False  # whether a picture is wanted
     embedded: tuple[Any, Any] | None = None  # what `embed_set` has given for the model that is scored
+    title_weight: float | None = None
+    remarks_on: Dataset | None = None  # the set that `dataset` stands in for
 
     @functools.cached_property
     def classes(self) -> Classes:
@@ -129,10 +131,10 @@ class Evaluation:
         parts = self.ranks.gather((len(self.bad), self.bad[:1]))
         self.judge_bad_samples(sum(count for count, _ in parts), next((first[0] for _, first in parts if first), None))
 
-    def judge_bad_samples(self, count: int, example: BadSample | None) -> None:
+    def judge_bad_samples(self, count: int, example: BadSample | None, total: int | None = None) -> None:
         if not example:
             return
-        total, named = len(self.dataset), f"For example {example.key}: {example.reason}"
+        total, named = total or len(self.dataset), f"For example {example.key}: {example.reason}"
         if count == total:
             raise TooManyBad(f"{example.file}: no usable samples. {named}.")
         if is_too_many(count, total, self.max_bad_share):
@@ -144,7 +146,7 @@ class Evaluation:
 
     def remark(self, message: str, level: int = logging.WARNING) -> None:
         """Say something about the set, once however often it is evaluated."""
-        said = _SAID.setdefault(self.dataset, set())
+        said = _SAID.setdefault(self.remarks_on or self.dataset, set())
         if message not in said:
             said.add(message)
             log.log(level, f"{self.dataset.sources[0]}: {message}")

@@ -1,16 +1,20 @@
 """Weights in the formats that people already load. Each format is a module with `write` and `reload`."""
 
 import importlib
-import tempfile
+import re
 from pathlib import Path
 
 import torch
 
 from dali_pipe.base.errors import InputError
-from dali_pipe.storage import fs, transfer
+from dali_pipe.storage.transfer import output_folder
 from trainer.export.check import Reference
-from trainer.models.registry import Blueprint, adapted_model, open_run
+from trainer.export.model_card import write_model_card
+from trainer.models.registry import Blueprint, adapted_model, trained_model
 from trainer.models.spec import ModelSpec
+from trainer.models.trial_input import keep_dimensions
+from trainer.settings.config import ModelSettings
+from trainer.store.checkpoint import Checkpoint
 
 
 def export(
@@ -20,48 +24,36 @@ def export(
     averaged: bool = True,
     base: str | None = None,
     trust_code: bool = False,
+    dim: int | None = None,
+    repository: str | None = None,
 ) -> float:
     """Write, reload and compare; only then does `output` appear. Returns the greatest difference in embeddings."""
-    if fs.is_remote(url := str(output).rstrip("/")):
-        if fs.children(url):
-            raise InputError(f"--output {url}: exists and is not an empty folder")
-        with tempfile.TemporaryDirectory() as scratch:
-            difference = export(run, format, folder := Path(scratch, "export"), averaged, base, trust_code)
-            for file in sorted(folder.iterdir(), key=lambda file: "config" in file.name):  # which makes it a model
-                transfer.upload(file, f"{url}/{file.name}")
-        return difference
-    if (output := Path(output)).exists() and (not output.is_dir() or any(output.iterdir())):
-        raise InputError(f"--output {output}: exists and is not an empty folder")
-    checkpoint = open_run(run, base, trust_code)
-    spec = ModelSpec.of(checkpoint)
-    if format == "peft" and not spec.lora:
-        raise InputError(f"{run}: was not trained with --lora-rank, so it has no adapter. Choose another --format.")
-    if format not in (formats := spec.library.FORMATS):
-        raise InputError(f"--format {format} cannot hold this model. Export it with --format {formats[0]}.")
-    blueprint = Blueprint(spec, checkpoint, averaged)
-    tokenizer = blueprint.tokenizer()
-    # The reference is the model as it was trained, so that a mistake in merging would show.
-    encoder = (
-        adapted_model(ModelSpec.of(checkpoint), checkpoint.weights(averaged, but=checkpoint.task_weights))
-        if spec.lora
-        else blueprint.build()
-    )
-    reference = Reference(encoder, tokenizer)
-    if spec.lora and format != "peft":
-        encoder = blueprint.build()
-
-    target = importlib.import_module(f"trainer.export.to_{format}")
-    output.absolute().parent.mkdir(parents=True, exist_ok=True)
-    with (
-        tempfile.TemporaryDirectory(prefix=f".{output.name}.", dir=output.absolute().parent) as scratch,
-        torch.no_grad(),
-    ):
-        folder = Path(scratch) / "export"
-        folder.mkdir()
+    if repository and not re.fullmatch(r"[\w.-]+/[\w.-]+", repository):
+        raise InputError(f"--repository {repository}: expected OWNER/NAME")
+    with output_folder(str(output), last="config") as folder, torch.no_grad():
+        blueprint = trained_model(ModelSettings(model=str(run), pretrained=base, trust_code=trust_code))
+        checkpoint = blueprint.weights if isinstance(blueprint.weights, Checkpoint) else None
+        spec = ModelSpec.of(checkpoint) if checkpoint else blueprint.spec
+        if format == "peft" and not spec.lora:
+            raise InputError(f"{run}: was not trained with --lora-rank, so it has no adapter. Choose another --format.")
+        if format not in (formats := spec.library.FORMATS):
+            raise InputError(f"--format {format} cannot hold this model. Export it with --format {formats[0]}.")
+        blueprint = Blueprint(spec, blueprint.weights, averaged, dim=dim)
+        # The reference is the model as it was trained, so that a mistake in merging would show.
+        if checkpoint and spec.lora:
+            adapters = checkpoint.weights(averaged, but=checkpoint.task_weights)
+            encoder = keep_dimensions(adapted_model(ModelSpec.of(checkpoint), adapters), dim)
+        else:
+            encoder = blueprint.build()
+        reference = Reference(encoder, blueprint.tokenizer())
+        if spec.lora and format != "peft":
+            encoder = blueprint.build()
+        target = importlib.import_module(f"trainer.export.to_{format}")
         target.write(encoder, folder)
         media = reference.input if format == "peft" else reference.native_input
         difference = reference.compare(target.reload(folder, encoder.spec, media, reference.captions))
-        for path in folder.iterdir():  # safetensors ignores the umask
-            path.chmod(folder.stat().st_mode & 0o666)
-        folder.replace(output)
+        if format == "open_clip":
+            target.name_for_the_hub(folder, spec, repository)
+        if format in ("open_clip", "transformers"):
+            write_model_card(folder, format, spec, checkpoint, repository)
     return difference

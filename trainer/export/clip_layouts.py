@@ -90,10 +90,6 @@ def config_to_transformers(config: dict[str, Any]) -> dict[str, Any]:
 
 def config_to_open_clip(config: dict[str, Any]) -> dict[str, Any]:
     vision, text = config["vision_config"], config["text_config"]
-    if config["model_type"] != "clip":
-        raise InputError(
-            "open_clip builds SigLIP from other parts and another tokenizer. Export it with --format transformers."
-        )
     if vision["hidden_act"] != text["hidden_act"] or text["hidden_act"] not in ("gelu", "quick_gelu"):
         raise InputError(
             "open_clip's CLIP needs GELU or QuickGELU in both towers. Export it with --format transformers."

@@ -5,8 +5,9 @@ from typing import Any
 
 from dali_pipe.base.errors import InputError
 from dali_pipe.media.image_transform import ImageTransform
-from trainer.export import clip_layouts
+from trainer.export import clip_layouts, siglip_layouts
 from trainer.export.check import Reloaded, probe_image
+from trainer.export.neighbours import complete_tokenizer, write_sentence_transformers
 from trainer.export.tokenizers import CLIP_NAMES
 from trainer.models.encoder import Encoder
 from trainer.models.open_clip.files import clip_tokenizer
@@ -20,7 +21,40 @@ def write(encoder: Encoder, folder: Path) -> None:
     if spec.family == "transformers":
         encoder.net.save_pretrained(folder)
         spec.write_files(folder)
-        return
+    else:
+        (_write_siglip if siglip_layouts.is_siglip(spec) else _write_clip)(encoder, folder)
+    config = library().AutoConfig.from_pretrained(folder)
+    write_sentence_transformers(folder, config.text_config.max_position_embeddings, config.model_type != "clip")
+    complete_tokenizer(folder)
+
+
+def _pixel_settings(transform: ImageTransform) -> dict[str, Any]:
+    resample = 3 if transform.interpolation == "bicubic" else 2
+    return {"resample": resample, "image_mean": list(transform.mean), "image_std": list(transform.std)}
+
+
+def _cropping_processor(transform: ImageTransform) -> Any:
+    square, crops = dict(zip(("height", "width"), transform.shape, strict=True)), transform.resize_mode == "shortest"
+    size = {"shortest_edge": transform.shape[0]} if crops else square
+    return library().CLIPImageProcessor(size=size, do_center_crop=crops, crop_size=square, **_pixel_settings(transform))
+
+
+def _write_siglip(encoder: Encoder, folder: Path) -> None:
+    spec, transformers, config = encoder.spec, library(), siglip_layouts.config_to_transformers(encoder)
+    if (transform := ImageTransform(**spec.preprocess)).resize_mode == "longest":
+        raise InputError("Transformers' SigLIP has no padding resize. Export this model with --format open_clip.")
+    model = transformers.SiglipModel(transformers.SiglipConfig(**config))
+    model.load_state_dict(siglip_layouts.weights_to_transformers(config, encoder.weights()))
+    clean = spec.config["text_cfg"].get("tokenizer_kwargs", {}).get("clean", "whitespace")
+    square = dict(zip(("height", "width"), transform.shape, strict=True))
+    squashing = transformers.SiglipImageProcessor(size=square, **_pixel_settings(transform))
+    images = squashing if transform.resize_mode == "squash" else _cropping_processor(transform)
+    for part in (model, images, siglip_layouts.converted_tokenizer(spec.library.tokenizer(spec), clean)):
+        part.save_pretrained(folder)
+
+
+def _write_clip(encoder: Encoder, folder: Path) -> None:
+    spec = encoder.spec
     transform = ImageTransform(**spec.preprocess) if is_plain(spec.config) else None
     if transform is None or encoder.logit_bias is not None or transform.resize_mode == "longest":
         lack = (
@@ -33,24 +67,11 @@ def write(encoder: Encoder, folder: Path) -> None:
         raise InputError(
             f"Transformers' CLIP has no {lack}, so it cannot hold this model. Export it with --format open_clip."
         )
-    transformers = library()
-    model = transformers.CLIPModel(transformers.CLIPConfig(**clip_layouts.config_to_transformers(spec.config)))
+    model = library().CLIPModel(library().CLIPConfig(**clip_layouts.config_to_transformers(spec.config)))
     model.load_state_dict(clip_layouts.weights_to_transformers(spec.config, encoder.weights()))
-    model.save_pretrained(folder)
-
     context = model.config.text_config.max_position_embeddings
-    square = dict(zip(("height", "width"), transform.shape, strict=True))
-    crops = transform.resize_mode == "shortest"
-    images = transformers.CLIPImageProcessor(
-        size={"shortest_edge": transform.shape[0]} if crops else square,
-        do_center_crop=crops,
-        crop_size=square,
-        resample=3 if transform.interpolation == "bicubic" else 2,
-        image_mean=list(transform.mean),
-        image_std=list(transform.std),
-    )
-    images.save_pretrained(folder)
-    converted_clip_tokenizer(context).save_pretrained(folder)
+    for part in (model, _cropping_processor(transform), converted_clip_tokenizer(context)):
+        part.save_pretrained(folder)
 
 
 def converted_clip_tokenizer(context: int) -> Any:

@@ -24,7 +24,9 @@ def probe_captions(tokenizer: Any) -> list[str]:
     """Ordinary, empty and over-long captions, and one with the last token of the vocabulary, where added ones go."""
     codec = TokenCodec(tokenizer)
     marks = (codec.start_id, codec.end_id, codec.pad_id)
-    last = sorted((number, token) for token, number in _vocabulary(tokenizer).items() if number not in marks)[-1:]
+    # open_clip repairs Unicode before it tokenizes, so other tokens would not come through as they are.
+    plain = ((number, token) for token, number in _vocabulary(tokenizer).items() if token.isascii())
+    last = sorted(entry for entry in plain if entry[0] not in marks)[-1:]
     return _CAPTIONS + [f"a {token} by the sea" for _, token in last]
 
 

@@ -18,14 +18,15 @@ from dali_pipe.base.device import to_device
 from dali_pipe.base.errors import InputError
 from dali_pipe.base.hashing import digest
 from dali_pipe.feed import side_arrays
+from dali_pipe.feed.packing import padded
 from dali_pipe.feed.side_arrays import SideArray
 from dali_pipe.index.dataset import Dataset
+from dali_pipe.index.relations import Relations
 from dali_pipe.index.tokens import TokenCodec
 from dali_pipe.loading.batch import Batch
 from dali_pipe.loading.loader import Loader
 from dali_pipe.media.transform import Transform
 from trainer.data.filling import Compute, Rows, chunk_by_chunk, current_revision, fill, forget_returned_files
-from trainer.evaluation.embedding import padded
 from trainer.models.encoder import Encoder
 from trainer.models.registry import Blueprint
 from trainer.models.trial_input import synthetic_media
@@ -118,6 +119,27 @@ class FeatureCache:
             return self._projected("text", lambda trunk: trunk.of_captions(dataset)) or chunk_by_chunk(compute)
 
         return self._stored("text", dataset, name, make, dataset.total("captions"))
+
+    def of_texts(self, relations: Relations) -> SideArray:
+        """A row for each distinct query, negative and title."""
+        dataset, count = relations.samples, relations.about["texts"]
+
+        def compute(span: range, view: int) -> Rows:
+            rows = dict(self._encode_captions([relations.listed("tokens", text).tolist() for text in span]))
+            return [rows[at] for at in range(len(span))]
+
+        def locate() -> SideArray:
+            trial = self._encode("text", *self._on_device(self._codec.encode([_TRIAL_CAPTION])), exactly=True)[0]
+            name = digest(side_arrays.VERSION, self._identity("text"), relations.about["tokens"], count)
+            array = SideArray(
+                dataset.cache / "arrays" / f"text-{name}", count, len(trial), "<f2" if self.whole else "<f4"
+            )
+            return current_revision(array, trial, dataset.shared)
+
+        array = self.ranks.on_first(locate)
+        array = dataclasses.replace(array, folder=dataset.cache / "arrays" / array.folder.name)
+        fill(array, count, chunk_by_chunk(compute), self.ranks, f"{self.owner}'s text outputs", dataset.shared)
+        return array
 
     def _projected(self, tower: str, store: Callable[["FeatureCache"], SideArray]) -> Compute | None:
         """A model with frozen towers has left most of its work in their arrays."""

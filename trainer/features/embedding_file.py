@@ -17,10 +17,12 @@ from dali_pipe.feed.side_arrays import SideArray
 from dali_pipe.index.identity import SampleNames
 from dali_pipe.index.tokens import TokenCodec
 from dali_pipe.loading.batch import Batch
+from dali_pipe.sources.columns import NONE
 from dali_pipe.storage import fs
 from dali_pipe.storage.transfer import Cache, local_home, output_file
-from trainer.data.filling import Rows, fill
-from trainer.evaluation.embedding import embed_media, embed_tokens
+from trainer.data.filling import Rows, chunk_by_chunk, fill
+from trainer.evaluation.documents import embed_documents
+from trainer.evaluation.embedding import embed_tokens
 from trainer.evaluation.report import Evaluation
 from trainer.features.cache import weights_digest
 from trainer.models.encoder import Encoder
@@ -34,10 +36,12 @@ def write_embeddings(encoder: Encoder, evaluation: Evaluation, output: str) -> i
     """Returns the number of rows. A sample without a caption that the model can read gets zeros for its text."""
     ranks, dataset, model = evaluation.ranks, evaluation.dataset, model_digest(encoder)
     inputs = model, encoder.spec.config, evaluation.transform, evaluation.precision.name, dataset.fingerprint
-    name = ranks.on_first(lambda: digest(inputs, dataset.media_stamp()))
+    has_media = dataset.source_options[0].media_column != NONE
+    arrays = (encoder.spec.modality, "text") if has_media else ("text",)
+    name = ranks.on_first(lambda: digest(inputs, dataset.media_stamp(), encoder.media.width, evaluation.title_weight))
     codec = TokenCodec(evaluation.tokenizer)
     scratch = ranks.on_all(lambda: _scratch_for(output))
-    rows = SideArray(scratch / f"rows-{name}", len(dataset), 2 * feature_width(encoder), "<f4")
+    rows = SideArray(scratch / f"rows-{name}", len(dataset), len(arrays) * feature_width(encoder), "<f4")
 
     def compute(spans: list[range], view: int) -> Generator[Rows, None, None]:
         whole, size = range(spans[0].start, spans[-1].stop), evaluation.batch_size
@@ -54,14 +58,15 @@ def write_embeddings(encoder: Encoder, evaluation: Evaluation, output: str) -> i
         with contextlib.suppress(OSError):
             scratch.rmdir()
 
-    fill(rows, len(dataset), compute, ranks, "embeddings", Cache(scratch), dataset)
+    of_texts = chunk_by_chunk(lambda span, _: _text_rows(span, encoder, codec, evaluation))
+    fill(rows, len(dataset), compute if has_media else of_texts, ranks, "embeddings", Cache(scratch), dataset)
     try:
         count, key_length = ranks.on_first(lambda: _survey(rows, evaluation))
     except InputError as error:
         if "--max-bad-share" not in str(error):  # else the rows serve the next try
             discard()
         raise
-    ranks.on_first(lambda: _write(rows, count, key_length, encoder.spec.modality, model, evaluation, output))
+    ranks.on_first(lambda: _write(rows, count, key_length, arrays, model, evaluation, output))
     discard()
     return count
 
@@ -85,7 +90,7 @@ def _rows_of(asked: range, batch: Batch, encoder: Encoder, codec: TokenCodec, ev
     """Each sample's two embeddings end to end, or why it has none."""
     dataset, precision, rows = evaluation.dataset, evaluation.precision, {}
     if len(batch):
-        media = embed_media(encoder, batch.media, precision).cpu().numpy()
+        media = embed_documents(encoder, batch, evaluation).cpu().numpy()
         text = np.zeros_like(media)
         captions = {row: info.tokens[0] for row, info in enumerate(batch.info) if info.tokens}
         if captions := {row: ids for row, ids in captions.items() if not codec.is_unreadable(ids)}:
@@ -95,6 +100,20 @@ def _rows_of(asked: range, batch: Batch, encoder: Encoder, codec: TokenCodec, ev
         rows = dict(zip(batch.samples.tolist(), np.concatenate([media, text], 1), strict=True))
     reasons = (bad.reason for bad in batch.bad)
     return [rows[sample] if sample in rows else next(reasons) for sample in asked]
+
+
+def _text_rows(span: range, encoder: Encoder, codec: TokenCodec, evaluation: Evaluation) -> Rows:
+    entries = [entry for _, of_part in evaluation.dataset.entries(span.start, span.stop) for entry in of_part]
+    rows: list[np.ndarray | str] = [entry.texts().problem or "no text that the model can read" for entry in entries]
+    tokens = {at: entry.tokens(0).tolist() for at, entry in enumerate(entries) if entry.caption_count}
+    readable = [at for at, ids in tokens.items() if not codec.is_unreadable(ids)]
+    for start in range(0, len(readable), evaluation.batch_size):
+        chosen = readable[start : start + evaluation.batch_size]
+        captions = [tokens[at] for at in chosen]
+        vectors = embed_tokens(encoder, captions, codec.context_length, codec.pad_id, evaluation.precision)
+        for at, vector in zip(chosen, vectors.cpu().numpy(), strict=True):
+            rows[at] = vector
+    return rows
 
 
 def _samples(rows: SideArray, evaluation: Evaluation) -> Iterator[tuple[str, str, bytes | str]]:
@@ -119,20 +138,27 @@ def _survey(rows: SideArray, evaluation: Evaluation) -> tuple[int, int]:
 
 
 def _write(
-    rows: SideArray, count: int, key_length: int, modality: str, model: str, evaluation: Evaluation, output: str
+    rows: SideArray,
+    count: int,
+    key_length: int,
+    arrays: tuple[str, ...],
+    model: str,
+    evaluation: Evaluation,
+    output: str,
 ) -> None:
     def usable() -> Iterator[tuple[str, bytes]]:
         return ((key, row) for _, key, row in _samples(rows, evaluation) if isinstance(row, bytes))
 
-    dataset, key_type, width = evaluation.dataset, f"<U{key_length}", rows.width // 2
+    dataset, key_type, width = evaluation.dataset, f"<U{key_length}", rows.width // len(arrays)
     about = {"version": VERSION, "model": model, "options": vars(dataset.options)}
     about["pixel_range"] = getattr(evaluation.transform, "pixel_range", ())
     about["index"] = dataset.shared.url or str(dataset.cache)
     about["data"] = sets if len(json.dumps(sets := list(map(str, dataset.sets)))) < _COMMENT_BYTES else None
     with output_file(output, rows.folder) as file, zipfile.ZipFile(file, "w") as archive:
         _add_array(archive, "key", key_type, (count,), (np.array(key, key_type).tobytes() for key, _ in usable()))
-        _add_array(archive, modality, "<f4", (count, width), (row[: 4 * width] for _, row in usable()))
-        _add_array(archive, "text", "<f4", (count, width), (row[4 * width :] for _, row in usable()))
+        for at, name in enumerate(arrays):
+            part = slice(4 * width * at, 4 * width * (at + 1))
+            _add_array(archive, name, "<f4", (count, width), (row[part] for _, row in usable()))
         archive.comment = json.dumps(about).encode()  # so that programs which go through the arrays meet no new one
 
 

@@ -25,7 +25,8 @@ class Embeddings:
         self._file = file
         try:
             with zipfile.ZipFile(file) as archive:
-                self._keys, self._rows = (self._locate(archive, name) for name in ("key", modality))
+                ranked = "text" if {*archive.namelist()} == {"key.npy", "text.npy"} else modality
+                self._keys, self._rows = (self._locate(archive, name) for name in ("key", ranked))
                 self.about: dict[str, Any] = json.loads(archive.comment or b"{}")
             (count, self.width), kinds = self._rows.shape, (self._keys.dtype.kind, self._rows.dtype)
             if self._keys.shape != (count,) or kinds != ("U", np.float32):
@@ -52,14 +53,16 @@ class Embeddings:
         return str(np.frombuffer(self._file.read(self._keys.dtype.itemsize), self._keys.dtype)[0])
 
     def nearest(self, query: np.ndarray, top: int) -> list[tuple[str, float]]:
-        """Rows of one image count once. An older file may have given several images one key."""
+        """Rows of one image count once, though an older file may give several one key. A short query cuts the rows."""
         scores = np.empty(self._rows.shape[0], np.float32)
         piece = np.empty((_PIECE // (4 * self.width) + 1, self.width), np.float32)
         self._file.seek(self._rows.offset)
         for start in range(0, len(scores), len(piece)):
             rows = piece[: len(scores) - start]
             self._file.readinto(rows)  # type: ignore[attr-defined]
-            np.matmul(rows, query, out=scores[start : start + len(rows)])
+            np.matmul(rows[:, : len(query)], query, out=scores[start : start + len(rows)])
+            if len(query) < self.width:
+                scores[start : start + len(rows)] /= np.linalg.norm(rows[:, : len(query)], axis=1).clip(1e-12)
         np.nan_to_num(scores, copy=False, nan=-1)
         hits: list[tuple[str, float]] = []
         seen: dict[str, list[float]] = {}

@@ -101,7 +101,7 @@ def _task(job: Job, ranks: Ranks) -> Task:
         )
     if job.plan.freeze_step == 1:
         task.freeze()
-    task.to(ranks.device).train()
+    task.to(ranks.device).train().adapt_to(job.data)
     if encoder.spec.own and ranks.size > 1:  # each rank's script may have built its object from other random numbers
         for tensor in task.weights().values():
             torch.distributed.broadcast(tensor.detach(), 0)

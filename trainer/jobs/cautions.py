@@ -88,7 +88,7 @@ def _about_schedule(config: TrainConfig, schedule: Schedule) -> Iterator[str]:
 
 def _about_batches(asked: TrainConfig, run: Run) -> Iterator[str]:
     plan, task = run.plan, run.task
-    if asked.group_column and run.config.loss == "clip":
+    if asked.group_column and run.config.loss == "clip" and not run.data.relations:
         yield "under the clip loss a group's samples are contrasted. See --loss multi-positive."
     if asked.optimizer == "muon" and not any(parameter.in_block for parameter in run.state.parameters):
         yield "--optimizer muon is AdamW here: no block of a tower trains"

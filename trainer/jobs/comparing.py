@@ -135,7 +135,13 @@ def _key(settings: EvalSettings, evaluation: Evaluation) -> str:
     dataset = evaluation.dataset
     scoring = evaluation.precision.name, settings.ema, settings.classifies, settings.generator, settings.context_length
     reading = dataset.fingerprint, dataset.media_stamp(), repr(evaluation.transform), evaluation.classes
-    return digest(versions().get("daliclip"), scoring, reading, settings.quick_gelu)
+    return digest(
+        versions().get("daliclip"),
+        scoring,
+        reading,
+        settings.quick_gelu,
+        *filter(None, [settings.dim, evaluation.title_weight is not None and [evaluation.title_weight]]),
+    )
 
 
 def _over_run(given: Any, sets: Sets, ranks: Ranks) -> Iterator[tuple[int, dict[str, Report]]]:

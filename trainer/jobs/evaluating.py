@@ -1,5 +1,6 @@
 """Evaluating or embedding outside a training run."""
 
+import dataclasses
 import functools
 import logging
 
@@ -8,12 +9,17 @@ import torch
 from tqdm import tqdm
 
 from dali_pipe.base.errors import InputError
+from dali_pipe.index.dataset import Dataset
+from dali_pipe.index.metadata import OURS, read_rows
 from dali_pipe.index.tokens import Tokenizer
 from dali_pipe.loading.batch import Batch
 from dali_pipe.sources.classes import Classes
+from dali_pipe.sources.columns import NO_MEDIA, NONE
+from dali_pipe.sources.paths import names_media
 from dali_pipe.sources.sets import single_sources
 from dali_pipe.storage import fs
 from trainer.data.opening import (
+    as_the_run_read_it,
     check_classes_can_be_scored,
     open_dataset,
     refuse_mixed_splits,
@@ -47,7 +53,7 @@ def open_model(settings: PassSettings, needs_weights: bool = True) -> Blueprint:
     ranks = join_ranks(settings.device)
     torch.manual_seed(0)
     blueprint = ranks.first_then_all(lambda _: (trained_model if needs_weights else resolve_model)(settings))
-    blueprint.averaged = settings.ema
+    blueprint.averaged, blueprint.dim = settings.ema, getattr(settings, "dim", None)
     return blueprint
 
 
@@ -57,15 +63,43 @@ def prepare(settings: PassSettings, needs_weights: bool = True) -> tuple[Bluepri
     return blueprint, open_pass(settings, blueprint, blueprint.tokenizer())
 
 
+def prepare_media_or_texts(settings: PassSettings) -> tuple[Blueprint, Evaluation]:
+    """A table is one of texts if it has no column for media, and no cell that looks like any."""
+    blueprint = open_model(settings)
+    try:
+        return blueprint, open_pass(settings, blueprint, tokenizer := blueprint.tokenizer())
+    except InputError as error:
+        if NO_MEDIA not in str(error) or settings.media_column:
+            raise
+        evaluation = open_pass(dataclasses.replace(settings, media_column=NONE), blueprint, tokenizer)
+        rows = read_rows(evaluation.dataset.metadata_files(tokenizer)[0], 0, 100)
+        cells = (str(cell) for row in rows for name, cell in row.items() if name not in OURS)
+        if any(names_media(cell.partition("?")[0]) for cell in cells):
+            raise InputError(f"{error} To embed only its texts, give --media-column none.") from None
+        return blueprint, evaluation
+
+
+def _title_weight(settings: PassSettings, blueprint: Blueprint, dataset: Dataset) -> float | None:
+    if (given := getattr(settings, "title_weight", None)) is None:
+        return blueprint.weights.settings["title_weight"] if isinstance(blueprint.weights, Checkpoint) else None
+    if "titles" not in dataset.roles:
+        log.warning(f"--title-weight has no effect on {dataset.sources[0]}, which has no titles (see --title-column)")
+    return given
+
+
 def open_pass(settings: PassSettings, blueprint: Blueprint, tokenizer: Tokenizer, in_suite: bool = False) -> Evaluation:
     ranks, overlap, trained_on = join_ranks(settings.device), 0, frozenset[int]()
     is_scored = isinstance(settings, ScoringSettings)
     run = blueprint.weights if is_scored and isinstance(blueprint.weights, Checkpoint) else None
     options = source_options(settings, blueprint.spec)
-    dataset = open_dataset(settings.data, tokenizer, options, settings.index_dir, ranks, borrowed=in_suite)
+    held_out = bool(getattr(settings, "val_split", None))
+    dataset = as_the_run_read_it(
+        lambda options: open_dataset(settings.data, tokenizer, options, settings.index_dir, ranks, borrowed=in_suite),
+        options,
+        bool(held_out and run and run.is_pairs_only),
+    )
     if is_scored:
         refuse_mixed_splits(dataset, ranks, "training samples would be scored too")
-    held_out = bool(getattr(settings, "val_split", None))
     if is_scored and not held_out:
         needs_prompts = not run or run.settings["task"] == "contrastive"
         ranks.on_first(lambda: check_classes_can_be_scored(dataset, needs_prompts))
@@ -78,7 +112,7 @@ def open_pass(settings: PassSettings, blueprint: Blueprint, tokenizer: Tokenizer
         unseen, overlap = ranks.first_then_all(lambda _: less_what_was_trained_on(*arguments))
         if ranks.broadcast(unseen.fingerprint, 0) != unseen.fingerprint:
             raise InputError("the run's training data is not the same on every node. See --keep-overlap.")
-        if overlap and held_out and len(unseen) == len(dataset):
+        if overlap and held_out and unseen.fingerprint == dataset.fingerprint:
             raise InputError("--val-split: the run was trained on all of that share. To score it, add --keep-overlap.")
         if getattr(settings, "predictions", None):  # which are for every sample
             trained_on = frozenset(np.flatnonzero(~np.isin(dataset.in_whole(), unseen.in_whole())).tolist())
@@ -98,6 +132,7 @@ def open_pass(settings: PassSettings, blueprint: Blueprint, tokenizer: Tokenizer
         threads=settings.decode_threads,
         max_bad_share=getattr(settings, "max_bad_share", 1.0),
         overlap=overlap,
+        title_weight=_title_weight(settings, blueprint, dataset),
         trained_on=trained_on,
         draws=bool(getattr(settings, "picture", None)),
         watch=lambda batches: iter(

@@ -99,6 +99,7 @@ class Footprint:
         data, config = self._data, self._task.config
         held, transform = max(size, (global_batch or 0) // data.ranks.size), data.transform()
         prefetch, threads = prefetch_for(config.prefetch, held // size), config.decode_threads or data.ranks.cores
+        held, size = held * data.layout.media, size * data.layout.media
         loader = held * transform.sample_bytes(False) + device_bytes(transform, size, prefetch, False, threads)
         return usable * self._free - self._fixed - loader
 

@@ -24,7 +24,9 @@ def starting_point(config: TrainConfig) -> tuple[Checkpoint | None, bool]:
     if config.resume_from is None:
         return latest, False
     if latest is None:
-        return find_checkpoint(config.resume_from, for_training=True), True
+        if "merged" in (source := find_checkpoint(config.resume_from, for_training=True)).state:
+            raise InputError(f"--resume-from {config.resume_from}: is a merge, with no optimizer. Give it as --model.")
+        return source, True
     check_same_fork(config.resume_from, config.skip_batches, latest)
     return latest, False
 

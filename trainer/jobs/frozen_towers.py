@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from dali_pipe.feed.side_arrays import SideArray
 from trainer.data.filling import NoRoom
-from trainer.data.opening import plain_transform
+from trainer.data.opening import corpus_of, plain_transform
 from trainer.data.training import TrainData
 from trainer.data.validation import ValidationSet
 from trainer.features.cache import FeatureCache
@@ -43,18 +43,23 @@ def store_frozen_towers(
     if not (media or text):
         return sets
     outputs = FeatureCache(task.eval().encoder, data.ranks, precision, False, "the frozen tower", config.decode_threads)
-    if data.size > max(_ALWAYS_STORED, plan.steps * plan.global_batch):
+    if (len(data.relations.images) if data.relations else data.size) > max(
+        _ALWAYS_STORED, plan.steps * plan.global_batch
+    ):
         log.info("frozen towers' outputs are not stored, since this run ends before it has seen every sample")
     elif data.dataset:
         if media and not (config.augment or config.mixup or config.patch_dropout or config.early_image_size):
-            cached["media"] = _if_room(outputs.of_media, data.dataset, data.transform())
-        if text:
+            cached["media"] = _if_room(
+                outputs.of_media, data.relations.images if data.relations else data.dataset, data.transform()
+            )
+        if text and data.relations:
+            cached["text"] = _if_room(outputs.of_texts, data.relations)
+        elif text:
             cached["text"] = _if_room(outputs.of_captions, data.dataset)
     task.arrays |= {tower: array for tower, array in cached.items() if array}
     if media:
         transform = plain_transform(data.spec, config)
-        sets = [
-            held_out._replace(stored_media=_if_room(outputs.of_media, held_out.dataset, transform)) for held_out in sets
-        ]
+        stored = (_if_room(outputs.of_media, corpus_of(of.dataset, data.ranks), transform) for of in sets)
+        sets = [held_out._replace(stored_media=array) for held_out, array in zip(sets, stored, strict=True)]
     task.train()
     return sets

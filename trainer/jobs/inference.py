@@ -165,7 +165,9 @@ def load(
     *,
     device: torch.device | str | None = None,
     trust_code: bool = False,
+    dim: int | None = None,
 ) -> Model:
     """`model` is a run folder, a checkpoint, or anything else that --model takes."""
     blueprint = trained_model(ModelSettings(model=model, pretrained=pretrained, trust_code=trust_code))  # type: ignore[arg-type]
+    blueprint.dim = dim
     return Model(blueprint, torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu")))

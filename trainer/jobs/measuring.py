@@ -28,15 +28,20 @@ _SAMPLES = 2
 def trial_batch(task: Task, data: TrainData, size: int, length: int | None = None) -> Batch:
     """Its captions have `length` tokens, or fill the context."""
     codec, device = TokenCodec(data.tokenizer), task.ranks.device
-    media = synthetic_media(data.spec, size, device)
-    batch = synthetic_batch(media, codec, np.arange(size), np.full(size, length or codec.context_length), device)
+    layout, texts = data.layout, size * data.layout.texts
+    media = synthetic_media(data.spec, size * layout.media, device)
+    batch = synthetic_batch(media, codec, np.arange(texts), np.full(texts, length or codec.context_length), device)
+    batch.samples, batch.pair_ids = batch.samples[:size], batch.pair_ids[:size]
     if task.encoder.text.row_packer(device):  # a GPU's packer would add spare rows
         packing = packing_to_device(RowPacker(int(batch.lengths[0]))(batch.lengths), device)
-        batch.packing = Packing(*(part[:size] for part in packing))
+        batch.packing = Packing(*(part[:texts] for part in packing))
     if task.needs_labels and data.dataset:
         ((part, (entry,)),) = data.dataset.entries(0, 1)
         batch.info = [describe_sample(data.dataset, 0, part, entry)] * size
-    batch.arrays = {name: torch.ones(size, array.width, device=device) for name, array in task.arrays.items()}
+    rows = {"media": size * layout.media, "text": texts}
+    batch.arrays = {name: torch.ones(rows.get(name, size), of.width, device=device) for name, of in task.arrays.items()}
+    for name, width in (("has_title", layout.documents), ("query_parts", 2)) if data.relations else ():
+        batch.arrays[name] = torch.ones(size, width, dtype=torch.bool, device=device)
     return batch
 
 
@@ -93,7 +98,7 @@ def _tried_flops(task: Task, data: TrainData, precision: Precision) -> Flops:
         return Flops(full)
     short = min(3, context - 1)
     per_token = (full - _count(task, trial_batch(task, data, _SAMPLES, short), precision)) / (context - short)
-    return Flops(full - per_token * context, per_token)
+    return Flops(full - per_token * context, per_token / data.layout.texts)
 
 
 def _count(task: Task, batch: Batch, precision: Precision) -> float:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import posixpath
 from typing import Any, TypeVar
@@ -14,7 +15,7 @@ from dali_pipe.selection.subsets import select
 from dali_pipe.sources.discover import cut_split
 from dali_pipe.sources.sets import DescribedSet, described, sets_of, single_sources, split_sources
 from dali_pipe.storage import fs
-from trainer.data.opening import selection_of, source_options
+from trainer.data.opening import as_the_run_read_it, selection_of, source_options
 from trainer.models.spec import ModelSpec
 from trainer.settings.data import SourceSettings
 from trainer.settings.passes import PassSettings
@@ -76,13 +77,14 @@ def less_what_was_trained_on(
     try:
         if not sources or not (is_small or is_indexed(sources, tokenizer, options, index_dir)):
             return dataset, 0
-        training = Dataset(sources, tokenizer, options, index_dir, borrowed_options=True)
+        read = functools.partial(Dataset, sources, tokenizer, index_dir=index_dir, borrowed_options=True)
+        training = as_the_run_read_it(read, options, checkpoint.is_pairs_only)
         training = select(training, selection_of(run, is_format_1=checkpoint.has_format_1_rules), tokenizer)
         view, count = without_overlap(training, dataset, tokenizer)
     except (InputError, StorageError) as error:
         log.info(f"the run's training data cannot be compared with this: {error}")
         return dataset, 0
     if count:
-        fate = "they are left out" if len(view) < len(dataset) else "these are scores on training data"
+        fate = "they are left out" if view.fingerprint != dataset.fingerprint else "these are scores on training data"
         log.info(f"{dataset.sources[0]}: the run was trained on {count:,} of its samples, so {fate}")
     return view, count

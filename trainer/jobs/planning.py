@@ -12,6 +12,7 @@ from dali_pipe.index.dataset import Dataset
 from dali_pipe.index.identity import may_have_groups
 from dali_pipe.index.tokens import TokenCodec
 from dali_pipe.index.unknown_tokens import check_captions_are_known
+from trainer.data.relating import relate
 from trainer.data.training import TrainData, as_format_1_read_it, open_training_set
 from trainer.data.validation import ValidationSet, open_validation_sets
 from trainer.jobs.cautions import micro_batch_effects
@@ -93,7 +94,8 @@ def plan_job(asked: TrainConfig, ranks: Ranks) -> Job:
         is_format_1 = bool(dataset) or asked.is_synthetic
     if is_format_1 and spec.modality == "image":
         spec = dataclasses.replace(spec, preprocess={"pixel_range": "format 1"} | spec.preprocess)
-    dataset = dataset or open_training_set(asked, spec, tokenizer, ranks)
+    dataset = dataset or open_training_set(asked, spec, tokenizer, ranks, bool(checkpoint and checkpoint.is_pairs_only))
+    dataset, relations, layout = relate(asked, dataset, ranks, task.takes_further_inputs(asked))
     if dataset and task.needs_captions and not checkpoint:
         ranks.on_first(lambda: check_captions_are_known(dataset, TokenCodec(tokenizer)))
     # Another --freeze-after-epochs counts passes over the data as it is now.
@@ -109,7 +111,7 @@ def plan_job(asked: TrainConfig, ranks: Ranks) -> Job:
         defaults = defaults._replace(loss="multi-positive")
     plan = _plan(asked, defaults, len(dataset or ()), metadata, ranks, checkpoint)
     _check_batch_has_contrast(plan, task)
-    data = TrainData(plan, spec, tokenizer, ranks, dataset, is_format_1)
+    data = TrainData(plan, spec, tokenizer, ranks, dataset, is_format_1, relations, layout)
     if checkpoint:
         start = check_resumable(plan, data.fingerprint, checkpoint, is_fork)
         data = dataclasses.replace(data, plan=dataclasses.replace(plan, schedule_start=start))

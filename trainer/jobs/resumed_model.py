@@ -84,7 +84,7 @@ def _follow_move(config: TrainConfig, spec: ModelSpec, checkpoint: Checkpoint, c
     if config.pretrained and not spec.base:
         refuse("this run began from random weights")
     named = _resolve_if_present(config, checkpoint)
-    if named and is_renamed and not _same_architecture(named.spec, spec):
+    if named and is_renamed and not same_architecture(named.spec, spec):
         refuse("that is another architecture")
     if named and named.weights and not spec.base:
         refuse("this run began from random weights")
@@ -177,7 +177,7 @@ def _same_tensors(first: dict[str, Tensor], second: dict[str, Tensor]) -> bool:
     return bool(shared) and all(first[name].float().equal(second[name].float()) for name in shared)
 
 
-def _same_architecture(named: ModelSpec, stored: ModelSpec) -> bool:
+def same_architecture(named: ModelSpec, stored: ModelSpec) -> bool:
     ours, theirs = flattened(named.config), flattened(stored.config)
     # Transformers spells out every field, and adds some with each version. A tag may have brought QuickGELU.
     keys = ours.keys() & theirs.keys() if stored.family == "transformers" else ours.keys() | theirs.keys()

@@ -27,6 +27,7 @@ def score_together(passes: Sequence[Pass]) -> list[Report]:
     alike: dict[object, list[int]] = {}
     for at, (task, settings, evaluation) in enumerate(passes):
         shares = type(task).evaluate is Contrastive.evaluate and not (settings.classifies or settings.generator)
+        shares = shares and not evaluation.dataset.is_ranked
         reading = evaluation.dataset.fingerprint, repr(evaluation.transform), repr(evaluation.classes)
         alike.setdefault(reading if shares else at, []).append(at)
     reports = {}
@@ -53,6 +54,8 @@ def _check_captions(evaluation: Evaluation) -> None:
 def _score(task: Task, settings: EvalSettings, evaluation: Evaluation) -> Report:
     if task.kind == "probe" and settings.template and not (settings.generator or settings.classes):
         evaluation.remark("--template has no effect: a probe classifies with its own head")
+    if task.kind == "probe" and settings.dim:
+        raise InputError("--dim: a probe's head takes all of the dimensions")
     if settings.classifies:
         return _classify(settings, task, evaluation)
     if settings.generator:

@@ -33,11 +33,13 @@ def search(settings: SearchSettings) -> list[tuple[str, float]]:
         embeddings = Embeddings(settings.file, file, blueprint.spec.modality)
         if pixel_range := embeddings.about.get("pixel_range"):
             blueprint.spec.preprocess["pixel_range"] = pixel_range
+        if (settings.dim or 0) > embeddings.width:
+            raise InputError(f"--dim {settings.dim}: {settings.file} has {embeddings.width} dimensions")
         model = Model(blueprint, torch.device(settings.device))
         query = (
             model.encode_image(local_copy(settings.image)) if settings.image else model.encode_text(settings.text or "")
         )
-        if query.shape[1] != embeddings.width or embeddings.about.get("model") not in (
+        if query.shape[1] < embeddings.width or embeddings.about.get("model") not in (
             None,
             model_digest(model.encoder),
         ):
@@ -47,6 +49,7 @@ def search(settings: SearchSettings) -> list[tuple[str, float]]:
             )
         if not embeddings.about:
             log.warning(f"{settings.file}: does not say which model wrote it, so that cannot be checked")
+        query = torch.nn.functional.normalize(query[:, : settings.dim or embeddings.width])
         hits = embeddings.nearest(query[0].numpy(), settings.top)
     if settings.sheet:
         _draw(settings, embeddings.about, hits[:_MOST_TILES], blueprint)

@@ -18,10 +18,7 @@ IDS = ("media_ids", "pair_ids", "caption_ids")
 
 
 class ClipLoss(Term):
-    """Rows with equal images or captions have equal logits, so only groups need `MultiPositiveLoss`.
-
-    The output `more_text` adds columns that have no row, such as hard negatives. All ranks must have equally many.
-    """
+    """Rows with equal images or captions have equal logits, so only groups need `MultiPositiveLoss`."""
 
     whole_batch = True
     ids: tuple[str, ...] = ()  # the outputs that name each sample's image, group and caption
@@ -34,7 +31,7 @@ class ClipLoss(Term):
         self._work = TileWork(*map(compile, TileWork()))
 
     def __call__(self, outputs: Outputs, batches: Sequence[Batch], ranks: Ranks) -> Value:
-        terms = (outputs.get(name) for name in ("media", "text", "logit_scale", "logit_bias", "more_text"))
+        terms = (outputs[name] for name in ("media", "text", "logit_scale", "logit_bias"))
         return _WithGradients.apply(*terms, self._matches(outputs, ranks) if self.ids else None, self, ranks), {}
 
     def _matches(self, outputs: Outputs, ranks: Ranks) -> Matches:
@@ -42,12 +39,11 @@ class ClipLoss(Term):
         columns += [outputs["all_caption_ids"]] if "all_caption_ids" in outputs and self.ids == IDS else []
         images, groups, *captions = all_gather(torch.cat(columns, 1), ranks).T.contiguous()
         links = torch.stack([images.repeat(len(captions)), groups.repeat(len(captions)), torch.cat(captions)])
-        more = [all_gather(outputs["more_caption_ids"], ranks)] if "more_text" in outputs else []
-        return Matches.of(links, columns[0].flatten(), torch.cat([captions[0], *more]))
+        return Matches.of(links, columns[0].flatten(), captions[0])
 
     def rank_part(self, pairs: Pairs, ranks: Ranks, gradients: Gradients | None = None) -> tuple[Tensor, float]:
         """A sum, and the factor that makes the ranks' mean of it the global loss."""
-        return softmax_loss(pairs, ranks, gradients, self._work), ranks.size / pairs.paired / 2
+        return softmax_loss(pairs, ranks, gradients, self._work), ranks.size / len(pairs.columns) / 2
 
     def of_set(self, outputs: Outputs, ranks: Ranks) -> float:
         """Its `links` may cover further captions."""
@@ -75,7 +71,7 @@ class SigLipLoss(ClipLoss):
 
     def rank_part(self, pairs: Pairs, ranks: Ranks, gradients: Gradients | None = None) -> tuple[Tensor, float]:
         total, self._positives = sigmoid_loss(pairs, gradients, self._work)
-        return total, ranks.size / pairs.paired
+        return total, ranks.size / len(pairs.columns)
 
     def at_chance(self, size: int, ranks: Ranks) -> float:
         # The best that it can do blind is to give every pair the same chance: the share of positives.
@@ -91,18 +87,14 @@ class _WithGradients(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
-        *tensors, more_text, matches, loss, ranks = inputs
+        *tensors, matches, loss, ranks = inputs
         media, text, scale, bias = (tensor.detach() for tensor in tensors)
-        blocks = [all_gather(block, ranks) for block in ([text] if more_text is None else [text, more_text.detach()])]
-        columns = torch.cat(blocks) if len(blocks) > 1 else blocks[0]
-        pairs = Pairs(media, columns, ranks.rank * len(media), matches, scale, bias, len(columns) - len(blocks[0]))
+        pairs = Pairs(media, all_gather(text, ranks), ranks.rank * len(media), matches, scale, bias)
         gradients = Gradients.zeros(pairs)
         total, ctx.factor = loss.rank_part(pairs, ranks, gradients)
         by_scale = (gradients.rows * media).sum()
-        by_text, *by_more = (
-            reduce_scatter(block, ranks).mul_(scale) for block in gradients.columns.split(list(map(len, blocks)))
-        )
-        ctx.save_for_backward(gradients.rows.mul_(scale), by_text, by_scale, gradients.bias, *by_more)
+        by_text = reduce_scatter(gradients.columns, ranks).mul_(scale)
+        ctx.save_for_backward(gradients.rows.mul_(scale), by_text, by_scale, gradients.bias)
         return total * ctx.factor
 
     @staticmethod

@@ -29,11 +29,11 @@ class Divergence(ClipLoss):
         media, text = _taught(batches, "media"), all_gather(_taught(batches, "text"), ranks)
         scale = media.new_full((), self._scale)
         self._teacher = Pairs(media, text, ranks.rank * len(media), None, scale, scale * 0)
-        return super().__call__({name: outputs[name] for name in outputs.keys() - {"more_text"}}, batches, ranks)
+        return super().__call__(outputs, batches, ranks)
 
     def rank_part(self, pairs: Pairs, ranks: Ranks, gradients: Gradients | None = None) -> tuple[Tensor, float]:
         assert gradients
-        return divergence(pairs, self._teacher, ranks, gradients, self._work), ranks.size / pairs.paired / 2
+        return divergence(pairs, self._teacher, ranks, gradients, self._work), ranks.size / len(pairs.columns) / 2
 
 
 class CosineDistance(Term):

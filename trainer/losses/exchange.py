@@ -1,5 +1,7 @@
 """Moving rows between the ranks' devices."""
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -25,6 +27,22 @@ def reduce_scatter(tensor: Tensor, ranks: Ranks) -> Tensor:
     of_rank = tensor.new_empty(len(tensor) // ranks.size, *tensor.shape[1:])
     reduce_scatter_single(of_rank, tensor)
     return of_rank
+
+
+class _Gathered(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, ranks: Ranks) -> Tensor:
+        ctx.ranks = ranks
+        return all_gather(tensor, ranks)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        return reduce_scatter(upstream.contiguous(), ctx.ranks), None
+
+
+def gather_for_own_part(tensor: Tensor, ranks: Ranks) -> Tensor:
+    """For a loss of which each rank takes its own part. A row gets the sum of all ranks' gradients."""
+    return tensor if ranks.size == 1 else _Gathered.apply(tensor, ranks)
 
 
 def gather_with_gradient(tensor: Tensor, ranks: Ranks) -> Tensor:

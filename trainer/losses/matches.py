@@ -14,14 +14,13 @@ class Matches(NamedTuple):
 
     links: Tensor  # [3, links]: an image, a group and a caption that one sample has together
     rows: Tensor  # each row's image
-    columns: Tensor  # each column's caption, or the number of links if no sample has it
+    columns: Tensor  # each column's caption
 
     @classmethod
     def of(cls, links: Tensor, row_images: Tensor, column_captions: Tensor) -> "Matches":
         known = links.sort().values
         rows, columns = torch.searchsorted(known[0], row_images), torch.searchsorted(known[2], column_captions)
-        is_known = known[2, columns.clamp_max(len(known[2]) - 1)] == column_captions
-        return cls(torch.searchsorted(known, links), rows, torch.where(is_known, columns, len(known[2])))
+        return cls(torch.searchsorted(known, links), rows, columns)
 
 
 def match_mask(links: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
@@ -29,4 +28,4 @@ def match_mask(links: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     images, groups, captions = links
     has_image = (images[:, None] == rows).float()
     in_its_group = torch.zeros_like(has_image).index_add_(0, groups, has_image)[groups]
-    return (has_image.new_zeros(len(images) + 1, len(rows)).index_add_(0, captions, in_its_group)[columns] > 0).T
+    return (has_image.new_zeros(len(images), len(rows)).index_add_(0, captions, in_its_group)[columns] > 0).T

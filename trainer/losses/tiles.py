@@ -28,11 +28,6 @@ class Pairs(NamedTuple):
     matches: Matches | None  # where other pairs are positives too
     scale: Tensor
     bias: Tensor
-    unpaired: int = 0  # the last columns, which have no row on any rank, and so no softmax over the rows
-
-    @property
-    def paired(self) -> int:
-        return len(self.columns) - self.unpaired
 
     @property
     def own(self) -> slice:
@@ -160,12 +155,10 @@ def softmax_loss(pairs: Pairs, ranks: Ranks, gradients: Gradients | None, work: 
     """Twice this rank's part of the summed loss."""
     rows, columns = pairs.rows, pairs.columns
     by_row, by_column = _all_log_sums(pairs, ranks, work)
-    if pairs.unpaired:
-        by_column[pairs.paired :].fill_(torch.inf)
     if gradients:
         for span in pairs.spans():
             gradients.add(span, *work.softmax_gradients(rows, columns[span], pairs.scale, by_row, by_column[span]))
-    return by_row.sum() + by_column[: pairs.paired].sum() / ranks.size - _positive_logits(pairs, ranks, gradients, work)
+    return by_row.sum() + by_column.sum() / ranks.size - _positive_logits(pairs, ranks, gradients, work)
 
 
 def _positive_logits(pairs: Pairs, ranks: Ranks, gradients: Gradients | None, work: TileWork) -> Tensor:
@@ -182,8 +175,6 @@ def _positive_logits(pairs: Pairs, ranks: Ranks, gradients: Gradients | None, wo
         counts += (kept := pairs.positives(span, work)).sum(0)
     if ranks.size > 1:
         dist.all_reduce(counts)
-    if pairs.unpaired:
-        counts[pairs.paired :].fill_(torch.inf)
     for span in (last, *earlier):
         positives = kept if span is last else pairs.positives(span, work)
         by_row, by_column = work.positive_terms(rows[span], pairs.columns, positives, counts)

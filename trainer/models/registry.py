@@ -18,6 +18,7 @@ from trainer.models.encoder import Encoder
 from trainer.models.image_size import check_image_passes, check_patch_fits
 from trainer.models.origin import adopt_origin
 from trainer.models.spec import ModelSpec, family_of
+from trainer.models.trial_input import keep_dimensions
 from trainer.models.weights import describe_positions, is_position_table, without_prefix
 from trainer.settings.config import ModelSettings
 from trainer.settings.own_code import PREFIX, OwnCode
@@ -39,6 +40,7 @@ class Blueprint:
     weights: str | Checkpoint | None = None
     averaged: bool = True  # take a checkpoint's moving average, if it has one
     keeps_positions: tuple[str, ...] = ()  # the towers whose position table nobody has asked to resize
+    dim: int | None = None
 
     def tokenizer(self) -> Tokenizer:
         return self.spec.library.tokenizer(self.spec)
@@ -56,7 +58,7 @@ class Blueprint:
         elif self.weights is not None:
             _load_checkpoint(encoder, self.weights, self.averaged)
         check_image_passes(encoder)
-        return encoder
+        return keep_dimensions(encoder, self.dim)
 
     def _check_nothing_shrinks(self, encoder: Encoder, stored: dict[str, torch.Tensor]) -> None:
         for name, table in encoder.weights().items():

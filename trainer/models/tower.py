@@ -23,8 +23,8 @@ class Flops(NamedTuple):
     per_sample: float = 0.0
     per_token: float = 0.0  # of the captions, where no work is done on their padding
 
-    def of(self, lengths: np.ndarray) -> float:
-        return self.per_sample * len(lengths) + self.per_token * int(lengths.sum())
+    def of(self, batch: Batch) -> float:
+        return self.per_sample * len(batch) + self.per_token * int(batch.lengths.sum())
 
 
 class Captions(NamedTuple):
@@ -40,6 +40,7 @@ class Tower:
     savings = ""  # what it leaves out of its library's work, if it is one of our fast towers
     projection: str | None = None  # a last layer that goes on training when the rest is frozen
     is_compiled = False
+    width: int | None = None  # the first so many dimensions are all that it gives
 
     def __init__(self, net: nn.Module, parts: Iterable[str], stacks: Iterable[str] | None = None) -> None:
         """`parts` name its modules and weights, and `stacks` the modules whose children are its repeated blocks."""
@@ -69,7 +70,8 @@ class Tower:
         raise NotImplementedError
 
     def project(self, features: Tensor) -> Tensor:
-        return self.net.get_submodule(self.projection)(features) if self.projection else features
+        features = self.net.get_submodule(self.projection)(features) if self.projection else features
+        return features[..., : self.width] if self.width else features
 
     def __call__(self, inputs: Any) -> Tensor:
         """Features, not yet of unit length."""

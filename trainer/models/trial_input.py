@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from dali_pipe.base.errors import InputError
 from dali_pipe.media.audio_features import finish_clips
 from dali_pipe.media.audio_transform import AudioTransform
 from dali_pipe.media.image_transform import ImageTransform
@@ -24,5 +25,13 @@ def synthetic_media(spec: ModelSpec, count: int, device: torch.device) -> Any:
 
 @torch.no_grad()
 def feature_width(encoder: Encoder) -> int:
-    """SourceFile by trying, because each library has another name for it. Leaves the encoder in evaluation mode."""
+    """Found by trying, because each library has another name for it. Leaves the encoder in evaluation mode."""
     return encoder.eval().encode_media(synthetic_media(encoder.spec, 1, encoder.logit_scale.device)).shape[-1]
+
+
+def keep_dimensions(encoder: Encoder, dim: int | None) -> Encoder:
+    """For --dim."""
+    if dim and dim > (width := feature_width(encoder)):
+        raise InputError(f"--dim {dim}: this model's embeddings have {width} dimensions")
+    encoder.media.width = encoder.text.width = dim
+    return encoder

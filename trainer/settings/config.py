@@ -13,8 +13,14 @@ from trainer.settings.conditions import (
     VALIDATION,
 )
 from trainer.settings.conversion import Source
-from trainer.settings.data import AugmentationSettings, SelectionSettings, SourceSettings
-from trainer.settings.learning import OptimizerSettings, ShortcutSettings, TaskSettings, TuningSettings
+from trainer.settings.data import AugmentationSettings, DocumentSettings, SelectionSettings, SourceSettings
+from trainer.settings.learning import (
+    OptimizerSettings,
+    SearchTrainingSettings,
+    ShortcutSettings,
+    TaskSettings,
+    TuningSettings,
+)
 from trainer.settings.own_code import OwnCode
 from trainer.settings.setting import (
     NOT_NEGATIVE,
@@ -305,6 +311,8 @@ class TrainConfig(
     SelectionSettings,
     AugmentationSettings,
     TuningSettings,
+    SearchTrainingSettings,
+    DocumentSettings,
     TaskSettings,
     ShortcutSettings,
     DeviceSettings,

@@ -45,6 +45,19 @@ class SourceSettings:
         "samples that agree in it are each other's positives, and stay on one side of --val-split",
         needs=REAL_DATA,
     )
+    relevance_column: str | None = changeable(
+        None, "the grade of a row's document for its query; 0 is a known negative", needs=REAL_DATA
+    )
+    title_column: str | None = changeable(
+        None, "a text that belongs to the document, beside its image", needs=REAL_DATA
+    )
+    query_media_column: str | None = changeable(None, "an image that is the query, or a part of it", needs=REAL_DATA)
+    negative_caption_column: str | None = changeable(
+        None, "a caption, or a list, that does not fit the image (default: negative_captions)", needs=REAL_DATA
+    )
+    negative_media_column: str | None = changeable(
+        None, "an image or a key, or a list, that does not fit the caption (default: negative_images)", needs=REAL_DATA
+    )
     max_pixels: int = setting(
         64_000_000, "larger images are refused from their header", POSITIVE, needs=REAL_DATA, idle=when.ON_AUDIO
     )
@@ -61,6 +74,15 @@ class SourceSettings:
         idle=when.NOTHING_INDEXED,
         is_path=True,
         per_node=True,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class DocumentSettings:
+    """Documents"""
+
+    title_weight: float | None = setting(
+        None, "the title's share of a document's embedding (default: the run's, or 0.5)", SHARE, needs=REAL_DATA
     )
 
 

@@ -216,6 +216,21 @@ class TuningSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
+class SearchTrainingSettings:
+    """Training for search"""
+
+    negatives: int | None = setting(
+        None,
+        "negative captions, and images, of each sample in a step (default: as many as samples have, up to 8)",
+        NOT_NEGATIVE,
+        needs=CONTRASTIVE,
+    )
+    matryoshka: tuple[int, ...] = setting(
+        (), "also train the first so many dimensions to stand alone", POSITIVE, needs=CONTRASTIVE
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class TaskSettings:
     """Probes and the perturbation generator"""
 

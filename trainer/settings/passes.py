@@ -1,15 +1,15 @@
 """The settings of a pass over a set outside training. Imports no torch."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Literal
 
 from dali_pipe.base.errors import InputError
 from dali_pipe.sources.sets import DescribedSet
 from trainer.settings.config import DeviceSettings, ModelSettings, SourceSettings
 from trainer.settings.conversion import Source
-from trainer.settings.data import SelectionSettings
+from trainer.settings.data import DocumentSettings, SelectionSettings
 from trainer.settings.own_code import OwnCode
-from trainer.settings.setting import POSITIVE, PROPER_SHARE, REQUIRED, SHARE, Needs, Range, flag, setting
+from trainer.settings.setting import NOT_NEGATIVE, POSITIVE, PROPER_SHARE, REQUIRED, SHARE, Needs, Range, flag, setting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +23,14 @@ class PassSettings(ModelSettings, SourceSettings, SelectionSettings, DeviceSetti
 
 
 @dataclass(frozen=True, kw_only=True)
-class ScoringSettings(PassSettings):
+class WidthSettings:
+    """Small vectors"""
+
+    dim: int | None = setting(None, "use the first so many dimensions, at unit length again", POSITIVE)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoringSettings(PassSettings, DocumentSettings, WidthSettings):
     """What counts"""
 
     val_split: float | None = setting(None, "score only what training holds out with this share", PROPER_SHARE)
@@ -66,6 +73,10 @@ class ComparisonSettings(EvalSettings):
     model: tuple[OwnCode | str, ...] = setting(REQUIRED, "one or more of what train's --model takes")  # type: ignore[assignment]
     data: tuple[Source, ...] = setting((), "the sources of one set, or several sets as NAME=SRC")
     suite: str | None = setting(None, "a YAML file of sets, or a folder of CLIP_benchmark's", is_path=True)
+    queries: str | None = setting(None, "a table of queries with their ids; --data is then the corpus", is_path=True)
+    judgements: str | None = setting(
+        None, "a table of query id, document key and grade, as BEIR's or TREC's", is_path=True
+    )
     all_checkpoints: bool = setting(False, "score each checkpoint of the runs once, and keep the scores in the run")
     json: bool = setting(False, "print a JSON object, on a line for each model or checkpoint")
     csv: bool = setting(False, "print CSV, with a row for each score")
@@ -75,6 +86,8 @@ class ComparisonSettings(EvalSettings):
         super().__post_init__()
         if not self.model or not (self.data or self.suite):
             raise InputError("--model must be given, and --data or --suite")
+        if bool(self.queries) != bool(self.judgements):
+            raise InputError("give both --queries and --judgements, or neither")
         if self.json and self.csv:
             raise InputError("give --json or --csv, not both")
 
@@ -85,6 +98,7 @@ class ComparisonSettings(EvalSettings):
 
     def for_one(self, data: DescribedSet, is_alone: bool) -> EvalSettings:
         shared = {field.name: getattr(self, field.name) for field in fields(EvalSettings)}
+        data = data if data.queries else replace(data, queries=self.queries, judgements=self.judgements)
         shared |= {"model": self.model[0], "data": (str(data),)}
         is_alone = is_alone and len(self.model) == 1 and not (self.all_checkpoints or self.picture or self.generator)
         shared["per_class"] |= bool(self.classes and is_alone)
@@ -118,7 +132,34 @@ class CurateSettings(PassSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SearchSettings(ModelSettings):
+class MineSettings(PassSettings, DocumentSettings):
+    """Find hard negatives with a model, and write a table that `train` reads as it is."""
+
+    output: str = setting(REQUIRED, "a .jsonl or .parquet file", writes="negatives")
+    negatives: int = setting(
+        4,
+        "negative images, and as many captions, for each sample",
+        Range("from 1 to 1000", lambda value: 1 <= value <= 1000),
+    )
+    margin: float = setting(
+        0.05, "a negative must score below the true match by this share of that score, or it may be true too", SHARE
+    )
+    max_bad_share: float = setting(0.5, "refuse a set with a greater share of unusable samples", SHARE)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MergeSettings:
+    """Average the weights of checkpoints, or of a fine-tune and its base. A lone run is merged with its base."""
+
+    models: tuple[str, ...] = setting(REQUIRED, "runs, checkpoints, or anything else that --model takes")
+    output: str = setting(REQUIRED, "a new folder, which --model and `export` take", is_path=True)
+    weights: tuple[float, ...] = setting((), "each model's share (default: equal ones)", NOT_NEGATIVE)
+    ema: bool = setting(True, "use runs' averaged weights, if they have them")
+    trust_code: bool = setting(False, "import the py: code that the runs name")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchSettings(ModelSettings, WidthSettings):
     """Find the rows of what `embed` wrote that best match a text or an image."""
 
     file: str = setting(REQUIRED, "the .npz file")

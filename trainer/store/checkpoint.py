@@ -70,6 +70,11 @@ class Checkpoint:
         return self.state["rules_version"] == 1
 
     @property
+    def is_pairs_only(self) -> bool:
+        """See `SourceOptions`."""
+        return self.state["pairs_only"]
+
+    @property
     def task_weights(self) -> list[str]:
         """The names of the tensors that are the task's own, such as a probe's head."""
         return self.state["task_weights"]

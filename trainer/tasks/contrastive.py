@@ -4,17 +4,25 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from dali_pipe.base.device import to_device
+from dali_pipe.base.errors import InputError
+from dali_pipe.feed.layout import Layout
 from dali_pipe.loading.batch import Batch
 from dali_pipe.media.image_transform import ImageTransform
+from trainer.data.training import TrainData
 from trainer.evaluation.pairs import evaluate_pairs
 from trainer.evaluation.report import Evaluation, Report
 from trainer.losses.contrastive import CONTRASTIVE_LOSSES, ClipLoss, SigLipLoss
 from trainer.losses.distillation import CosineDistance, Divergence
 from trainer.losses.loss import Outputs, Weighted
+from trainer.losses.matryoshka import Matryoshka
 from trainer.losses.own import OwnTerm, load_loss
+from trainer.losses.relevance import JudgedPairs, RelevanceLoss
+from trainer.models.documents import documents_and_queries
 from trainer.models.encoder import Encoder
 from trainer.models.spec import ModelSpec
 from trainer.models.tower import Captions, Flops
@@ -32,6 +40,8 @@ _PROJECTION_LR = 1e-3
 class Contrastive(Task):
     always_autocasts = True
     normalises_pixels = True  # inside the compiled tower, where it costs no pass of its own
+
+    _layout: Layout | None = None  # where batches hold more than pairs
 
     def __init__(self, config: TrainConfig, encoder: Encoder, ranks: Ranks, metadata: dict[str, Any]) -> None:
         super().__init__(config, encoder, ranks, metadata)
@@ -58,6 +68,28 @@ class Contrastive(Task):
         if isinstance(loss, ClipLoss):
             loss.set_ids = loss.ids
 
+    @classmethod
+    def takes_further_inputs(cls, config: TrainConfig) -> bool:
+        return cls.forward is Contrastive.forward and not (hasattr(cls, "loss") or isinstance(config.loss, OwnCode))
+
+    def adapt_to(self, data: TrainData) -> None:
+        term, device = self.terms[0].term, self.ranks.device
+        if relations := data.relations:
+            if hasattr(self, "loss") or not isinstance(term, ClipLoss):
+                raise InputError(f"{self.config.task}: to take search data as plain pairs, define loss in its class")
+            pairs = (to_device(np.array(relations[name]), device) for name in ("pairs", "pair_weights"))
+            relevance = JudgedPairs(next(pairs), next(pairs), relations.about["queries"])
+            self.metadata["has_titles"] = data.layout.has_titles
+            self._layout, term = data.layout, RelevanceLoss(term, relevance, data.layout.captions)
+        if self.config.matryoshka:
+            if hasattr(self, "loss"):
+                raise InputError(f"--matryoshka has no effect: {self.config.task} brings its own loss")
+            width, _ = feature_width(self.encoder), self.train()
+            if (widest := max(self.config.matryoshka)) > width:
+                raise InputError(f"--matryoshka {widest}: this model's embeddings have {width} dimensions")
+            term = Matryoshka(term, sorted({*self.config.matryoshka, width}))
+        self.terms = [self.terms[0]._replace(term=term), *self.terms[1:]]
+
     @staticmethod
     def defaults(config: TrainConfig, spec: ModelSpec) -> Defaults:
         loss = None if isinstance(config.task, OwnCode) else spec.usual_loss  # a subclass may bring its own
@@ -73,6 +105,8 @@ class Contrastive(Task):
         captions = None if "text" in stored else self.encoder.text.prepare(batch.tokens, batch.lengths, batch.packing)
         media, text, scale, bias = self._embed(None if "media" in stored else batch.media, captions, stored)
         outputs = {"media": media, "text": text, "logit_scale": scale, "logit_bias": bias, "pair_ids": batch.pair_ids}
+        if self._layout:
+            outputs |= documents_and_queries(media, text, self._layout, batch.arrays, self.config.title_weight)
         if (ids := batch.identities) is not None:
             outputs |= {"media_ids": ids[0], "caption_ids": ids[1], "all_caption_ids": ids[2:].T}
         for tower in ("media", "text") if self.config.teacher else ():
@@ -107,4 +141,5 @@ class Contrastive(Task):
         if spec.modality != "image" or not all(w.requires_grad for w in encoder.parameters() if w.numel() > 1):
             return None  # frozen parts skip some of the backward pass
         image, text = encoder.media.flops(ImageTransform(**spec.preprocess).shape), encoder.text.flops()
-        return image and text and Flops(image.per_sample + text.per_sample, text.per_token)
+        images, texts = (self._layout or Layout()).media, (self._layout or Layout()).texts
+        return image and text and Flops(images * image.per_sample + texts * text.per_sample, text.per_token)

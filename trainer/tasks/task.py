@@ -70,6 +70,14 @@ class Task(nn.Module):
     def keep_format_1_rules(self) -> None:
         """For a run that began under them, so that it goes on as it would have."""
 
+    def adapt_to(self, data: TrainData) -> None:
+        """Before the first forward pass: `data.layout` says what a batch will hold."""
+
+    @classmethod
+    def takes_further_inputs(cls, config: TrainConfig) -> bool:
+        """Whether it can use grades, titles and negatives."""
+        return False
+
     def prepare(self, data: TrainData, precision: Precision) -> None:
         """Long work that each start needs, done before the loop and its watchdog begin."""
 
