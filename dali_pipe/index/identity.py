@@ -33,6 +33,8 @@ _folder_id = functools.lru_cache(1024)(name_to_id)
 
 def image_id(dataset: Dataset, number: int, part: Part, entry: Entry) -> int:
     """Unlike `Dataset.identities`, equal for one file in several tables, as the days of a search log are."""
+    if path := file_of(part, entry):
+        return name_to_id(posixpath.normpath(path))
     if entry.media_id and part.summary.base:
         return entry.media_id ^ _folder_id(part.summary.base)
     return dataset.identities(number, part, entry)[0]

@@ -24,6 +24,7 @@ from dali_pipe.storage import fs
 VERSION = 1
 MOST_ROWS = 20_000_000
 ABSENT = -1
+_UNSELECTED = 1e-20  # the weight of a relevant pair that is left out: it is neither learnt nor pushed apart
 
 
 class Relations:
@@ -107,6 +108,7 @@ def _read(rows: Dataset) -> tuple[dict[str, np.ndarray], list[bytes]]:
             "key": key ^ source,
             "source": part.source,
             "is_log": is_log,
+            "is_only_a_document": is_log and not (entry.caption_count or entry.texts().problem),
             "has_text": any(entry.texts().captions) or not roles.query_media,
         }
         for name, value in of_row.items():
@@ -151,9 +153,11 @@ def _relate(dataset: Dataset, rows: Dataset) -> tuple[dict[str, np.ndarray], dic
     totals, counts = (np.bincount(sources, np.where(is_positive, of, 0)) for of in (grades, 1))
     weights = grades / np.where(counts, totals / counts.clip(1), 1)[sources]
     linked = is_positive[owners]
-    keys = (documents[owners[linked]] * query_count + queries[linked, None]).ravel()
+    known = (grades[owners] > 0) & np.isin(queries, queries[is_chosen[owners]])
+    keys = (documents[owners[known]] * query_count + queries[known, None]).ravel()
     pairs, of_pair = np.unique(keys, return_inverse=True)
-    np.maximum.at(pair_weights := np.zeros(len(pairs), np.float32), of_pair, np.repeat(weights[owners[linked]], 2))
+    of_known = np.where(is_chosen, weights, _UNSELECTED)[owners[known]]
+    np.maximum.at(pair_weights := np.zeros(len(pairs), np.float32), of_pair, np.repeat(of_known, 2))
 
     def are_relevant(document_rows: np.ndarray, of_queries: np.ndarray) -> np.ndarray:
         return (_places(pairs, documents[document_rows] * query_count + of_queries[:, None]) != ABSENT).any(1)
@@ -178,7 +182,9 @@ def _relate(dataset: Dataset, rows: Dataset) -> tuple[dict[str, np.ndarray], dic
     used = np.concatenate([in_corpus, negative_rows[kept_rows], query_rows[is_chosen]])
     image_rows = np.sort(_first_with(images, np.unique(images[used[used != ABSENT]])))
     arrays = {
-        "positives": np.flatnonzero(is_chosen & (grades != 0)),  # those with no grade are counted when they are drawn
+        # Those with no grade are counted when they are drawn.
+        "positives": np.flatnonzero(is_chosen & (grades != 0) & (read["is_only_a_document"] == 0)),
+        "is_only_a_document": read["is_only_a_document"] > 0,
         "is_graded": ~np.isnan(grades),
         "documents": documents,
         "titles": read["title"],
@@ -197,7 +203,7 @@ def _relate(dataset: Dataset, rows: Dataset) -> tuple[dict[str, np.ndarray], dic
         **_lists("negative_rows", of_row[kept_rows], negative_rows[kept_rows], count),
         **_lists("judged_negatives", first_queries[zeros], zeros, query_count),
     }
-    if not len(pairs):
+    if not linked.any():
         raise InputError(f"{dataset.sources[0]}: no row has both a query and a grade above 0{_first_problem(dataset)}")
     about = {
         "texts": len(texts),

@@ -7,13 +7,15 @@ import numpy as np
 
 from dali_pipe.base.hashing import digest
 from dali_pipe.index.dataset import Dataset
-from dali_pipe.index.identity import marks_of_sizes, media_sizes, read_contents, size_marks
+from dali_pipe.index.identity import marks_of_sizes, media_sizes, read_contents, size_marks, stretches
 from dali_pipe.index.index_file import name_to_id
 from dali_pipe.index.metadata import CONTENT, GROUP, read_columns, whole_columns
 from dali_pipe.index.tokens import Tokenizer
 from dali_pipe.selection.subsets import cached_view
 from dali_pipe.sources.judgements import read_judged
 from dali_pipe.sources.roles import query_name
+
+_MOST_PLAIN_PAIRS = 1_000_000  # among more captions, a query is bound to occur by chance
 
 
 def _contents(dataset: Dataset, tokenizer: Tokenizer, wanted_marks: np.ndarray | None) -> Iterator[np.ndarray]:
@@ -34,6 +36,9 @@ def _contents(dataset: Dataset, tokenizer: Tokenizer, wanted_marks: np.ndarray |
 
 
 def _queries(dataset: Dataset, tokenizer: Tokenizer) -> np.ndarray:
+    if "queries" not in dataset.roles:  # a log may have been made into plain pairs
+        captions = (text for stretch in stretches(dataset) for _, entry in stretch for text in entry.texts().captions)
+        return np.fromiter((name_to_id(query_name(text)) for text in captions), np.int64)
     return whole_columns(dataset.metadata_files(tokenizer), [GROUP])[0][dataset.in_whole()]
 
 
@@ -51,7 +56,8 @@ def _without_judged_queries(trained: np.ndarray, held_out: Dataset) -> tuple[Dat
 
 def without_overlap(training: Dataset, held_out: Dataset, tokenizer: Tokenizer) -> tuple[Dataset, int]:
     """What is left, and how many samples were trained on. If those are all, the set stays as it is."""
-    if "queries" not in training.roles and (held_out.sets[0].queries or "grades" in held_out.roles):
+    is_judged = bool(held_out.sets[0].queries) or "grades" in held_out.roles
+    if is_judged and "queries" not in training.roles and len(training) > _MOST_PLAIN_PAIRS:
         return held_out, 0
     if held_out.sets[0].queries:
         return _without_judged_queries(_queries(training, tokenizer), held_out)
@@ -71,7 +77,7 @@ def without_overlap(training: Dataset, held_out: Dataset, tokenizer: Tokenizer) 
         return held_out.in_whole()[is_left], {"overlap": int(is_trained_on.sum())}
 
     trained = training.fingerprint, [training.index_of(part).name for part in training.parts]
-    if "queries" in held_out.roles & training.roles:
+    if is_judged or "queries" in held_out.roles & training.roles:
         view, about = cached_view(held_out, (trained, held_out.fingerprint), choose_queries)
     else:
         view, about = cached_view(held_out, (trained, held_out.fingerprint, held_out.media_stamp()), choose)

@@ -26,6 +26,7 @@ _CAPTIONS = (
 )
 _QUERIES = ("query queries querytext searchterm searchquery",)
 _GRADES = ("relevance grade relevancegrade relevancescore",)
+_PERHAPS_GRADES = ("label escilabel score click clicks clicked rating relevant isrelevant",)
 _LABELS = ("label labels", "class classname cls", "category tag tags")
 _PAIRS = ("pairid",)
 # The columns that `mine` writes. The last two are known anywhere, and the others beside both of them.
@@ -40,6 +41,8 @@ MINED_COLUMNS = {
 NONE, NO_MEDIA = "none", "found no image or audio column"
 _MAX_DEPTH = 100
 _ATTRIBUTE = re.compile(r"alt|title|aria-label|data-[a-z-]+")  # MetaCLIP puts the text's origin before it
+_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+_NUMPY_LIST = re.compile(rf"\[(?:{_QUOTED})(?:\s+(?:{_QUOTED}))+]")
 _ANSWERERS = ("gpt", "assistant", "model")
 
 
@@ -68,7 +71,7 @@ def media_columns(names: Sequence[str], options: SourceOptions) -> list[str]:
     return _best(names, _AUDIO + _IMAGES if options.prefer_audio else _IMAGES + _AUDIO)
 
 
-def caption_columns(names: Sequence[str], options: SourceOptions) -> tuple[list[str], bool]:
+def caption_columns(names: Sequence[str], options: SourceOptions, has_grades: bool = False) -> tuple[list[str], bool]:
     """The candidates, and whether all of them are meant, as caption_1 and caption_2 are."""
     if options.caption_column:
         if named := _named(names, options.caption_column):
@@ -79,7 +82,7 @@ def caption_columns(names: Sequence[str], options: SourceOptions) -> tuple[list[
     if numbered:
         return _best(names, _CAPTIONS[:1]) + numbered, True
     usual, queries = _best(names, _CAPTIONS), query_columns(names, options)
-    is_plain_caption = _best(usual, _CAPTIONS[:2]) and not options.relevance_column
+    is_plain_caption = _best(usual, _CAPTIONS[:2]) and not has_grades
     return usual if is_plain_caption else queries + usual, False
 
 
@@ -116,6 +119,20 @@ class Columns:
     pair: str | None
 
 
+def _is_search_log(scan: Scan, names: Sequence[str], captions: list[str]) -> bool:
+    options, roles = scan.options, scan.role_columns or {}
+    is_certain = bool(roles.get("relevance_column") or roles.get("query_media_column"))
+    if groups := _named(names, options.group_column or "\0"):
+        if is_certain and groups != captions:
+            raise InputError(
+                f"{scan.path}: is a search log, whose rows are grouped by their queries, so --group-column does not "
+                "apply. --id-column makes several rows one document."
+            )
+        return options.finds_roles and groups == captions
+    are_triplets = "negative_media_column" in roles and _named(captions, "anchor")  # Sentence Transformers' name
+    return is_certain or bool(query_columns(captions, options) or are_triplets)
+
+
 def choose_columns(scan: Scan, names: Sequence[str]) -> Columns:
     path, options = scan.path, scan.options
     scan.used |= {"media_column", "caption_column", "label_column"}
@@ -130,7 +147,8 @@ def choose_columns(scan: Scan, names: Sequence[str]) -> Columns:
     in_roles = [name for option, columns in scan.role_columns.items() if option != "id_column" for name in columns]
     free = [name for name in names if name not in in_roles]
     media = media_columns(names if options.media_column else free, options)
-    captions, all_meant = caption_columns(names if options.caption_column else free, options)
+    has_grades = "relevance_column" in scan.role_columns
+    captions, all_meant = caption_columns(names if options.caption_column else free, options, has_grades)
     labels = label_columns(names if options.label_column else free, options)
     if len(media) != (options.media_column != NONE):
         raise refuse(
@@ -151,8 +169,14 @@ def choose_columns(scan: Scan, names: Sequence[str]) -> Columns:
     columns = Columns(
         next(iter(media), None), captions, *(next(iter(of), None) for of in (labels, pair_columns(names)))
     )
-    is_grouped_by_caption = options.finds_roles and captions and captions == _named(names, options.group_column or "\0")
-    scan.roles.update(["queries"] if media and (query_columns(captions, options) or is_grouped_by_caption) else [])
+    if media and _is_search_log(scan, names, captions):
+        scan.roles.add("queries")
+        unsure = [name for name in _best(free, _GRADES + _PERHAPS_GRADES) if name != options.label_column]
+        if unsure and not (has_grades or options.relevance_column):
+            raise InputError(
+                f"{path}: is a search log, and {' or '.join(map(repr, unsure))} may hold its grades. Choose with "
+                "--relevance-column (or give it 'none')."
+            )
     roles = {"media": media, "captions": captions, "labels": labels[:1]}
     roles |= {option.removesuffix("_column").replace("_", " "): of for option, of in scan.role_columns.items()}
     roles.pop("id", None)
@@ -187,8 +211,10 @@ def texts(value: Any, depth: int = 0) -> list[str]:
     return [text if text.isascii() else text.encode(errors="replace").decode()] if text else []
 
 
-def unquote_list(cell: str) -> Any:
-    """A list of strings that pandas or json wrote into one cell; any other cell stays as it is."""
+def unquote_list(cell: str, options: SourceOptions) -> Any:
+    """A list of strings that pandas, NumPy or json wrote into one cell; any other cell stays as it is."""
+    if options.finds_roles and _NUMPY_LIST.fullmatch(cell):  # Python would join its strings
+        cell = f"[{','.join(re.findall(_QUOTED, cell))}]"
     if cell.startswith(("['", '["')) and cell.endswith("]"):
         for parse in (json.loads, ast.literal_eval):
             try:

@@ -170,5 +170,7 @@ def _samples(
                 f"{scan.path}: line {line} has {len(cells)} cells, but the header has {len(names)}. "
                 f"Put quotes around cells that contain {separator!r}."
             )
-        row = {name: unquote_list(cell) for name, cell in itertools.zip_longest(names, cells, fillvalue="")}
+        row = {
+            name: unquote_list(cell, scan.options) for name, cell in itertools.zip_longest(names, cells, fillvalue="")
+        }
         yield sample_from_row(scan, columns, row, f"line {line}")

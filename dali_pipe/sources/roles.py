@@ -6,15 +6,17 @@ whose rows are queries and documents that both repeat.
 
 import contextlib
 import dataclasses
+import functools
 import math
 import re
 from collections.abc import Iterator
 from typing import Any
 
-from dali_pipe.base.errors import Unusable
+from dali_pipe.base.errors import InputError, Unusable
 from dali_pipe.sources.columns import MINED_COLUMNS, NONE, role_columns, texts, unquote_list
-from dali_pipe.sources.record import Roles, Sample, Scan
+from dali_pipe.sources.record import Roles, Sample, Scan, SourceOptions
 from dali_pipe.sources.rows import media_in, name_of_bytes
+from dali_pipe.storage import fs
 
 _BRINGS = {
     "relevance_column": ("grades", "queries"),
@@ -25,6 +27,7 @@ _BRINGS = {
 }
 _TRUTH = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d{1,2}|0,\d+")  # 1,000 could be either
+_NUMBERS = re.compile(r"\[[\d,\s]*]")
 _MOST_NEGATIVES = 1000
 
 
@@ -48,6 +51,14 @@ class RoleReader:
         self._scan = scan
         self._given = [option for option in _BRINGS if getattr(scan.options, option)]
         self._named: set[int] = set()  # hashes of the samples' own names
+        self._content_name = functools.cache(self._read_content_name)
+
+    def _read_content_name(self, name: str) -> str:
+        """So that an image is the same query under any path."""
+        with contextlib.suppress(OSError, InputError):
+            if name and self._scan.base:
+                return name_of_bytes(fs.read(fs.join(self._scan.base, name)))
+        return name
 
     def read(self, sample: Sample) -> Iterator[Sample]:
         """The sample with its roles. A log's row with several queries is a sample for each."""
@@ -64,7 +75,8 @@ class RoleReader:
             return
         # The text tower needs a row for every query, and an image alone leaves that row unused.
         for at, caption in enumerate(captions := sample.captions or [""] * bool(sample.roles.query_media)):
-            tokens, name = sample.tokens and [sample.tokens[at]], query_name(caption, sample.roles.query_media)
+            name = query_name(caption, self._content_name(sample.roles.query_media))
+            tokens = sample.tokens and [sample.tokens[at]]
             yield dataclasses.replace(sample, captions=[caption], tokens=tokens, pair_name=name)
         if not captions:
             yield sample
@@ -80,12 +92,14 @@ class RoleReader:
         found: dict[str, Any] = {}
         if keys := texts(cells["id_column"]):
             sample.key = found["document"] = keys[0]
+        elif cells["id_column"] and "queries" in scan.roles:
+            raise Unusable(f"column {columns['id_column'][0]!r} does not say which document it is")
         if cells["relevance_column"]:
             found["grade"] = grade_of(cells["relevance_column"][0])
         if cells["title_column"]:
             found["title"] = " ".join(texts(cells["title_column"]))
         if cells["negative_caption_column"]:
-            found["negative_captions"] = texts(_items(cells["negative_caption_column"]))
+            found["negative_captions"] = texts(_items(cells["negative_caption_column"], scan.options))
         if cells["query_media_column"] or cells["negative_media_column"]:
             found["query_media"] = next(iter(self._references(sample, columns.get("query_media_column", []))), "")
             found["negative_media"] = self._references(sample, columns.get("negative_media_column", []))
@@ -94,7 +108,9 @@ class RoleReader:
 
     def _references(self, sample: Sample, columns: list[str]) -> list[str]:
         scan, names = self._scan, []
-        for media in filter(None, map(media_in, _items([sample.fields.pop(name, None) for name in columns]))):
+        for media in filter(
+            None, map(media_in, _items([sample.fields.pop(name, None) for name in columns], scan.options))
+        ):
             names.append(name := name_of_bytes(media) if isinstance(media, bytes) else scan.resolve(media))
             if name not in scan.further_files and hash(name) not in self._named:
                 place = scan.unpack(media) if isinstance(media, bytes) else name
@@ -107,7 +123,11 @@ class RoleReader:
         self._scan.further_files = {name: files[name] for name in files if hash(name) not in self._named}
 
 
-def _items(cells: list[Any]) -> list[Any]:
+def _items(cells: list[Any], options: SourceOptions) -> list[Any]:
     """Each cell holds one value or a list."""
-    cells = [([] if cell == "[]" else unquote_list(cell)) if isinstance(cell, str) else cell for cell in cells]
+
+    def listed(cell: str) -> Any:
+        return re.findall(r"\d+", cell) if _NUMBERS.fullmatch(cell) else unquote_list(cell, options)
+
+    cells = [listed(cell) if isinstance(cell, str) else cell for cell in cells]
     return [item for cell in cells for item in (cell if isinstance(cell, list) else [cell])][:_MOST_NEGATIVES]

@@ -10,7 +10,7 @@ import numpy as np
 
 from dali_pipe.base.errors import InputError
 from dali_pipe.index.dataset import file_of
-from dali_pipe.index.identity import rows_of
+from dali_pipe.index.identity import rows_of, stretches
 from dali_pipe.index.metadata import OURS
 from dali_pipe.index.reader import Reader
 from dali_pipe.index.relations import ABSENT, Relations
@@ -74,29 +74,29 @@ def _records(
 
     whole = relations.samples.view(None)
     whole.metadata_files(tokenizer)
+    has_ids = any(entry.roles().document for _, entry in whole.spread(1000))
+    has_pairs = "queries" not in whole.roles and any(entry.pair_id for of in stretches(whole) for _, entry in of)
     for row, fields in zip(rows.tolist(), rows_of(whole, rows), strict=True):
         (part, entry), found = entry_of(row), mined.get(row, Mined())
-        texts, roles, has = entry.texts(), entry.roles(), part.summary.findings.roles
-        query = relations["query_rows"][row]
-        optional = {
-            "relevance": roles.grade if "queries" in has else None,
-            "document_id": roles.document,
-            "document_title": roles.title if "titles" in has else None,
-            "query_image": query != ABSENT and path_of(relations["images"][query]),
-            "pair_id": str(dataset.identities(row, part, entry)[1]) if entry.pair_id and "queries" not in has else None,
-        }
-        record = {
+        texts, roles, query = entry.texts(), entry.roles(), relations["query_rows"][row]
+        record: dict[str, Any] = {
             "image": path_of(relations["images"][row]),
             "caption": texts.captions[0] if len(texts.captions) == 1 else texts.captions,
             "negative_images": [path_of(relations["images"][other]) for other in found.media],
             "negative_captions": [entry_of(other)[1].texts().captions[at] for other, at in found.captions],
-            **{
-                name: value
-                for name, value in optional.items()
-                if isinstance(value, float | str) and (value != "" or name == "document_title")
-            },
             MINED_MARK: found.score and round(found.score, 4),
         }
+        # Every row has every column, since readers take their names from the first rows.
+        if "queries" in whole.roles:
+            record["relevance"] = None if isinstance(roles.grade, str) else roles.grade
+        if has_ids:
+            record["document_id"] = roles.document or record["image"]
+        if "titles" in whole.roles:
+            record["document_title"] = roles.title
+        if "query media" in whole.roles:
+            record["query_image"] = "" if query == ABSENT else path_of(relations["images"][query])
+        if has_pairs:
+            record["pair_id"] = str(dataset.identities(row, part, entry)[1])
         kept = _other_columns(tuple(fields), dataset.source_options[part.source])
         yield record | {
             name: redacted(fields[name]) for name in kept if fields[name] is not None and name not in record

@@ -47,7 +47,8 @@ ALONE = [
         "frozen towers": f"eager train --model {{composed}} --freeze media text --no-augment {VALIDATED}",
         "composed text": "eager train --model {composed} --freeze media --no-augment",
         "search": f"eager train --model {{clip}} --train-data {{log}} {SEARCH} --global-batch-size 16 --val-split 0.3",
-        "frozen search": f"eager train --model {{composed}} --train-data {{log}} {SEARCH} --freeze media text --no-augment --loss siglip",
+        "frozen search": f"eager train --model {{composed}} --train-data {{log}} {SEARCH} --freeze media text "
+        "--no-augment --loss siglip",
         "timm": "eager train --model {timm}",
         "audio": f"eager train --model CLAP-mini --train-data {{clips}} --val-data {{clips}} --val-every {EVENTFUL}",
         "frozen probe": f"eager train --model {{clip}} --task probe --freeze media --no-augment {VALIDATED}",

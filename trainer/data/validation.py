@@ -83,6 +83,10 @@ def _open_set(source: str, data: TrainData) -> Dataset:
             raise
         options = source_options(config, data.spec, is_format_1=True)
         return open_dataset(source, data.tokenizer, options, config.index_dir, data.ranks, borrowed=True)
+    if data.dataset and dataset.is_ranked and "titles" in data.dataset.roles - dataset.roles:
+        log.warning(
+            f"--val-data {source}: is scored without titles, which the training data has. Give it title_column."
+        )
     if not data.is_format_1:
         refuse_mixed_splits(dataset, data.ranks, "--val-data would score training samples too")
     return select_samples(dataset, Selection(), data.tokenizer, data.ranks)

@@ -32,20 +32,28 @@ _JUDGED: weakref.WeakKeyDictionary[Dataset, Judged] = weakref.WeakKeyDictionary(
 def _of_table(evaluation: Evaluation) -> Judged:
     """Rows of one caption are one query."""
     dataset, judged = evaluation.dataset, Judged()
-    query_rows = open_relations(dataset, evaluation.ranks)["query_rows"] if "query media" in dataset.roles else None
+    relations = open_relations(dataset, evaluation.ranks) if "query media" in dataset.roles else None
     samples = (sample for stretch in stretches(dataset) for sample in stretch)
     for row, (part, entry) in zip(dataset.in_whole().tolist(), samples, strict=True):
         texts, roles, judged.rows = entry.texts(), entry.roles(), judged.rows + 1
         if reason := texts.problem or (roles.grade if texts.captions and isinstance(roles.grade, str) else None):
             judged.bad.append((part.file.path, texts.key, reason))
         for text in () if reason else texts.captions:
-            media = int(query_rows[row]) if query_rows is not None and roles.query_media else None
-            judged.queries.setdefault(name := (text, roles.query_media), Query(text, media))
+            media, name = None, (text, -1)
+            if relations and roles.query_media:
+                media = int(relations["query_rows"][row])
+                name = text, int(relations["images"][media])
+            judged.queries.setdefault(name, Query(text, media))
             judged.add(name, document_id(dataset, row, part, entry), float(roles.grade))
     return judged
 
 
 def _of_files(dataset: Dataset) -> Judged:
+    if dataset.selection:
+        raise InputError(
+            f"{dataset.sources[0]}: is the corpus of {dataset.sets[0].judgements}, and a selection from it would lose "
+            "relevant documents. Score fewer queries, or write a smaller corpus with `daliclip pack`."
+        )
     judged = read_judged(str(dataset.sets[0].queries), str(dataset.sets[0].judgements), dataset.options.encoding)
     for name, query in list(judged.queries.items()):
         if not query.media and name_to_id(query_name(query.text)) in dataset.left_out_queries:

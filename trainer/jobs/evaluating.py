@@ -31,7 +31,7 @@ from trainer.evaluation.embedding import embed_media
 from trainer.evaluation.predictions import Classified, classify
 from trainer.evaluation.report import Evaluation, Report
 from trainer.evaluation.zero_shot import class_vectors, namesakes
-from trainer.jobs.own_data import less_what_was_trained_on
+from trainer.jobs.own_data import less_what_was_trained_on, search_columns_of
 from trainer.models.registry import Blueprint, resolve_model, trained_model
 from trainer.runtime.precision import Precision
 from trainer.runtime.ranks import Ranks, join_ranks
@@ -81,7 +81,10 @@ def prepare_media_or_texts(settings: PassSettings) -> tuple[Blueprint, Evaluatio
 
 def _title_weight(settings: PassSettings, blueprint: Blueprint, dataset: Dataset) -> float | None:
     if (given := getattr(settings, "title_weight", None)) is None:
-        return blueprint.weights.settings["title_weight"] if isinstance(blueprint.weights, Checkpoint) else None
+        run = blueprint.weights.settings if isinstance(blueprint.weights, Checkpoint) else {}
+        if run.get("title_column") and dataset.is_ranked and not (settings.title_column or "titles" in dataset.roles):
+            log.warning(f"the run had titles, and {dataset.sources[0]} is read without any (see --title-column)")
+        return run.get("title_weight")
     if "titles" not in dataset.roles:
         log.warning(f"--title-weight has no effect on {dataset.sources[0]}, which has no titles (see --title-column)")
     return given
@@ -91,10 +94,11 @@ def open_pass(settings: PassSettings, blueprint: Blueprint, tokenizer: Tokenizer
     ranks, overlap, trained_on = join_ranks(settings.device), 0, frozenset[int]()
     is_scored = isinstance(settings, ScoringSettings)
     run = blueprint.weights if is_scored and isinstance(blueprint.weights, Checkpoint) else None
-    options = source_options(settings, blueprint.spec)
+    lent = search_columns_of(run, settings) if run else {}
+    options, borrowed = source_options(dataclasses.replace(settings, **lent), blueprint.spec), in_suite or bool(lent)  # type: ignore[arg-type]
     held_out = bool(getattr(settings, "val_split", None))
     dataset = as_the_run_read_it(
-        lambda options: open_dataset(settings.data, tokenizer, options, settings.index_dir, ranks, borrowed=in_suite),
+        lambda options: open_dataset(settings.data, tokenizer, options, settings.index_dir, ranks, borrowed=borrowed),
         options,
         bool(held_out and run and run.is_pairs_only),
     )

@@ -30,7 +30,11 @@ def _base(name: str, run: Blueprint) -> tuple[str, Blueprint]:
     spec = ModelSpec.of(run.weights) if isinstance(run.weights, Checkpoint) else run.spec
     if not (isinstance(run.weights, Checkpoint) and spec.base) or spec.has_random_projections:
         raise InputError(f"{name}: is no fine-tune of a whole pretrained model. Give the models to merge it with.")
-    weights = base_of(spec).weights
+    try:
+        weights = base_of(spec).weights
+    except InputError as error:
+        reason = str(error.__cause__).rstrip(".")
+        raise InputError(f"{name}: its base is gone. {reason}. Give it as a second model: merge RUN BASE.") from error
     return spec.base["pretrained"] or spec.base["model"], Blueprint(dataclasses.replace(spec, lora=None), weights)
 
 

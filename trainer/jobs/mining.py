@@ -100,7 +100,8 @@ def _usable_rows(relations: Relations, reasons: dict[int, str], evaluation: Eval
     rows, images = evaluation.dataset.in_whole(), relations["images"]
     queries, is_unusable = relations["query_rows"][rows], np.isin(np.arange(len(relations.images)), list(reasons))
     is_bad = is_unusable[images[rows]] | ((queries != ABSENT) & is_unusable[images[queries]])
-    is_bad |= ~relations["is_graded"][rows] | (np.diff(relations["captions_starts"])[rows] == 0)
+    is_incomplete = ~relations["is_graded"] | (np.diff(relations["captions_starts"]) == 0)
+    is_bad |= (is_incomplete & ~relations["is_only_a_document"])[rows]
     for row in rows[is_bad][:1].tolist():
         ((part, (entry,)),) = relations.rows.entries(row, row + 1)
         grade, of_query = entry.roles().grade, "its query is unusable" if entry.caption_count else "no caption"

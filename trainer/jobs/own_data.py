@@ -12,6 +12,7 @@ from dali_pipe.index.dataset import Dataset, is_indexed
 from dali_pipe.index.tokens import Tokenizer
 from dali_pipe.selection.overlap import without_overlap
 from dali_pipe.selection.subsets import select
+from dali_pipe.sources.columns import MINED_COLUMNS
 from dali_pipe.sources.discover import cut_split
 from dali_pipe.sources.sets import DescribedSet, described, sets_of, single_sources, split_sources
 from dali_pipe.storage import fs
@@ -55,6 +56,14 @@ def with_runs_reading(settings: Settings, checkpoint: Checkpoint) -> Settings:
     of_run = [*validated, *single_sources(checkpoint.state["sources"])]
     data = tuple(str(_as_described(entry, of_run, settings, is_split)) for entry in single_sources(settings.data))
     return dataclasses.replace(settings, data=data, **taken)
+
+
+def search_columns_of(checkpoint: Checkpoint, settings: PassSettings) -> dict[str, str]:
+    """Those that the run read this data with, if it validated on it. As then, a set may lack them."""
+    run = checkpoint.config
+    columns = {name: getattr(run, name) for name in MINED_COLUMNS if getattr(run, name) and not getattr(settings, name)}
+    validated = {fs.absolute(source) for entry in run.val_data for source in _files(described(entry).source)}
+    return columns if columns.keys() - {"id_column"} and _files(settings.data) <= validated else {}
 
 
 def _as_described(
