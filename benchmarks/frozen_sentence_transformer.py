@@ -3,7 +3,7 @@
 import functools
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import timm
 import torch
@@ -17,7 +17,8 @@ from torch import Tensor, nn
 
 class Trunks:
     def __init__(self, image: str, text: str, size: int) -> None:
-        self._image, self._text = timm.create_model(image, True, num_classes=0).eval(), SentenceTransformer(text)[:2]
+        self._image: Any = timm.create_model(image, True, num_classes=0).eval()
+        self._text = cast(Any, nn.Sequential(*list(SentenceTransformer(text))[:2]))
         settings = timm.data.resolve_model_data_config(self._image) | {"input_size": size, "crop_pct": 1.0}
         self._transform = timm.data.create_transform(**settings)
         self.widths = {"image": self._image.num_features, "text": self._text[1].get_embedding_dimension()}

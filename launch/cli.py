@@ -45,6 +45,7 @@ COMMANDS = {
     "merge": Command(MergeSettings, "commands.model_commands:run_merge", "models"),
     "export": Command(settings.ExportSettings, "commands.model_commands:run_export", "run"),
     "status": Command(settings.StatusSettings, "commands.status:run_status", "run"),
+    "plan": Command(settings.PlanSettings, "commands.plan:run_plan"),
     "submit": Command(settings.SubmitSettings, "schedulers:run_submit"),
     "from-open-clip": Command(settings.FromOpenClipSettings, "commands.from_open_clip:run_from_open_clip"),
     "benchmark": Command(settings.BenchmarkSettings, "commands.benchmark:run_benchmark", "measures"),

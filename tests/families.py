@@ -93,3 +93,17 @@ def write_siglip(folder):
     ):
         part.save_pretrained(folder)
     return f"transformers:{folder}"
+
+
+def write_siglip2(folder):
+    import transformers
+
+    torch.manual_seed(0)
+    words = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", *"▁abcdefghijklmnopqrstuvwxyz0123456789"]
+    tokenizer = transformers.Siglip2Tokenizer(vocab={word: at for at, word in enumerate(words)}, merges=[])
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    text, vision = sizes | {"vocab_size": len(words)}, sizes | {"num_patches": 25, "patch_size": 8}
+    net = transformers.Siglip2Model(transformers.Siglip2Config(text_config=text, vision_config=vision))
+    for part in (net, tokenizer, transformers.Siglip2ImageProcessor(patch_size=8, max_num_patches=20)):
+        part.save_pretrained(folder)
+    return f"transformers:{folder}"

@@ -10,6 +10,7 @@ import numpy as np
 
 from dali_pipe.base.errors import InputError, Unusable
 from dali_pipe.base.hashing import below, mix
+from dali_pipe.feed.captions import caption_ids, choose_captions, padded_tokens, with_repeats
 from dali_pipe.feed.layout import Layout
 from dali_pipe.feed.order import Order
 from dali_pipe.feed.packing import Packing, RowPacker, padded
@@ -24,7 +25,7 @@ from dali_pipe.sources.record import Roles
 
 _MAX_ATTEMPTS, _MOST_LINKED = 200, 8
 _PLANNED_AT_ONCE = 8192
-_AUGMENTATION, _CAPTION, _VIEW = 101, 102, 104
+_AUGMENTATION, _VIEW = 101, 104
 
 
 class BadSample(NamedTuple):
@@ -220,8 +221,9 @@ class Feed:
     ) -> EncodedBatch:
         plan, dataset = self.plan, self.plan.dataset
         samples, parts, entries, media, heights, widths = zip(*by_slot.values(), strict=True) if by_slot else [()] * 6
-        choices, drawing_keys = _choose_captions(entries, keys), keys
-        tokens, lengths = _padded_tokens(dataset, entries, choices)
+        choices, drawing_keys = choose_captions(entries, keys, plan.layout.captions), keys
+        tokens, lengths = padded_tokens(dataset, entries * len(choices), choices.ravel().tolist())
+        drawn_ids = caption_ids(tokens).reshape(choices.shape)
         ready = {at: pixels for at, pixels in enumerate(media) if type(pixels) is np.ndarray}
         encoded_rows = np.delete(np.arange(len(samples) * plan.needs_media), list(ready))
         extents = np.array([heights, widths], np.int64).T[encoded_rows]
@@ -242,18 +244,22 @@ class Feed:
             ready=ready,
             tokens=tokens,
             lengths=lengths,
-            identities=np.stack([named[:, 1], named[:, 0], caption_ids(tokens), *self._all_captions(entries)]),
+            identities=np.stack([named[:, 1], named[:, 0], drawn_ids[0], *self._all_captions(entries)]),
             slots=list(by_slot),
             info=[describe_sample(dataset, *row[:3]) for row in by_slot.values()] if plan.describe else [],
             bad=bad,
-            arrays={
-                name: array.stack([cast(bytes, beside[slot][at]) for slot in by_slot], choices)
-                for at, (name, array) in enumerate(plan.arrays.items())
-            },
         )
+        for at, (name, array) in enumerate(plan.arrays.items()):
+            drawn = choices.clip(0) if name == "text" else choices[:1]
+            contents = [cast(bytes, beside[slot][at]) for slot in by_slot]
+            batch.arrays[name] = array.stack(contents * len(drawn), drawn.ravel().tolist())
+        if len(choices) > 1 and not self._related:
+            places = with_repeats(choices)
+            batch.arrays["caption_places"] = places.T.copy()
+            batch.arrays["caption_ids"] = np.take_along_axis(drawn_ids, places, 0).T.copy()
         if self._related and drawing_keys is not None:
             own = list(zip(media, heights, widths, strict=True))
-            further = self._related.further(numbers, np.array([choices]), drawing_keys, own, distrusted)
+            further = self._related.further(numbers, choices, drawing_keys, own, distrusted)
             self._extend(batch, further, drawing_keys)
         return batch
 
@@ -283,32 +289,7 @@ class Feed:
         """A caption that was not drawn is still no negative. Those of a sample with fewer come round again."""
         for at in range(self._linked_captions if entries else 0):
             choices = [at % (entry.caption_count or 1) for entry in entries]
-            yield caption_ids(_padded_tokens(self.plan.dataset, entries, choices)[0])
-
-
-def caption_ids(tokens: np.ndarray) -> np.ndarray:
-    """Equal for equal rows."""
-    return tokens @ mix(_CAPTION, np.arange(tokens.shape[1])).view(np.int64)
-
-
-def _choose_captions(entries: Sequence[Entry], keys: np.ndarray | None) -> list[int]:
-    """Each sample's first, or the one that its key picks."""
-    counts = [entry.caption_count for entry in entries]
-    if keys is None or max(counts) < 2:
-        return [0] * len(entries)
-    return below(np.maximum(counts, 1), keys, _CAPTION).tolist()
-
-
-def _padded_tokens(dataset: Dataset, entries: Sequence[Entry], choices: list[int]) -> tuple[np.ndarray, np.ndarray]:
-    if all(entry.token_bytes == 2 for entry in entries):
-        stored = list(map(Entry.stored_tokens, entries, choices))
-        ids, lengths = np.frombuffer(b"".join(stored), "<u2"), np.fromiter(map(len, stored), np.int64) // 2
-    else:
-        chosen = list(map(Entry.tokens, entries, choices))
-        ids, lengths = np.concatenate(chosen), np.fromiter(map(len, chosen), np.int64)
-    tokens = np.full((len(entries), dataset.context_length), dataset.pad_id, np.int64)
-    tokens[np.arange(dataset.context_length) < lengths[:, None]] = ids
-    return tokens, lengths
+            yield caption_ids(padded_tokens(self.plan.dataset, entries, choices)[0])
 
 
 def usable_bytes(stored: Stored, needs_captions: bool, cached: Sequence[bytes | str] = ()) -> Bytes:

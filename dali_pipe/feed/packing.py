@@ -37,8 +37,10 @@ class RowPacker:
     width: int | None = None  # None takes whichever wastes least in each batch
     only_grows: bool = False  # keep to one number of rows, until a batch needs more
     rows: int = 0
+    extra: int = 0  # cells after each caption, for a tower that appends tokens of its own
 
     def __call__(self, lengths: np.ndarray, least_rows: int = 0) -> Packing:
+        lengths = lengths + self.extra
         if self.width is None:
             return _cells(lengths, *_tightest(lengths))
         needed, starts = _fill_rows(lengths, self.width)

@@ -43,6 +43,7 @@ class Findings(NamedTuple):
     has_label_captions: bool
     roles: list[str]
     further_files: int  # their records follow the samples'
+    caption_fields: Sequence[str] = ()
 
     @classmethod
     def of(cls, scan: Scan, checksums: bytes) -> "Findings":
@@ -50,7 +51,13 @@ class Findings(NamedTuple):
         seen = scan.understood, dict(scan.unused.most_common(30)), dict(scan.splits), sorted(scan.stated_splits)
         content = hashlib.blake2b(checksums, digest_size=12).hexdigest() if checksums else ""
         texts = scan.brings_tokens, scan.texts["other"]
-        last = content, bool(scan.captioned_as), sorted(scan.roles), len(scan.further_files)
+        last = (
+            content,
+            bool(scan.captioned_as),
+            sorted(scan.roles),
+            len(scan.further_files),
+            sorted(scan.caption_fields),
+        )
         return cls._make([used, dict(scan.lacking), sorted(scan.fields), *seen, *texts, *last])
 
 
@@ -92,7 +99,8 @@ class Texts(NamedTuple):
     captions: list[str]
     labels: list[str]
     problem: str | None
-    roles: Sequence[Any] = ()  # stored only where there are any
+    roles: Sequence[Any] = ()  # these two are stored only where there are any
+    shares: Sequence[float] = ()
 
 
 class Entry(NamedTuple):
@@ -123,6 +131,10 @@ class Entry(NamedTuple):
     def texts(self) -> Texts:
         return Texts(*json.loads(self.content[2 * self.caption_count + self.token_bytes * sum(self.lengths()) :]))
 
+    def shares(self) -> Sequence[float]:
+        """Spares the feed parsing the texts of an entry that cannot have any."""
+        return self.texts().shares if self.content.endswith(b"]]") else ()
+
     def roles(self) -> Roles:
         return Roles(*self.texts().roles)
 
@@ -150,7 +162,9 @@ class IndexWriter:
         path = sample.media if isinstance(sample.media, str) else None
         texts = Texts(sample.key, path, sample.captions[:MAX_CAPTIONS], sample.labels, sample.problem)
         content = array("H", map(len, tokens)).tobytes() + packed.tobytes()
-        content += json.dumps([*texts[:-1], *filter(None, [sample.roles])], separators=(",", ":")).encode()
+        shares = sample.shares[:MAX_CAPTIONS] if len(sample.shares) == len(sample.captions) > 1 else ()
+        rest = [sample.roles or (), shares] if shares else filter(None, [sample.roles])
+        content += json.dumps([*texts[:-2], *rest], separators=(",", ":")).encode()
         span = sample.media if isinstance(sample.media, Span) else Span(0, 0)
         if sample.problem or sample.media is None:
             place = NOWHERE

@@ -201,10 +201,10 @@ def _check_data(dataset: Dataset, transform: Transform, weights: Sequence[float]
                 f"{source}: no usable samples: none has both media and a caption. Name the captions' column or JSON "
                 "field with --caption-column, or make captions from labels with --caption-template."
             )
-    wanted = (3, *transform.shape) if isinstance(transform, ImageTransform) else None
+    wanted = (3, *transform.shape) if isinstance(transform, ImageTransform) and not transform.max_patches else None
     for part in dataset.parts:
         if part.summary.pixel_shape and part.summary.pixel_shape != wanted:
             raise InputError(
                 f"{part.file.path}: holds ready-made images of shape {list(part.summary.pixel_shape)}, "
-                f"but the model takes {list(wanted) if wanted else 'audio'}"
+                f"but the model takes {list(wanted) if wanted else 'files'}"
             )

@@ -24,7 +24,18 @@ def crop_while_decoding(encoded: Any, crop: dict[str, Any], decoder: dict[str, A
 def define_image_graph(
     transform: ImageSettings, encoded: Any, on_gpu: bool, train: bool, hardware_share: float, normalize: bool
 ) -> Any:
-    """From encoded bytes to [height, width, channel] pixels: normalised float32, or uint8. Nothing here is random."""
+    """From encoded bytes to [height, width, channel] pixels, or [max patches, values]. Nothing here is random."""
+    images = _define_pixels(transform, encoded, on_gpu, train, hardware_share, normalize)
+    if not transform.max_patches:
+        return images
+    patches = fn.transpose(fn.reshape(images, shape=fn.external_source(name="patch_shape")), perm=[0, 2, 1, 3])
+    return fn.pad(fn.reshape(patches, shape=[-1, 3 * transform.patch_size**2]), axes=[0], shape=[transform.max_patches])
+
+
+def _define_pixels(
+    transform: ImageSettings, encoded: Any, on_gpu: bool, train: bool, hardware_share: float, normalize: bool
+) -> Any:
+    """Normalised float32, or uint8."""
     # Pinning decoder threads would put those of every rank on the same first cores.
     decoder = {"device": "mixed", "hw_decoder_load": hardware_share, "affine": False} if on_gpu else {"device": "cpu"}
     decoder |= {"output_type": types.RGB, "jpeg_fancy_upsampling": True}
@@ -37,13 +48,16 @@ def define_image_graph(
         start, shape = _inputs("crop_start", "crop_shape").values()
         decode_crop = crop_after_decoding if on_gpu else crop_while_decoding
         images = decode_crop(encoded, {"start": start, "shape": shape, "axes": [0, 1]}, decoder)
-        images = fn.resize(images, size=[float(side) for side in transform.shape], **resampling)
+        size = _inputs("size") if transform.max_patches else {"size": [float(side) for side in transform.shape]}
+        images = fn.resize(images, **size, **resampling)
         if transform.color_jitter or transform.grayscale:
             images = fn.color_twist(images, **_inputs("brightness", "contrast", "saturation", "hue"))
         if transform.rotate:
             images = fn.rotate(images, keep_size=True, fill_value=0, **_inputs("angle"))
         if transform.flip:
             finishing = _inputs("mirror")
+    elif transform.max_patches:
+        images = fn.resize(fn.decoders.image(encoded, **decoder), **_inputs("size"), **resampling)
     else:
         images = fn.decoders.image(encoded, **decoder)
         images = fn.resize(images, **_inputs("roi_start", "roi_end", "size"), **resampling)

@@ -14,6 +14,7 @@ from dali_pipe.media.settings import ImageSettings
 from dali_pipe.media.transform import PART_PIXELS
 
 _CROP_ATTEMPTS = 10
+_SCALE_STEP, _GREATEST_SCALE = 1e-5, 100.0
 _AREA, _RATIO, _TOP, _LEFT, _FLIP, _JITTER, _COLOUR, _GREY, _ANGLE = range(9)
 
 
@@ -28,8 +29,10 @@ class ImageTransform(ImageSettings):
 
     def parameters(self, extents: np.ndarray, keys: np.ndarray | None) -> dict[str, np.ndarray]:
         if keys is None:
-            return self._fit(extents)
+            return self._on_grid(extents) if self.max_patches else self._fit(extents)
         values = self._random_crop(extents, keys)
+        if self.max_patches:
+            values |= self._on_grid(values["crop_shape"])
         if self.flip:
             values["mirror"] = (uniform(keys, _FLIP) < self.flip).astype(np.int32)
         if self.color_jitter or self.grayscale:
@@ -57,6 +60,11 @@ class ImageTransform(ImageSettings):
         return define_image_graph(self, encoded, on_gpu, train, hardware_share, normalize)
 
     def finish(self, decoded: Any, parameters: dict[str, np.ndarray]) -> Any:
+        if self.max_patches:
+            from dali_pipe.base.device import to_device
+
+            grids = parameters["patch_shape"][:, ::2].astype(np.int64)
+            return {"patches": decoded, "grids": to_device(grids, decoded.device)}
         return decoded.permute(0, 3, 1, 2)
 
     def good_file(self) -> bytes:
@@ -68,14 +76,35 @@ class ImageTransform(ImageSettings):
         return extents.prod(axis=1)
 
     def sample_bytes(self, normalize: bool) -> int:
-        return 3 * math.prod(self.shape) * (4 if normalize else 1)
+        return 3 * self._pixels * (4 if normalize else 1)
 
     def working_bytes(self, batch_size: int) -> int:
         whole = min(batch_size * self.max_pixels, max(PART_PIXELS, self.max_pixels))
-        resized = batch_size * math.prod(self.shape)
+        resized = batch_size * self._pixels
         # For each pixel, the file (3 bytes at worst) or nvJPEG's coefficients (6), the image (3) and its crop (3).
         # Then floats between resizing's two passes, and an 8-bit image before and after an augmentation.
         return 12 * whole + 12 * math.isqrt(whole * resized) + 6 * resized
+
+    @property
+    def _pixels(self) -> int:
+        return self.max_patches * self.patch_size**2 if self.max_patches else math.prod(self.shape)
+
+    def grids(self, extents: np.ndarray) -> np.ndarray:
+        """The rows and columns of patches at the greatest scale that fits, found as timm and Transformers find it."""
+
+        def at(scales: np.ndarray) -> np.ndarray:
+            return np.ceil(extents * scales / self.patch_size).clip(1).astype(np.int64)
+
+        low, high = (np.full((len(extents), 1), end) for end in (_SCALE_STEP / 10, _GREATEST_SCALE))
+        while (high - low).max() >= _SCALE_STEP:
+            fits = at(middle := (low + high) / 2).prod(1, keepdims=True) <= self.max_patches
+            low, high = np.where(fits, middle, low), np.where(fits, high, middle)
+        return at(low)
+
+    def _on_grid(self, extents: np.ndarray) -> dict[str, np.ndarray]:
+        grids, patch = self.grids(extents), self.patch_size
+        shapes = np.insert(grids, [1, 2], [patch, 3 * patch], axis=1)
+        return {"size": (grids * patch).astype(np.float32), "patch_shape": shapes.astype(np.int32)}
 
     def _random_crop(self, extents: np.ndarray, keys: np.ndarray) -> dict[str, np.ndarray]:
         """The distribution of torchvision's RandomResizedCrop, with all attempts drawn at once."""
@@ -85,10 +114,13 @@ class ImageTransform(ImageSettings):
             smallest + (largest - smallest) * uniform(keys[:, None], _AREA, attempts)
         )
         ratio = narrowest * (widest / narrowest) ** uniform(keys[:, None], _RATIO, attempts)
+        if self.max_patches:  # the range is then about the image's own ratio
+            ratio = ratio * extents[:, 1:] / extents[:, :1]
         shapes = np.rint(np.sqrt(np.stack([area / ratio, area * ratio], axis=2))).astype(np.int64)
         fits = ((shapes > 0) & (shapes <= extents[:, None])).all(axis=2)
         any_fits = fits.any(axis=1)[:, None]
         central = np.minimum(extents, np.rint(extents[:, ::-1] * [1 / narrowest, widest]).clip(1)).astype(np.int64)
+        central = extents if self.max_patches else central
         shape = np.where(any_fits, shapes[np.arange(len(keys)), fits.argmax(axis=1)], central)
         start = np.where(any_fits, below(extents - shape + 1, keys[:, None], [_TOP, _LEFT]), (extents - shape) // 2)
         return {"crop_start": start.astype(np.int32), "crop_shape": shape.astype(np.int32)}

@@ -27,6 +27,9 @@ class ImageSettings:
     rotate: float = 0.0
     max_pixels: int = MAX_PIXELS
     pixel_range: PixelRange = ()
+    # With these, each image keeps its aspect ratio, and comes as patches. `size` and `resize_mode` then do not apply.
+    max_patches: int | None = None
+    patch_size: int = 16
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -1,14 +1,16 @@
 """Which column, or JSON field, holds what."""
 
 import ast
+import functools
 import json
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from dali_pipe.base.errors import InputError, Unusable
-from dali_pipe.sources.record import Scan, SourceOptions
+from dali_pipe.sources.record import Sample, Scan, SourceOptions
 
 # Tiers of usual names, without case, spaces or punctuation. The first tier with a match decides.
 _FILES = "filepath filename file path"
@@ -43,6 +45,7 @@ _MAX_DEPTH = 100
 _ATTRIBUTE = re.compile(r"alt|title|aria-label|data-[a-z-]+")  # MetaCLIP puts the text's origin before it
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _NUMPY_LIST = re.compile(rf"\[(?:{_QUOTED})(?:\s+(?:{_QUOTED}))+]")
+_SHARE, _LEAST_SHARE = re.compile(r"(.+):\s*(-?\d*\.?\d+(?:e-?\d+)?)\s*"), 1e-12
 _ANSWERERS = ("gpt", "assistant", "model")
 
 
@@ -71,13 +74,45 @@ def media_columns(names: Sequence[str], options: SourceOptions) -> list[str]:
     return _best(names, _AUDIO + _IMAGES if options.prefer_audio else _IMAGES + _AUDIO)
 
 
-def caption_columns(names: Sequence[str], options: SourceOptions, has_grades: bool = False) -> tuple[list[str], bool]:
+@functools.cache
+def _wanted_captions(given: str) -> dict[str, float | None]:
+    """From "alt:0.2,long:0.8", or the same without shares."""
+    parts = [(part, _SHARE.fullmatch(part)) for part in given.split(",")]
+    return dict((match[1], float(match[2])) if match else (part, None) for part, match in parts)
+
+
+def check_caption_shares(given: str) -> None:
+    shares = list(_wanted_captions(given).values())
+    stated = [share for share in shares if share is not None]
+    if stated and len(shares) > 1 and (len(stated) < len(shares) or min(stated) < 0 or not 0 < sum(stated) < math.inf):
+        raise InputError(f"--caption-column {given}: give every column a share, none below 0 and not all 0")
+
+
+def absent_captions(given: str, seen: list[str]) -> list[str]:
+    """A sample may lack one of several fields, but a whole source does so only if the name is misspelt."""
+    return [name for name in _wanted_captions(given) if seen and not (_named(seen, name) or _named(seen, given))]
+
+
+def take_captions(scan: Scan, sample: Sample, fields: dict[str, Any], columns: Sequence[str]) -> None:
+    """A column's share is divided among its texts. One of 0 is drawn only where the others are empty."""
+    cells = [texts(fields.get(name)) for name in columns]
+    sample.captions, sample.tokens, sample.shares = [text for cell in cells for text in cell], None, ()
+    shares = {plain(name): share for name, share in _wanted_captions(scan.options.caption_column or "").items()}
+    if len(shares) > 1 and None not in shares.values() and len(columns) > 1:
+        of_cells = [max(shares.get(plain(name)) or 0, _LEAST_SHARE) for name in columns]
+        sample.shares = [share / len(cell) for share, cell in zip(of_cells, cells, strict=True) for _ in cell]
+
+
+def caption_columns(
+    names: Sequence[str], options: SourceOptions, has_grades: bool = False, are_optional: bool = False
+) -> tuple[list[str], bool]:
     """The candidates, and whether all of them are meant, as caption_1 and caption_2 are."""
     if options.caption_column:
         if named := _named(names, options.caption_column):
             return named, False
-        named = [name for wanted in options.caption_column.split(",") for name in _named(names, wanted)]
-        return (named, True) if len(named) == options.caption_column.count(",") + 1 else ([], False)
+        wanted = _wanted_captions(options.caption_column)
+        named = [name for column in wanted for name in _named(names, column)]
+        return (named, True) if len(named) == len(wanted) or (are_optional and options.finds_roles) else ([], False)
     numbered = [name for name in names if re.fullmatch(r"(caption|text|sentence)\d+", plain(name))]
     if numbered:
         return _best(names, _CAPTIONS[:1]) + numbered, True

@@ -53,7 +53,9 @@ class SourceOptions:
     classes: str | tuple[str, ...] | None = None  # a file that lists them, or their names
     class_words: tuple[tuple[str, str], ...] | None = None  # for captions; `Dataset` sets it where a part cannot know
     is_format_1: bool = False  # see `dali_pipe.base.format_1`
-    is_pairs_only: bool = False  # no column's name makes a search log: for a run that began before any did
+    is_pairs_only: bool = (
+        False  # for a run that began before columns' names made search logs, and files mixed with fields
+    )
 
     @property
     def finds_roles(self) -> bool:
@@ -118,6 +120,7 @@ class Sample:
     image_name: str = ""  # `media_name`, or else the key that the source gave
     origin: tuple[int, int] | None = None  # a packed sample's hashes of its name and its bytes before packing
     roles: Roles | None = None
+    shares: Sequence[float] = ()  # how often each caption is drawn, where not equally
 
 
 @dataclass
@@ -134,6 +137,7 @@ class Scan:
     used: set[str] = field(default_factory=set)  # the options that have a say in how this part is read
     lacking: Counter[str] = field(default_factory=Counter)  # for each column option, the samples without that column
     fields: set[str] = field(default_factory=set)  # what those samples have instead
+    caption_fields: set[str] = field(default_factory=set)  # of those that --caption-column names, the ones seen
     texts: Counter[str] = field(default_factory=Counter)  # the caption files that are ascii, unicode and other
     brings_tokens: bool = False
     understood: str = ""  # how the part was read, in a few words

@@ -7,7 +7,7 @@ import re
 from typing import Any
 
 from dali_pipe.base.errors import InputError, Unusable
-from dali_pipe.sources.columns import Columns, texts
+from dali_pipe.sources.columns import Columns, take_captions, texts
 from dali_pipe.sources.record import Declared, Sample, Scan
 
 # How JPEG, PNG, WebP and GIF begin
@@ -45,7 +45,7 @@ def sample_from_row(scan: Scan, columns: Columns, row: dict[str, Any], place: st
 
 
 def _sample_from_row(scan: Scan, columns: Columns, row: dict[str, Any], place: str) -> Sample:
-    sample = Sample(place, None, [text for name in columns.captions for text in texts(row.get(name))])
+    take_captions(scan, sample := Sample(place, None), row, columns.captions)
     sample.labels = texts(row.get(columns.label)) if columns.label else []
     if not scan.options.is_format_1:
         sample.labels = _unless_marks(scan, [label for cell in sample.labels for label in _labels_in(cell)], place)

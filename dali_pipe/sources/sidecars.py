@@ -6,7 +6,7 @@ from typing import Any
 from dali_pipe.base import format_1
 from dali_pipe.base.errors import InputError, Unusable
 from dali_pipe.sources import text
-from dali_pipe.sources.columns import caption_columns, label_columns, pair_columns, query_columns, texts
+from dali_pipe.sources.columns import caption_columns, label_columns, pair_columns, query_columns, take_captions, texts
 from dali_pipe.sources.record import Roles, Sample, Scan
 from dali_pipe.sources.roles import grade_of
 
@@ -30,6 +30,10 @@ def describe(scan: Scan, sample: Sample, sidecars: dict[str, bytes | str], capti
         sample.labels = texts(content.get("cls"))
         if "json" in content and (fields := _parse_fields(sample, content["json"])):
             fields = _take_fields(scan, sample, fields)
+        if "," in (scan.options.caption_column or "") and scan.options.finds_roles:  # files and fields may be mixed
+            files = {suffix: content[suffix] for suffix in CAPTION_SUFFIXES if suffix in content}
+            cells = fields | {suffix: of.splitlines() if caption_per_line else of for suffix, of in files.items()}
+            take_captions(scan, sample, cells, caption_columns(list(cells), scan.options, are_optional=True)[0])
     except Unusable as reason:
         sample.problem = str(reason)
     if scan.options.caption_column == "none":
@@ -66,7 +70,10 @@ def _note_columns(scan: Scan, fields: list[str], suffixes: list[str]) -> None:
     options, present = scan.options, [suffix for suffix in suffixes if suffix != "json"] + fields
     if wanted := options.caption_column:
         is_present = wanted == "none" or (wanted in CAPTION_SUFFIXES and wanted in suffixes)
-        scan.note_column("caption_column", is_present or bool(caption_columns(fields, options)[0]), present)
+        names = present if "," in wanted and options.finds_roles else fields
+        found = caption_columns(names, options, are_optional=True)[0]
+        scan.note_column("caption_column", is_present or bool(found), present)
+        scan.caption_fields.update(found)
     if wanted := options.label_column:
         is_present = wanted == "cls" and wanted in suffixes
         scan.note_column("label_column", is_present or bool(label_columns(fields, options)), present)
@@ -99,7 +106,8 @@ def _take_fields(scan: Scan, sample: Sample, fields: dict[str, Any]) -> dict[str
             raise InputError(f"{scan.path}: packed by a newer daliclip (format {packed.get('version')}). Upgrade.")
         sample.key, sample.media_name = packed["key"], packed["media_id"]
         if not asked_for:
-            sample.captions, sample.tokens, sample.tokenized_by = captions, packed["tokens"], packed["tokenizer"]
+            sample.captions, sample.shares = texts(fields.get("captions")), packed.get("shares", ())
+            sample.tokens, sample.tokenized_by = packed["tokens"], packed["tokenizer"]
         sample.split, sample.origin = packed.get("split"), packed.get("origin")
         if packed.get("roles"):
             sample.roles = (roles := Roles(**packed["roles"]))._replace(grade=grade_of(roles.grade))

@@ -127,7 +127,17 @@ def contact_sheet(dataset: Dataset, transform: ImageTransform, augment: bool, co
     with contextlib.closing(iter(loader)) as batches:
         batch = next(batches)
     tiles = []
-    for pixels, tokens, length, info in zip(batch.media, batch.tokens.tolist(), batch.lengths, batch.info, strict=True):
+    media = batch.media
+    if transform.max_patches:
+        patch, of_each = transform.patch_size, zip(media["patches"], media["grids"].tolist(), strict=True)
+        media = [
+            patches[: rows * columns]
+            .view(rows, columns, patch, patch, 3)
+            .permute(4, 0, 2, 1, 3)
+            .reshape(3, rows * patch, -1)
+            for patches, (rows, columns) in of_each
+        ]
+    for pixels, tokens, length, info in zip(media, batch.tokens.tolist(), batch.lengths, batch.info, strict=True):
         image = (
             to_picture(pixels.numpy())
             if shape

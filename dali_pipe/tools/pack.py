@@ -184,6 +184,7 @@ class Packer:
         info = describe_sample(self.dataset, sample, part, entry)
         notes = {"version": PACK_VERSION, "key": info.key, "media_id": str(info.media_id) if entry.media_id else None}
         notes |= {"tokenizer": self.dataset.tokenizer_fingerprint, "tokens": info.tokens}
+        notes |= {"shares": shares} if (shares := entry.texts().shares) else {}
         if self._keeps_fields:
             split = row[SPLIT] if row[SPLIT] not in ("", NONE) else self._splits_by_name.get(part.file.path)
             notes |= {"split": split, "origin": [row[IMAGE], row[CONTENT] or content_id(data)]}

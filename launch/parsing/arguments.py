@@ -175,7 +175,7 @@ def parse(command: str, settings: type, arguments: Sequence[str], positional: st
             raise _unknown(given[2:].replace("-", "_"), list(kinds), given, as_flag=True)
     flags = vars(parser.parse_intermixed_args(arguments) if " " in (positional or "") else parser.parse_args(arguments))
     file = flags.pop("yaml", None)
-    if command == "train" and (earlier := settings_of_run(file, flags, lambda path: read_yaml(path, kinds))):
+    if command in ("train", "plan") and (earlier := settings_of_run(file, flags, lambda path: read_yaml(path, kinds))):
         values = earlier
     else:
         values = read_yaml(find_yaml(file), kinds) if file else {}

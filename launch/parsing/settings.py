@@ -10,6 +10,7 @@ from trainer.settings.data import DocumentSettings, SelectionSettings
 from trainer.settings.passes import PassSettings, WidthSettings
 from trainer.settings.setting import NOT_NEGATIVE, POSITIVE, REQUIRED, SHARE, Needs, Range, flag, setting
 
+_GPU = "the card: H100, H200, B200, A100, A100-40, L40S, V100, or its memory in GiB"
 _SLURM = Needs("--scheduler slurm", lambda c: c.scheduler == "slurm")
 _KUBERNETES = Needs("--scheduler kubernetes", lambda c: c.scheduler == "kubernetes")
 
@@ -154,12 +155,26 @@ class BottleneckSettings(TrainConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
+class PlanSettings(TrainConfig):
+    """Say what a run will need, without a GPU. Takes the arguments of `train`."""
+
+    train_data: tuple[Source, ...] = setting(("synthetic",), "of many large files, only the first is read")
+    output: str = setting("", "the run folder, if it has begun; nothing is written", is_path=True)
+    gpu: str = setting("H100", _GPU)
+    samples_per_second: float | None = setting(None, "one GPU's measured rate, for the hours", POSITIVE)
+    json: bool = setting(False, "print a JSON object")
+
+
+@dataclass(frozen=True, kw_only=True)
 class SubmitSettings:
     """Send a training run to SLURM or Kubernetes: daliclip submit [options] -- <train arguments>"""
 
     scheduler: Literal["slurm", "kubernetes"] = setting("slurm", "where it runs")
     nodes: int = setting(1, "nodes", POSITIVE)
     gpus_per_node: int = setting(8, "GPUs on each; 0 trains on CPUs", NOT_NEGATIVE)
+    gpu: str = setting(
+        "H100", f"{_GPU}; a job that cannot fit is refused", needs=Needs("GPUs", lambda c: c.gpus_per_node)
+    )
     tasks_per_node: int | None = setting(None, "ranks on each (default: one per GPU)", POSITIVE)
     cpus_per_task: int | None = setting(None, "cores for each rank (default: 8 with GPUs, else 1)", POSITIVE)
     job_name: str | None = setting(None, "default: the run folder's name, on Kubernetes with a hash of its place")

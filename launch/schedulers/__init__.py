@@ -37,4 +37,8 @@ def run_submit(settings: SubmitSettings, arguments: list[str]) -> None:
     if settings.gpus_per_node and config.device == "auto":  # a node with a broken driver must not train on its CPUs
         at = 0 if arguments[0].startswith("-") else 1  # a settings file stays first
         arguments = [*arguments[:at], "--device", "cuda", *arguments[at:]]
+    if settings.gpus_per_node and config.device != "cpu":
+        from launch.schedulers.job_check import check_memory  # imports torch
+
+        check_memory(config, settings)
     (kubernetes if settings.scheduler == "kubernetes" else slurm).submit(settings, arguments, config)

@@ -2,18 +2,21 @@
 
 import os
 
-from dali_pipe.base.errors import InputError
+from dali_pipe.base.errors import InputError, StorageError
 from dali_pipe.index.dataset import report_problems
 from dali_pipe.sources.class_lists import IMAGENET
 from dali_pipe.sources.discover import discover
 from dali_pipe.sources.sets import single_sources
 from dali_pipe.storage import fs
+from launch.parsing.settings import SubmitSettings
+from trainer.jobs.forecast import Cluster, forecast, lack_of_memory
 from trainer.jobs.forking import check_same_fork
 from trainer.jobs.resume import check_same_kind
 from trainer.models.image_size import check_patch_fits
 from trainer.models.open_clip.files import builtin_config, builtin_names
 from trainer.models.registry import resolve_model
 from trainer.models.spec import ModelSpec
+from trainer.runtime.cards import memory_of
 from trainer.settings.config import TrainConfig
 from trainer.settings.own_code import OwnCode
 from trainer.settings.plan import batch_sizes
@@ -35,7 +38,7 @@ def check_job(config: TrainConfig, ranks: int | None) -> None:
         check_same_fork(config.resume_from, config.skip_batches, latest)
     checkpoint = latest or (find_checkpoint(config.resume_from) if config.resume_from else None)
     if checkpoint:
-        check_same_kind(config, checkpoint)
+        check_same_kind(config, checkpoint, is_fork=not latest)
     else:
         _check_model(config)
     if ranks:
@@ -45,6 +48,20 @@ def check_job(config: TrainConfig, ranks: int | None) -> None:
     files = [place for entry in sets for name, place in entry.places.items() if name != "source"]
     problems = [problem for entry in sets for problem in discover(entry.source).problems]
     report_problems(problems + [f"{place}: no such file or folder" for place in files if not fs.stat(place)])
+
+
+def check_memory(config: TrainConfig, settings: SubmitSettings) -> None:
+    """For a model whose architecture and tokenizer are at hand. What else is wrong has its own checks."""
+    memory_of(settings.gpu)
+    name, place = str(config.model).replace("/", "-"), str(config.model).rpartition(":")[2]
+    if os.path.isdir(place) or (name in builtin_names() and "tokenizer" not in str(builtin_config(name))):
+        cluster = Cluster(settings.gpu, settings.nodes, settings.tasks_per_node or settings.gpus_per_node)
+        try:
+            figures = forecast(config, cluster, reads_data=False)
+        except (InputError, StorageError):
+            return
+        if not figures["fits"]:
+            raise InputError(lack_of_memory(figures))
 
 
 def _check_model(config: TrainConfig) -> None:

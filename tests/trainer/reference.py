@@ -1,5 +1,6 @@
 """The losses as plain formulas on the whole matrix, and fixed inputs for them."""
 
+import contextlib
 import itertools
 
 import numpy as np
@@ -7,11 +8,13 @@ import torch
 import torch.nn.functional as F
 
 from dali_pipe.loading.batch import Batch
+from launch.parsing.arguments import parse
 from trainer.engine.state import TrainingState
 from trainer.engine.step import Stepper
-from trainer.jobs.assembly import build_encoder
+from trainer.jobs.assembly import assemble, build_encoder
 from trainer.models.registry import resolve_model
 from trainer.runtime.precision import Precision
+from trainer.runtime.ranks import Ranks
 from trainer.settings.config import TrainConfig
 from trainer.settings.plan import Defaults, make_plan
 from trainer.tasks import task_of
@@ -140,3 +143,13 @@ def assert_close(ours, theirs, tolerance=1e-4):
     assert ours.keys() == theirs.keys()
     for name, expected in theirs.items():
         assert (ours[name] - expected).norm() <= tolerance * expected.norm() + 1e-7, name
+
+
+def first_step(model, data, tmp_path, *flags):
+    """The run with the gradients of its first step, that step's batches, and its loss."""
+    common = ["--model", model, "--train-data", data, "--output", tmp_path / "unused", "--steps", 2]
+    arguments = [*common, "--no-augment", "--device", "cpu", *flags]
+    run = assemble(parse("train", TrainConfig, list(map(str, arguments))), Ranks())
+    with contextlib.closing(run.task.batches(run.data, 0)) as source:
+        batches = [next(source) for _ in range(run.plan.accumulation)]
+    return run, batches, run.stepper.backward(batches, 1).item()

@@ -17,7 +17,7 @@ from tests.families import write_composed, write_siglip
 from tests.samples import TINY_MODEL, metrics, picture, weights, with_weights, write_model
 from tests.search_logs import write_log
 
-QUERY = "red disc"
+QUERY = "red green"
 
 
 @pytest.fixture(scope="module")
@@ -120,6 +120,9 @@ def publish(folder, repository, cache):
     """As the hub's client leaves a repository that it has downloaded."""
     home = cache / f"models--{repository.replace('/', '--')}"
     shutil.copytree(folder, home / f"snapshots/{'0' * 40}")
+    if not (folder / "config.json").exists():  # as the hub's client notes an answer of 404
+        (home / f".no_exist/{'0' * 40}").mkdir(parents=True)
+        (home / f".no_exist/{'0' * 40}/config.json").touch()
     (home / "refs").mkdir()
     (home / "refs/main").write_text("0" * 40)
 

@@ -1,6 +1,5 @@
 """Training on click logs and negatives, from the table to the gradient."""
 
-import contextlib
 import json
 
 import open_clip
@@ -12,28 +11,16 @@ import torch.nn.functional as F
 from PIL import Image
 
 from dali_pipe import Dataset, Selection, SourceOptions, select
-from launch.parsing.arguments import parse
 from tests.families import write_composed
 from tests.samples import encode, metrics, picture, same_weights, undecodable_for_dali, weights, write_rows
 from tests.search_logs import EVERYTHING, PRODUCTS, log_rows, with_everything, write_log
-from tests.trainer.reference import assert_close, graded_loss, gradients
-from trainer import TrainConfig
-from trainer.jobs.assembly import assemble
-from trainer.runtime.ranks import Ranks
+from tests.trainer.reference import assert_close, first_step, graded_loss, gradients
 from trainer.store import checkpoint
 
 
 @pytest.fixture
 def rich_log(tmp_path):
     return write_log(tmp_path / "data", with_everything(log_rows()))
-
-
-def first_step(model, data, tmp_path, *flags):
-    common = ["--model", model, "--train-data", str(data), "--output", str(tmp_path / "unused"), "--steps", "2"]
-    run = assemble(parse("train", TrainConfig, [*common, "--no-augment", "--device", "cpu", *flags]), Ranks())
-    with contextlib.closing(run.task.batches(run.data, 0)) as source:
-        batches = [next(source) for _ in range(run.plan.accumulation)]
-    return run, batches, run.stepper.backward(batches, 1).item()
 
 
 @pytest.mark.parametrize(("kind", "size", "widths"), [("clip", 32, [16]), ("siglip", 8, [4, 16])])

@@ -86,7 +86,7 @@ class BadSamples(Callback):
         run.counts["bad_negatives"] += len(found)
         if run.ranks.is_first:
             self._list(run, found)
-        drawn = run.step * run.plan.global_batch * run.data.layout.negative_media
+        drawn = run.plan.samples_seen(run.step) * run.data.layout.negative_media
         if is_too_many(run.counts["bad_negatives"], drawn, run.config.max_bad_share):
             run.request_stop(
                 WRONG_INPUT,

@@ -30,6 +30,10 @@ def queries_without_positive(relations: Relations) -> Iterator[BadSample]:
         yield BadSample(part.file.path, entry.roles().query_media or entry.texts().captions[0], NO_POSITIVE)
 
 
+def _has_several_captions(dataset: Dataset) -> bool:
+    return dataset.total("captions") > dataset.total("captioned")
+
+
 def relate(
     config: TrainConfig, dataset: Dataset | None, ranks: Ranks, takes_further_inputs: bool
 ) -> tuple[Dataset | None, Relations | None, Layout]:
@@ -38,11 +42,17 @@ def relate(
     if config.title_weight is not None and "titles" not in roles:
         raise InputError("--title-weight has no effect: the training data has no titles (see --title-column)")
     given = [name for name in _NEED_OUR_LOSS if getattr(config, name) not in (None, "none", 0)]
+    given += ["captions_per_image"] * (config.captions_per_image > 1)
     if given and not takes_further_inputs:
         raise InputError(f"{flag(given[0])} has no effect: only the built-in contrastive losses can use it")
     if "query media" in roles and not takes_further_inputs:
         raise InputError("the training data has images as queries, which only the built-in contrastive losses can use")
-    relations, layout = open_relations(dataset, ranks) if dataset and roles else None, Layout()
+    if config.captions_per_image > 1 and dataset and not _has_several_captions(dataset):
+        raise InputError(
+            "--captions-per-image has no effect: each sample has one caption. Name several columns, as in "
+            "--caption-column alt,long, or list an image's captions in one row."
+        )
+    relations, layout = open_relations(dataset, ranks) if dataset and roles else None, Layout(config.captions_per_image)
     if relations and takes_further_inputs:
         layout = _layout(config, relations)
         log.info(
@@ -69,4 +79,4 @@ def _layout(config: TrainConfig, relations: Relations) -> Layout:
         min(math.ceil(mean), _MOST_BY_DEFAULT) if config.negatives is None or not mean else config.negatives
         for mean in usual
     )
-    return Layout(1, captions, media, "titles" in roles, "query media" in roles)
+    return Layout(config.captions_per_image, captions, media, "titles" in roles, "query media" in roles)

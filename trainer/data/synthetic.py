@@ -12,9 +12,8 @@ from dali_pipe.base.hashing import below, uniform
 from dali_pipe.feed.packing import RowPacker
 from dali_pipe.index.tokens import TokenCodec, Tokenizer
 from dali_pipe.loading.batch import Batch, packing_to_device
-from dali_pipe.media.image_transform import ImageTransform
 from trainer.models.spec import ModelSpec
-from trainer.models.trial_input import synthetic_media
+from trainer.models.trial_input import synthetic_images, synthetic_media
 from trainer.runtime.ranks import Ranks
 from trainer.settings.plan import Plan
 
@@ -32,15 +31,14 @@ def synthetic_loader_media(spec: ModelSpec, count: int, device: torch.device) ->
     """As the training loader hands it over: images are in 8 bits."""
     if spec.modality == "audio":
         return synthetic_media(spec, count, device)
-    shape, generator = ImageTransform(**spec.preprocess).shape, torch.Generator(device).manual_seed(0)
-    return torch.randint(256, (count, *shape, 3), generator=generator, dtype=torch.uint8, device=device).permute(
-        0, 3, 1, 2
-    )
+    options: dict[str, Any] = {"generator": torch.Generator(device).manual_seed(0), "device": device}
+    return synthetic_images(spec, count, lambda shape: torch.randint(256, shape, dtype=torch.uint8, **options))
 
 
 def synthetic_batch(
-    media: Any, codec: TokenCodec, positions: np.ndarray, lengths: np.ndarray, device: torch.device
+    media: Any, codec: TokenCodec, positions: np.ndarray, lengths: np.ndarray, device: torch.device, texts: int = 1
 ) -> Batch:
+    """Each sample has so many `texts`, in blocks. `positions` and `lengths` have a value for each text."""
     columns = np.arange(codec.context_length)
     if (codec.vocab_size or 0) > 1000:
         tokens = 300 + below(min(codec.vocab_size or 0, 20_000) - 300, positions[:, None], columns)
@@ -52,7 +50,11 @@ def synthetic_batch(
     tokens[np.arange(len(tokens)), lengths - 1] = codec.end_id
     if codec.start_id is not None:
         tokens[:, 0] = codec.start_id
-    return Batch(media, to_device(tokens, device), lengths, to_device(positions, device), positions)
+    samples = positions[: len(positions) // texts]
+    batch = Batch(media, to_device(tokens, device), lengths, to_device(samples, device), samples)
+    if texts > 1:
+        batch.arrays["caption_ids"] = to_device(positions.reshape(texts, -1).T.copy(), device)
+    return batch
 
 
 def synthetic_batches(
@@ -61,11 +63,12 @@ def synthetic_batches(
     """The same few steps' batches over and over, made beforehand, as a feed would make them in its own process."""
     batch_size, global_batch_size, seed = plan.micro_batch, plan.global_batch, plan.config.seed
     codec, share, device = TokenCodec(tokenizer), global_batch_size // ranks.size, ranks.device
-    media = synthetic_loader_media(spec, batch_size, device)
+    media, captions = synthetic_loader_media(spec, batch_size, device), plan.config.captions_per_image
 
     def make(first: int) -> Batch:
-        positions = first + np.arange(batch_size)
-        batch = synthetic_batch(media, codec, positions, caption_lengths(positions, codec.context_length, seed), device)
+        positions = (first + np.arange(batch_size) + (np.arange(captions)[:, None] << 40)).ravel()
+        lengths = caption_lengths(positions, codec.context_length, seed)
+        batch = synthetic_batch(media, codec, positions, lengths, device, captions)
         batch.packing = packing_to_device(packer(batch.lengths), device) if packer else None
         return batch
 

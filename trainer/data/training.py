@@ -16,7 +16,6 @@ from dali_pipe.loading.batch import Batch
 from dali_pipe.loading.loader import Loader
 from dali_pipe.media.transform import Transform
 from trainer.data.opening import (
-    as_the_run_read_it,
     make_transform,
     open_dataset,
     refuse_mixed_splits,
@@ -47,16 +46,27 @@ def as_format_1_read_it(
     return None
 
 
+def needs_pairs_only(
+    config: TrainConfig, spec: ModelSpec, tokenizer: Tokenizer, ranks: Ranks, fingerprint: str
+) -> bool:
+    """Whether only the reading without roles gives the samples that a run began on."""
+    for is_pairs_only in () if config.is_synthetic else (False, True):
+        with contextlib.suppress(InputError):
+            options = replace(source_options(config, spec), is_pairs_only=is_pairs_only)
+            dataset = open_dataset(config.train_data, tokenizer, options, config.index_dir, ranks)
+            chosen = select_samples(dataset, selection_of(config), tokenizer, ranks)
+            if chosen.fingerprint == fingerprint and not dataset.roles:
+                return is_pairs_only
+    return False
+
+
 def open_training_set(
     config: TrainConfig, spec: ModelSpec, tokenizer: Tokenizer, ranks: Ranks, is_pairs_only: bool = False
 ) -> Dataset | None:
     if config.is_synthetic:
         return None
-    dataset = as_the_run_read_it(
-        lambda options: open_dataset(config.train_data, tokenizer, options, config.index_dir, ranks),
-        source_options(config, spec),
-        is_pairs_only,
-    )
+    options = replace(source_options(config, spec), is_pairs_only=is_pairs_only)
+    dataset = open_dataset(config.train_data, tokenizer, options, config.index_dir, ranks)
     refuse_mixed_splits(dataset, ranks, "held-out samples would be trained on")
     for understood in dataset.understood:
         log.info(understood.line)
@@ -95,9 +105,10 @@ class TrainData:
     def fingerprint(self) -> str:
         return self.dataset.fingerprint if self.dataset else "synthetic"
 
-    def early(self) -> "TrainData":
-        """At --early-image-size."""
-        preprocess = self.spec.preprocess | {"size": self.plan.config.early_image_size}
+    def at_size(self, image_size: int) -> "TrainData":
+        preprocess = self.spec.preprocess | {"size": image_size}
+        if preprocess.get("max_patches"):  # as many as that square has
+            preprocess["max_patches"] = (image_size // preprocess["patch_size"]) ** 2
         return replace(self, spec=replace(self.spec, preprocess=preprocess))
 
     def transform(self) -> Transform:

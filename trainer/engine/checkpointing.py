@@ -97,6 +97,7 @@ def describe_state(run: Run) -> dict[str, Any]:
         "skipped_batches": run.skipped_batches,
         "seconds_trained": run.seconds_trained,
         "schedule_start": run.plan.schedule_start,
+        "sample_offset": run.plan.sample_offset,
         "order_version": order.VERSION,
         "reading_version": READING_VERSION,
         "rules_version": 1 if run.data.is_format_1 else 2,

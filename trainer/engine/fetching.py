@@ -14,11 +14,14 @@ from trainer.runtime.outcome import RUN_AGAIN, WRONG_INPUT
 
 def micro_batches(run: Run) -> Generator[Batch, None, None]:
     """From the next step on. The data does not depend on the images' size, so one loader can follow another."""
-    start, early = run.step + run.skipped_batches, max(0, run.plan.last_early_step - run.step)
-    if early:
-        with contextlib.closing(run.task.batches(run.data.early(), start)) as batches:
-            yield from itertools.islice(batches, early * run.plan.accumulation)
-    yield from run.task.batches(run.data, start + early)
+    plan, step = run.plan, run.step
+    ahead = run.skipped_batches - (-plan.sample_offset // plan.global_batch)
+    for last, size in plan.early_stages:
+        if last > step:
+            with contextlib.closing(run.task.batches(run.data.at_size(size), step + ahead)) as batches:
+                yield from itertools.islice(batches, (last - step) * plan.accumulation)
+            step = last
+    yield from run.task.batches(run.data, step + ahead)
 
 
 class Fetcher:

@@ -83,7 +83,7 @@ def _vote(run: Run) -> Outcome | None:
 
 
 def _log(run: Run, speed: SpeedCallBack) -> None:
-    samples = run.step * run.plan.global_batch
+    samples = run.plan.samples_seen(run.step)
     record: dict[str, Any] = {
         "step": run.step,
         "samples": samples,

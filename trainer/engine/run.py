@@ -68,7 +68,7 @@ class Run:
     step: int = 0
     skipped_batches: int = 0  # how far the data is ahead of the step
     flops: Flops = Flops()
-    early_flops: Flops = Flops()  # at --early-image-size
+    early_flops: dict[int, Flops] = field(default_factory=dict)  # by --early-image-size
     # Totals that checkpoints carry along. They are logged, unless their name starts with an underscore.
     counts: dict[str, float] = field(default_factory=dict)
     caveats: list[str] = field(default_factory=list)  # what the closing message of a finished run must add

@@ -79,7 +79,7 @@ class SpeedCallBack(Callback):
         self._steps += 1
         for batch in run.batches:
             self._samples += len(batch)
-            self._flops += (run.early_flops if run.step <= run.plan.last_early_step else run.flops).of(batch)
+            self._flops += run.early_flops.get(run.plan.image_size_at(run.step) or 0, run.flops).of(batch)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:

@@ -64,6 +64,8 @@ def evaluate_robustness(
     loss: Term | None,
 ) -> Report:
     """`source` is the encoder whose embeddings the generator takes, and `loss` is the victim's contrastive loss."""
+    if victim.spec.preprocess.get("max_patches"):
+        raise InputError("--generator makes noise for squares, and this model keeps aspect ratios")
     if victim.spec.preprocess.get("size") != source.spec.preprocess["size"]:
         raise InputError(
             f"--generator makes noise for {source.spec.preprocess['size']} px images; give the model that --image-size"

@@ -38,6 +38,8 @@ def export(
             raise InputError(f"{run}: was not trained with --lora-rank, so it has no adapter. Choose another --format.")
         if format not in (formats := spec.library.FORMATS):
             raise InputError(f"--format {format} cannot hold this model. Export it with --format {formats[0]}.")
+        if spec.preprocess.get("max_patches") and format not in (formats[0], "peft"):
+            raise InputError(f"--format {format} takes only squares. Export this model with --format {formats[0]}.")
         blueprint = Blueprint(spec, blueprint.weights, averaged, dim=dim)
         # The reference is the model as it was trained, so that a mistake in merging would show.
         if checkpoint and spec.lora:
@@ -50,7 +52,7 @@ def export(
             encoder = blueprint.build()
         target = importlib.import_module(f"trainer.export.to_{format}")
         target.write(encoder, folder)
-        media = reference.input if format == "peft" else reference.native_input
+        media = reference.input if format == "peft" and spec.family != "transformers" else reference.native_input
         difference = reference.compare(target.reload(folder, encoder.spec, media, reference.captions))
         if format == "open_clip":
             target.name_for_the_hub(folder, spec, repository)

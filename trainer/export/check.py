@@ -37,7 +37,7 @@ def probe_image() -> Image.Image:
 class Reloaded(NamedTuple):
     """What the other library makes of `probe_image`, and of the tensor and the captions that it was given."""
 
-    pixels: Tensor | None
+    pixels: Tensor | None  # or its real patches
     media: Tensor
     text: Tensor
     tokenizer: Tokenizer
@@ -76,7 +76,8 @@ class Reference:
         if reloaded.pixels is not None:
             transform, encoded = make_transform(self.spec, SourceSettings()), io.BytesIO()
             probe_image().save(encoded, "PNG")
-            ours = decode_checked(transform, [transform.check(encoded.getvalue())])[0]
+            ours = decode_checked(transform, [transform.check(encoded.getvalue())])
+            ours = ours["patches"][0, : ours["grids"].prod()] if isinstance(ours, dict) else ours[0]
             levels = 255 * max(self.spec.preprocess.get("std", CLIP_STD))
             if ours.shape != reloaded.pixels.shape or (ours - reloaded.pixels).abs().mean() * levels > _PIXEL_TOLERANCE:
                 problems.append("it prepares images differently")

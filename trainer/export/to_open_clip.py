@@ -120,4 +120,10 @@ def reload(folder: Path, spec: ModelSpec, media: Any, captions: list[str]) -> Re
     text = model.eval().encode_text(tokenizer(captions))
     if spec.modality == "audio":
         return Reloaded(None, model.encode_audio(media), text, tokenizer, model)
+    if most := spec.preprocess.get("max_patches"):
+        from open_clip.transform import PreprocessCfg, naflex_eval_transform_v2
+
+        transform = naflex_eval_transform_v2(PreprocessCfg(**model.visual.preprocess_cfg))
+        patches = transform(most, spec.preprocess["patch_size"])(probe_image())["patches"]
+        return Reloaded(patches, model.encode_image(media), text, tokenizer, model)
     return Reloaded(transform(probe_image()), model.encode_image(media), text, tokenizer, model)

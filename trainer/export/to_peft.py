@@ -47,7 +47,9 @@ def write(encoder: Encoder, folder: Path) -> None:
     save_file(adapters, folder / "adapter_model.safetensors", {"format": "pt"})
     spec.write_files(folder)
     if spec.family == "transformers":  # there is no model's configuration here for AutoProcessor to go by
-        kind = {"clip": "CLIPProcessor", "siglip": "SiglipProcessor"}[spec.config["model_type"]]
+        kind = {"clip": "CLIPProcessor", "siglip": "SiglipProcessor", "siglip2": "Siglip2Processor"}[
+            spec.config["model_type"]
+        ]
         processor = json.loads(spec.files[PROCESSOR_FILE]) | {"processor_class": kind}
         (folder / PROCESSOR_FILE).write_text(json.dumps(processor, indent=2))
 

@@ -90,9 +90,12 @@ def embed_with(model: Any, processor: Any, media: Any, captions: list[str]) -> R
         max_length=length,
         return_tensors="pt",
     )
-    output = model.eval()(input_ids=inputs["input_ids"], pixel_values=media)
+    output = model.eval()(
+        input_ids=inputs["input_ids"], **media if isinstance(media, dict) else {"pixel_values": media}
+    )
+    pixels = inputs["pixel_values"][0][: inputs["spatial_shapes"].prod() if "spatial_shapes" in inputs else None]
     tokenizer = PaddingTokenizer(processor.tokenizer, length)
-    return Reloaded(inputs["pixel_values"][0], output.image_embeds, output.text_embeds, tokenizer, model)
+    return Reloaded(pixels, output.image_embeds, output.text_embeds, tokenizer, model)
 
 
 def reload(folder: Path, spec: ModelSpec, media: Any, captions: list[str]) -> Reloaded:

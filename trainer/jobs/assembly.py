@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 
 import torch
 
@@ -11,6 +12,7 @@ from trainer.engine.state import TrainingState
 from trainer.engine.step import Stepper
 from trainer.jobs.cautions import cautions, micro_batch_effects
 from trainer.jobs.fitting import Footprint, plan_recomputing, takes_budget
+from trainer.jobs.forking import with_resized_positions
 from trainer.jobs.frozen_towers import store_frozen_towers
 from trainer.jobs.measuring import measure_early_flops, measure_flops
 from trainer.jobs.planning import Job, plan_job
@@ -50,7 +52,7 @@ def assemble(asked: TrainConfig, ranks: Ranks, keep: Keep = lambda name, weights
         log.warning(change)
 
     flops = measure_flops(task, job.data, precision)
-    early_flops = measure_early_flops(task, job.data, precision) if config.early_image_size else flops
+    early_flops = {size: measure_early_flops(task, job.data, precision, size) for size, _ in config.early_stages}
     if asked.teacher:
         task.arrays |= store_teacher(teacher, job.data, precision)
         del teacher
@@ -134,8 +136,12 @@ def _restore(run: Run, checkpoint: Checkpoint, is_fork: bool) -> None:
     scaler = stored["scaler"]
     if scaler and config.loss_scale != checkpoint.settings["loss_scale"]:
         scaler = scaler | {"scale": config.loss_scale}
-    run.state.load({file: checkpoint.tensors(file) for file in ("optimizer", "ema")}, scaler)
+    files = {file: checkpoint.tensors(file) for file in ("optimizer", "ema")}
+    if config.image_size != checkpoint.settings["image_size"]:
+        files = with_resized_positions(files, checkpoint, run.task.weights())
+    run.state.load(files, scaler)
     run.step, run.counts = checkpoint.step, stored["counts"]
     run.seconds_trained = stored["seconds_trained"]
-    run.skipped_batches = stored["skipped_batches"] + (config.skip_batches if is_fork else 0)
+    skipped = math.ceil(stored["skipped_batches"] * checkpoint.settings["global_batch_size"] / run.plan.global_batch)
+    run.skipped_batches = skipped + (config.skip_batches if is_fork else 0)
     log.info(f"{'forking' if is_fork else 'resuming'} from {checkpoint.folder}")

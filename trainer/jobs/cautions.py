@@ -44,7 +44,7 @@ def situation_of(run: Run) -> Situation:
         schedule_start=run.plan.schedule_start,
         synced_batch_norms=sum(isinstance(norm, SyncedNorm) for norm in _training_batch_norms(task)),
         trains_blocks=any(parameter.in_block for parameter in trained),
-        early_steps=run.plan.last_early_step * (config.early_image_size != data.spec.preprocess.get("size")),
+        early_steps=sum(last for last, size in run.plan.early_stages if size != data.spec.preprocess.get("size")),
         roles={
             "lr": {tuple(parameter.roles) for parameter in trained},
             "weight_decay": {tuple(parameter.roles) for parameter in trained if parameter.decays},

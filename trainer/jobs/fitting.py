@@ -3,7 +3,7 @@
 import logging
 import math
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,7 +27,7 @@ _LARGEST_BATCH = {"cpu": 256, "cuda": 4096}
 _USABLE_FOR_BATCH, _USABLE_FOR_BUDGET = 0.75, 0.92
 # Budgets are shares of the activations. Down to the first a transformer repeats no product. Down to the second that
 # costs less than accumulation's second pass. Below the third, whole blocks are recomputed.
-_CHEAP_BUDGET, _ONE_PASS_BUDGET, _LEAST_BUDGET = 0.65, 0.4, 0.3
+_CHEAP_BUDGET, _ONE_PASS_BUDGET, LEAST_BUDGET = 0.65, 0.4, 0.3
 _BUDGET_STEPS = 20  # few, so that a restart finds its compiled code in the cache
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "convolution", "_scaled_dot_product")
 
@@ -41,7 +41,7 @@ def takes_budget(config: TrainConfig, encoder: Encoder, device: torch.device) ->
 
 class _Storages(dict[int, Tensor]):
     def note(self, tensor: Tensor) -> Tensor:
-        self[tensor.untyped_storage().data_ptr()] = held = tensor.detach()  # so that no other gets its address
+        self[tensor.untyped_storage()._cdata] = held = tensor.detach()  # so that no other gets its address
         return held
 
     def nbytes(self) -> int:
@@ -64,13 +64,32 @@ class _AroundProducts(TorchDispatchMode):
         return result
 
 
-class Footprint:
-    """What a step needs beside the weights, from two small trials with captions at full length. All ranks call."""
+class Room(NamedTuple):
+    """Where a step is to run."""
 
-    def __init__(self, task: Task, data: TrainData, precision: Precision) -> None:
-        self._task, self._data, config, ranks = task, data, task.config, task.ranks
-        self._takes_budget = takes_budget(config, task.encoder, ranks.device)
-        small, large = (self._activation_bytes(precision, size) for size in (2, 4))
+    free: float  # bytes on a device, beside the weights
+    ranks: int
+    ranks_on_node: int
+    takes_budget: bool
+
+    @classmethod
+    def here(cls, task: Task) -> "Room":
+        ranks = task.ranks
+        on_node = sum(device.host == ranks.devices[ranks.rank].host for device in ranks.devices)
+        free = min(ranks.gather(free_bytes(ranks.device)))
+        return cls(free, ranks.size, on_node, takes_budget(task.config, task.encoder, ranks.device))
+
+
+class Footprint:
+    """What a step needs beside the weights, from two small trials. All ranks call."""
+
+    def __init__(
+        self, task: Task, data: TrainData, precision: Precision, room: Room | None = None, tokens: int | None = None
+    ) -> None:
+        """Captions have so many `tokens`, or else fill the context."""
+        self._task, self._data, config, room = task, data, task.config, room or Room.here(task)
+        self._takes_budget, self._ranks, self._free = room.takes_budget, room.ranks, room.free
+        small, large = (self._activation_bytes(precision, size, tokens) for size in (2, 4))
         self._per_sample = (large - small) / 2
         blocks = max(1, len(task.encoder.layers("media")))
         if config.activation_checkpointing and not self._takes_budget:
@@ -78,42 +97,46 @@ class Footprint:
         self._in_flight = 1 / blocks  # the share of the activations that the backward pass works on at a time
         # Gradients, two moments and perhaps an average are still to come.
         copies = 3.0 + bool(config.ema_decay)
-        if ranks.size > 1:  # gradients lie in their buckets too, and a node's ranks divide the rest
-            on_node = sum(device.host == ranks.devices[ranks.rank].host for device in ranks.devices)
-            copies = copies / ranks.size if config.fsdp else 2 + (copies - 1) / on_node
-        self._fixed = small + copies * sum(p.nbytes for p in task.parameters() if p.requires_grad)
-        self._free = min(ranks.gather(free_bytes(ranks.device)))
+        if room.ranks > 1:  # gradients lie in their buckets too, and a node's ranks divide the rest
+            copies = copies / room.ranks if config.fsdp else 2 + (copies - 1) / room.ranks_on_node
+        self._trained = sum(p.nbytes for p in task.parameters() if p.requires_grad)
+        self._fixed, self._blocks = small + copies * self._trained, blocks
 
-    def _activation_bytes(self, precision: Precision, size: int) -> int:
+    def _activation_bytes(self, precision: Precision, size: int, tokens: int | None) -> int:
         task, kept = self._task, _Storages()
         watcher: Any = torch.autograd.graph.saved_tensors_hooks(kept.note, lambda tensor: tensor)
         if self._takes_budget and task.encoder.media.savings:
             watcher = _AroundProducts(kept)
-        batch = trial_batch(task, self._data, size)
+        batch = trial_batch(task, self._data, size, tokens)
         with leaving_no_trace(task), precision.autocast(), watcher:
             task(batch)
         return kept.nbytes()
 
-    def _room(self, size: int, global_batch: int | None, usable: float) -> float:
-        """For activations, beside what the loader holds on the device and the step's own batches."""
+    def loader_bytes(self, size: int, global_batch: int | None) -> int:
+        """At most what the loader holds on the device, with the step's own batches."""
         data, config = self._data, self._task.config
-        held, transform = max(size, (global_batch or 0) // data.ranks.size), data.transform()
+        held, transform = max(size, (global_batch or 0) // self._ranks), data.transform()
         prefetch, threads = prefetch_for(config.prefetch, held // size), config.decode_threads or data.ranks.cores
         held, size = held * data.layout.media, size * data.layout.media
-        loader = held * transform.sample_bytes(False) + device_bytes(transform, size, prefetch, False, threads)
-        return usable * self._free - self._fixed - loader
+        return held * transform.sample_bytes(False) + device_bytes(transform, size, prefetch, False, threads)
+
+    def peak_bytes(self, size: int, budget: float) -> float:
+        """Without the loader's. A rank's own gradients come as the activations go."""
+        kept = budget + self._in_flight * (budget < 1) if budget >= LEAST_BUDGET else (1 + 20 / self._blocks) / 16
+        return self._fixed + max(size * self._per_sample * kept - self._trained, 0)
 
     def _affordable(self, size: int, global_batch: int | None, usable: float) -> float:
         """The share of the activations that fits."""
-        room, wanted = self._room(size, global_batch, usable), size * self._per_sample
+        room = usable * self._free - self._fixed - self.loader_bytes(size, global_batch)
+        wanted = size * self._per_sample
         return room / wanted if wanted else math.copysign(math.inf, room)
 
     def largest_batch(self, global_batch: int | None) -> int:
         """A rank's whole share, if a little recomputing lets it fit, and else the greatest power of two that does."""
         config, ranks = self._task.config, self._task.ranks
-        share = (global_batch or 0) // ranks.size
+        share = (global_batch or 0) // self._ranks
         in_one_pass = self._takes_budget and share and self._budget(share, global_batch) >= _ONE_PASS_BUDGET
-        size = share if in_one_pass else _LARGEST_BATCH[ranks.device.type]
+        size = share if in_one_pass else _LARGEST_BATCH["cuda" if self._takes_budget else ranks.device.type]
         kept = _ONE_PASS_BUDGET if self._takes_budget and config.activation_checkpointing else 1
         while not in_one_pass and size > 1 and self._affordable(size, global_batch, _USABLE_FOR_BATCH) < kept:
             size //= 2
@@ -133,7 +156,7 @@ def plan_recomputing(task: Task, data: TrainData, precision: Precision) -> float
     if not takes_budget(task.config, task.encoder, task.ranks.device):
         return 1.0
     budget = Footprint(task, data, precision).activation_budget(data.plan.micro_batch, data.plan.global_batch)
-    if budget < _LEAST_BUDGET:
+    if budget < LEAST_BUDGET:
         log.info("memory: each block is recomputed in the backward pass. A smaller --batch-size may be faster")
         recompute_blocks(task.encoder.layers().values())
         return 1.0

@@ -3,12 +3,16 @@
 import contextlib
 import dataclasses
 import os
+from collections.abc import Mapping
 from pathlib import Path
+
+from torch import Tensor
 
 from dali_pipe.base.errors import InputError
 from dali_pipe.base.hashing import digest
 from dali_pipe.storage.fs import cache_write
 from dali_pipe.storage.transfer import local_home
+from trainer.models.weights import fit_weights, is_position_table
 from trainer.runtime.dist_env import read_dist_env
 from trainer.runtime.ranks import Ranks
 from trainer.settings.config import TrainConfig
@@ -77,6 +81,23 @@ def with_origin(config: TrainConfig, checkpoint: Checkpoint) -> TrainConfig:
     """A fork that is resumed without its flags remembers them, so that its first command still resumes it later."""
     before = checkpoint.config
     return dataclasses.replace(config, resume_from=before.resume_from, skip_batches=before.skip_batches)
+
+
+def with_resized_positions(
+    files: dict[str, dict[str, Tensor]], checkpoint: Checkpoint, weights: Mapping[str, Tensor]
+) -> dict[str, dict[str, Tensor]]:
+    """For another image size. A table's averages are resized like it; state in any other shape starts afresh."""
+    tables = checkpoint.tensors("model", [name for name in weights if is_position_table(name)])
+    for name, table in tables.items():
+        if table.shape == weights[name].shape:
+            continue
+        for tensors in files.values():
+            own = {key: tensors.pop(key) for key in list(tensors) if key.partition("/")[0] == name}
+            if all(tensor.shape == table.shape or not tensor.ndim for tensor in own.values()):
+                for key, tensor in own.items():
+                    resized = fit_weights({name: tensor}, {name: weights[name]}, key)[name] if tensor.ndim else tensor
+                    tensors[key] = resized.clamp(tensor.min(), tensor.max()) if "/" in key else resized
+    return files
 
 
 def check_same_fork(source: str, skip_batches: int, checkpoint: Checkpoint) -> None:

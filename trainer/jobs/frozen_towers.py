@@ -40,7 +40,7 @@ def store_frozen_towers(
     """Fills `task.arrays`, and returns the validation sets with theirs."""
     config, plan, cached = task.config, data.plan, {}
     media, text = (_is_constant(task, tower) for tower in ("media", "text"))
-    if not (media or text):
+    if not (media or text) or config.caption_loss:  # a decoder reads all their tokens
         return sets
     outputs = FeatureCache(task.eval().encoder, data.ranks, precision, False, "the frozen tower", config.decode_threads)
     if (len(data.relations.images) if data.relations else data.size) > max(

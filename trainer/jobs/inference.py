@@ -63,7 +63,11 @@ class Model:
             return self.encode_audio(images)
         items = _listed(images, batch_dimensions=4)
         ready = [item for item in items if isinstance(item, np.ndarray) and item.shape == (3, *transform.shape)]
-        if len(ready) == len(items) and any(item.dtype.kind == "f" and item.min() < 0 for item in ready):
+        if (
+            len(ready) == len(items)
+            and not transform.max_patches
+            and any(item.dtype.kind == "f" and item.min() < 0 for item in ready)
+        ):
             parts = (torch.from_numpy(np.stack(ready[at : at + _BATCH])).float() for at in range(0, len(ready), _BATCH))
             return torch.cat(
                 [embed_media(self.encoder, part.to(self._precision.device), self._precision).cpu() for part in parts]

@@ -30,16 +30,18 @@ def trial_batch(task: Task, data: TrainData, size: int, length: int | None = Non
     codec, device = TokenCodec(data.tokenizer), task.ranks.device
     layout, texts = data.layout, size * data.layout.texts
     media = synthetic_media(data.spec, size * layout.media, device)
-    batch = synthetic_batch(media, codec, np.arange(texts), np.full(texts, length or codec.context_length), device)
-    batch.samples, batch.pair_ids = batch.samples[:size], batch.pair_ids[:size]
-    if task.encoder.text.row_packer(device):  # a GPU's packer would add spare rows
-        packing = packing_to_device(RowPacker(int(batch.lengths[0]))(batch.lengths), device)
+    lengths = np.full(texts, length or codec.context_length)
+    batch = synthetic_batch(media, codec, np.arange(texts), lengths, device, layout.texts)
+    if packer := task.encoder.text.row_packer(device):  # a GPU's would add spare rows
+        packing = packing_to_device(RowPacker(int(lengths[0]) + packer.extra, extra=packer.extra)(lengths), device)
         batch.packing = Packing(*(part[:texts] for part in packing))
     if task.needs_labels and data.dataset:
         ((part, (entry,)),) = data.dataset.entries(0, 1)
         batch.info = [describe_sample(data.dataset, 0, part, entry)] * size
     rows = {"media": size * layout.media, "text": texts}
-    batch.arrays = {name: torch.ones(rows.get(name, size), of.width, device=device) for name, of in task.arrays.items()}
+    batch.arrays |= {
+        name: torch.ones(rows.get(name, size), of.width, device=device) for name, of in task.arrays.items()
+    }
     for name, width in (("has_title", layout.documents), ("query_parts", 2)) if data.relations else ():
         batch.arrays[name] = torch.ones(size, width, dtype=torch.bool, device=device)
     return batch
@@ -75,19 +77,18 @@ def measure_flops(task: Task, data: TrainData, precision: Precision) -> Flops:
     return flops
 
 
-def measure_early_flops(task: Task, data: TrainData, precision: Precision) -> Flops:
-    """Also finds out whether the tower takes --early-image-size at all."""
-    size = task.config.early_image_size
+def measure_early_flops(task: Task, data: TrainData, precision: Precision, size: int) -> Flops:
+    """Also finds out whether the tower takes this --early-image-size at all."""
     if data.spec.modality != "image":
         raise InputError("--early-image-size has no effect on an audio model")
     task.encoder.media.allow_other_sizes()
     try:
         with leaving_no_trace(task):
-            tried = _tried_flops(task, data.early(), precision)
+            tried = _tried_flops(task, data.at_size(size), precision)
     except (RuntimeError, AssertionError, ValueError) as error:
         cause = str(error).partition("\n")[0]
         raise InputError(f"--early-image-size {size}: this model's tower cannot take that size ({cause})") from error
-    return (not task.is_own and task.flops(data.early().spec)) or tried
+    return (not task.is_own and task.flops(data.at_size(size).spec)) or tried
 
 
 def _tried_flops(task: Task, data: TrainData, precision: Precision) -> Flops:

@@ -13,7 +13,7 @@ from dali_pipe.index.identity import may_have_groups
 from dali_pipe.index.tokens import TokenCodec
 from dali_pipe.index.unknown_tokens import check_captions_are_known
 from trainer.data.relating import relate
-from trainer.data.training import TrainData, as_format_1_read_it, open_training_set
+from trainer.data.training import TrainData, as_format_1_read_it, needs_pairs_only, open_training_set
 from trainer.data.validation import ValidationSet, open_validation_sets
 from trainer.jobs.cautions import micro_batch_effects
 from trainer.jobs.forking import on_every_node, starting_point, with_origin, with_stored_paths
@@ -23,6 +23,7 @@ from trainer.models.float8 import check_float8
 from trainer.models.image_size import check_patch_fits
 from trainer.models.own.code import OwnModel
 from trainer.models.registry import Blueprint, absolute_model_name, resolve_model
+from trainer.models.spec import ModelSpec
 from trainer.runtime.precision import Precision
 from trainer.runtime.ranks import Ranks
 from trainer.settings.config import AugmentationSettings, TrainConfig
@@ -32,6 +33,8 @@ from trainer.settings.setting import flag
 from trainer.store.checkpoint import Checkpoint
 from trainer.tasks import task_of
 from trainer.tasks.task import Task
+
+_CAPTION_LOSS = 2.0  # open_clip's
 
 
 @dataclass(frozen=True)
@@ -70,18 +73,18 @@ def plan_job(asked: TrainConfig, ranks: Ranks) -> Job:
     checkpoint, is_fork = ranks.on_first(lambda: starting_point(asked))
     if checkpoint:
         asked = with_stored_paths(asked, checkpoint)
-        check_same_kind(asked, checkpoint)
+        check_same_kind(asked, checkpoint, is_fork)
         checkpoint = on_every_node(checkpoint, ranks)
     task = task_of(asked)
     if isinstance(asked.loss, OwnCode):
         asked.loss.load()
     torch.manual_seed(asked.seed)  # a user's model is built now, to ask it for its image size and tokenizer
     blueprint = ranks.first_then_all(  # one rank downloads
-        lambda _: resumed_blueprint(asked, checkpoint, is_fork) if checkpoint else _new_blueprint(asked)
+        lambda _: resumed_blueprint(asked, checkpoint, is_fork) if checkpoint else new_blueprint(asked)
     )
     spec, tokenizer = blueprint.spec, blueprint.tokenizer()
-    if asked.early_image_size and spec.modality == "image":
-        check_patch_fits(dataclasses.replace(spec, preprocess={"size": asked.early_image_size}), "--early-image-size")
+    for size, _ in asked.early_stages if spec.modality == "image" else ():
+        check_patch_fits(dataclasses.replace(spec, preprocess={"size": size}), "--early-image-size")
     if spec.own:
         _check_layers_are_named(asked, spec.own)
     if asked.lora_rank and not spec.base:
@@ -94,7 +97,10 @@ def plan_job(asked: TrainConfig, ranks: Ranks) -> Job:
         is_format_1 = bool(dataset) or asked.is_synthetic
     if is_format_1 and spec.modality == "image":
         spec = dataclasses.replace(spec, preprocess={"pixel_range": "format 1"} | spec.preprocess)
-    dataset = dataset or open_training_set(asked, spec, tokenizer, ranks, bool(checkpoint and checkpoint.is_pairs_only))
+    if not dataset:
+        began_on = checkpoint and checkpoint.is_pairs_only and checkpoint.state["data_fingerprint"]
+        is_pairs_only = bool(began_on) and needs_pairs_only(asked, spec, tokenizer, ranks, str(began_on))
+        dataset = open_training_set(asked, spec, tokenizer, ranks, is_pairs_only)
     dataset, relations, layout = relate(asked, dataset, ranks, task.takes_further_inputs(asked))
     if dataset and task.needs_captions and not checkpoint:
         ranks.on_first(lambda: check_captions_are_known(dataset, TokenCodec(tokenizer)))
@@ -109,11 +115,15 @@ def plan_job(asked: TrainConfig, ranks: Ranks) -> Job:
     defaults = task.defaults(asked, blueprint.spec)
     if defaults.loss == "clip" and not asked.loss and _has_groups(asked, dataset, checkpoint, ranks):
         defaults = defaults._replace(loss="multi-positive")
+    defaults = defaults._replace(caption_loss=usual_caption_loss(asked, spec, task, bool(relations), checkpoint))
     plan = _plan(asked, defaults, len(dataset or ()), metadata, ranks, checkpoint)
     _check_batch_has_contrast(plan, task)
     data = TrainData(plan, spec, tokenizer, ranks, dataset, is_format_1, relations, layout)
     if checkpoint:
         start = check_resumable(plan, data.fingerprint, checkpoint, is_fork)
+        if not asked.steps:  # a length in samples keeps its schedule in samples, whatever the batch
+            done = (checkpoint.step - start) * checkpoint.settings["global_batch_size"]
+            start = checkpoint.step - round(done / plan.global_batch)
         data = dataclasses.replace(data, plan=dataclasses.replace(plan, schedule_start=start))
         ranks.on_first(lambda: check_regrouping(plan.config, ranks.size, checkpoint, micro_batch_effects(asked, task)))
         if task.kind == "probe":
@@ -122,6 +132,20 @@ def plan_job(asked: TrainConfig, ranks: Ranks) -> Job:
     for held_out in validation_sets if task.needs_captions and not checkpoint else ():
         ranks.on_first(functools.partial(check_captions_are_known, held_out.dataset, TokenCodec(tokenizer)))
     return Job(asked, data, validation_sets, blueprint, task, defaults, metadata, precision, checkpoint, is_fork)
+
+
+def usual_caption_loss(
+    config: TrainConfig, spec: ModelSpec, task: type[Task], is_for_search: bool, checkpoint: Checkpoint | None
+) -> float | None:
+    obstacles = {
+        "this model has no decoder, as CoCa and MaMMUT have": not spec.has_decoder,
+        "it needs the built-in task and loss": not task.takes_further_inputs(config),
+        "this data has grades, titles or negatives, and trains for search": is_for_search,
+    }
+    obstacle = next((reason for reason, holds in obstacles.items() if holds), None)
+    if obstacle and config.caption_loss:
+        raise InputError(f"--caption-loss has no effect: {obstacle}")
+    return None if obstacle or (checkpoint and checkpoint.settings["caption_loss"] is None) else _CAPTION_LOSS
 
 
 def _has_groups(config: TrainConfig, dataset: Dataset | None, checkpoint: Checkpoint | None, ranks: Ranks) -> bool:
@@ -151,8 +175,8 @@ def _plan(
     config = dataclasses.replace(config, teacher=asked.teacher and absolute_model_name(asked.teacher))
     if checkpoint and not config.resume_from:
         config = with_origin(config, checkpoint)
-    saved = checkpoint.settings if checkpoint else None
-    return make_plan(config, defaults, ranks.size, samples, metadata.get("epoch_size", samples), saved, fitting)
+    saved, *done = (checkpoint.settings, checkpoint.step, checkpoint.samples_seen) if checkpoint else (None, 0, 0)
+    return make_plan(config, defaults, ranks.size, samples, metadata.get("epoch_size", samples), saved, fitting, *done)
 
 
 def _check_layers_are_named(config: TrainConfig, model: OwnModel) -> None:
@@ -167,7 +191,7 @@ def _check_layers_are_named(config: TrainConfig, model: OwnModel) -> None:
                 model.require_layers(flag(name), [tower])
 
 
-def _new_blueprint(config: TrainConfig) -> Blueprint:
+def new_blueprint(config: TrainConfig) -> Blueprint:
     blueprint = resolve_model(config)
     spec = blueprint.spec
     check_patch_fits(spec)

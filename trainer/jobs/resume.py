@@ -43,7 +43,13 @@ def _changes(config: TrainConfig, before: TrainConfig) -> dict[str, str]:
     return {name: f"{flag(name)} was {then[name]} and is now {now[name]}" for name in names if now[name] != then[name]}
 
 
-def check_same_kind(config: TrainConfig, checkpoint: Checkpoint) -> None:
+def _free_in_a_fork(config: TrainConfig) -> set[str]:
+    """Adapters hold no position table, so theirs would be resized from another than the one that they trained on."""
+    sizes = {"image_size": config.image_size and not config.lora_rank, "max_patches": config.max_patches}
+    return {"global_batch_size", "early_image_size", *(name for name, is_free in sizes.items() if is_free)}
+
+
+def check_same_kind(config: TrainConfig, checkpoint: Checkpoint, is_fork: bool) -> None:
     """Refuse what no flag can allow. It comes first, since the checkpoint would not fit a model built otherwise."""
     if checkpoint.state["order_version"] != order.VERSION:
         raise InputError(
@@ -53,6 +59,7 @@ def check_same_kind(config: TrainConfig, checkpoint: Checkpoint) -> None:
         raise InputError(complaint)
     before = checkpoint.config
     fixed = _FIXED - (set() if config.global_batch_size else {"global_batch_size"})
+    fixed -= _free_in_a_fork(config) if is_fork else set()
     if isinstance(config.task, OwnCode) and isinstance(before.task, OwnCode):  # it may only have moved
         fixed -= {"task"}
     if bool(config.teacher) != bool(before.teacher):
@@ -64,6 +71,8 @@ def check_same_kind(config: TrainConfig, checkpoint: Checkpoint) -> None:
     if refused := [text for name, text in _changes(config, before).items() if name in fixed]:
         raise InputError(
             f"{checkpoint.folder} cannot be resumed with other settings of this kind: {'; '.join(refused)}. "
+            + "A fork (--resume-from, with a new --output) may change the image size and the global batch. "
+            * (not is_fork and bool(_changes(config, before).keys() & fixed & _free_in_a_fork(config)))
             + _KEEP_ONLY_WEIGHTS
         )
 
@@ -113,6 +122,7 @@ def check_resumable(plan: Plan, fingerprint: str, checkpoint: Checkpoint, is_for
         )
     # A fork exists to try something else, and it leaves the original run as it is.
     allowed = allowed_changes(config) | (_SCHEDULE if new_schedule or is_fork else set())
+    allowed |= _free_in_a_fork(config) if is_fork else set()
     refuse_changes(checkpoint, {name: text for name, text in changes.items() if name not in allowed})
     may_move = {*names_with(config, "resume", "moved"), "train_data", "task"}
     if checkpoint.step == plan.steps and (late := [text for name, text in changes.items() if name not in may_move]):
@@ -131,7 +141,7 @@ def check_regrouping(config: TrainConfig, ranks: int, checkpoint: Checkpoint, ef
 def _describe_regrouping(config: TrainConfig, ranks: int, checkpoint: Checkpoint, effects: str) -> str | None:
     """A sentence, if `effects`, which see one micro-batch at a time, would now see another number of samples."""
     before = checkpoint.config
-    if effects and config.batch_size != before.batch_size:
+    if effects and config.batch_size != before.batch_size and config.global_batch_size == before.global_batch_size:
         return (
             f"a rank took {before.batch_size} samples at a time and now takes {config.batch_size} (by --batch-size and "
             f"the number of ranks), which changes {effects}"

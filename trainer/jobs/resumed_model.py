@@ -11,6 +11,7 @@ from torch import Tensor
 from dali_pipe.base.errors import InputError
 from dali_pipe.storage import fs
 from trainer.jobs.resume import allowed_changes, refuse_changes
+from trainer.models.image_size import set_image_size
 from trainer.models.own.code import OwnModel
 from trainer.models.registry import Blueprint, absolute_model_name, base_of, recorded_weights, resolve_model
 from trainer.models.spec import ModelSpec, flattened
@@ -25,6 +26,7 @@ log = logging.getLogger("daliclip")
 _NOT_ARCHITECTURE = {
     "code",
     "given_built",
+    "image_seq_len",
     "text_model",
     "init_logit_scale",
     "init_logit_bias",
@@ -52,6 +54,8 @@ def resumed_blueprint(config: TrainConfig, checkpoint: Checkpoint, is_fork: bool
         _follow_move(config, spec, checkpoint, "; ".join(renamed.values()), "model" in renamed)
     if config.generator != before.generator and "generator" in allowed_changes(config):
         _check_generator(config.generator, before.generator, checkpoint)
+    if is_fork and (config.image_size, config.max_patches) != (before.image_size, before.max_patches):
+        set_image_size(spec, config.image_size, config.max_patches)
     if config.loss == "siglip":
         had = list(spec.new)
         spec.library.add_logit_bias(spec)

@@ -37,6 +37,25 @@ class Term:
         return None
 
 
+class Around(Term):
+    """A term that calls another on other outputs."""
+
+    def __init__(self, term: Term) -> None:
+        self.term, self.whole_batch, self.is_own = term, term.whole_batch, term.is_own
+
+    def begin_step(self, step: int) -> None:
+        self.term.begin_step(step)
+
+    def compile(self, compile: Callable[[Callable], Callable]) -> None:
+        self.term.compile(compile)
+
+    def of_set(self, outputs: Outputs, ranks: Ranks) -> float | None:
+        return self.term.of_set(outputs, ranks)
+
+    def at_chance(self, size: int, ranks: Ranks) -> float | None:
+        return self.term.at_chance(size, ranks)
+
+
 class Weighted(NamedTuple):
     name: str
     term: Term

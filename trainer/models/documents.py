@@ -23,6 +23,8 @@ def documents_and_queries(
     media, text = (
         rows.unflatten(0, (count, -1)).transpose(0, 1) for rows, count in ((media, layout.media), (text, layout.texts))
     )
+    if "caption_places" in arrays:
+        text = text.take_along_dim(arrays["caption_places"][..., None], 1)
     documents, query = media[:, : layout.documents], text[:, 0]
     if layout.has_titles:
         documents = with_titles(documents, text[:, layout.queries :], arrays["has_title"], title_weight)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from dali_pipe.media.image_transform import ImageTransform
+from trainer.models.decoder import Decoder
 from trainer.models.spec import ModelSpec
 from trainer.models.tower import MediaTower, TextTower, Tower, lineage
 from trainer.models.weights import fit_weights
@@ -18,6 +19,7 @@ class Encoder(nn.Module):
 
     pixel_scale: Tensor
     pixel_shift: Tensor
+    decoder: Decoder | None = None
 
     def __init__(self, spec: ModelSpec, net: nn.Module, media: MediaTower, text: TextTower) -> None:
         super().__init__()
@@ -36,6 +38,9 @@ class Encoder(nn.Module):
         """The loader's 8-bit pixels as the floats that the model takes. Other media stay as they are."""
         if isinstance(media, Tensor) and media.dtype == torch.uint8:
             return media.float().mul_(self.pixel_scale).add_(self.pixel_shift)
+        if isinstance(media, dict) and "grids" in media and media["patches"].dtype == torch.uint8:
+            pixels = media["patches"].unflatten(-1, (-1, 3)).float().mul_(self.pixel_scale.flatten())
+            return media | {"patches": pixels.add_(self.pixel_shift.flatten()).flatten(-2)}
         return media
 
     def encode_media(self, media: Any) -> Tensor:

@@ -26,6 +26,24 @@ def smaller_than_patch(spec: ModelSpec) -> str | None:
     return f"an image of {size} pixels is smaller than this model's patch of {patch}. Raise --image-size."
 
 
+def set_image_size(spec: ModelSpec, size: int | None, max_patches: int | None) -> None:
+    """A family whose models can keep aspect ratios has `take_patches`."""
+    if (size or max_patches) and spec.modality != "image":
+        raise InputError(f"{'--image-size' if size else '--max-patches'} has no effect on an audio model")
+    if max_patches and hasattr(spec.library, "take_patches"):
+        spec.library.take_patches(spec, max_patches)
+    if max_patches and not spec.preprocess.get("max_patches"):
+        raise InputError(
+            "--max-patches: this model takes only squares. NaFlex models keep aspect ratios, such as naflex_ViT-B-16 "
+            "and Transformers' siglip2."
+        )
+    if size and spec.preprocess.get("max_patches"):
+        raise InputError("--image-size has no effect: this model keeps aspect ratios, and --max-patches sets its size")
+    if size:
+        spec.preprocess["size"] = size
+        spec.library.resize(spec, size, None)
+
+
 def check_patch_fits(spec: ModelSpec, flag: str = "--image-size") -> None:
     """Before the model is built."""
     if not getattr(spec.library, "PADS_PATCHES", False) and (complaint := smaller_than_patch(spec)):
@@ -35,7 +53,7 @@ def check_patch_fits(spec: ModelSpec, flag: str = "--image-size") -> None:
 def check_image_passes(encoder: Encoder) -> None:
     """A timm tower does not say how far it downsamples, so a small image is tried."""
     spec = encoder.spec
-    if not spec.config.get("vision_cfg", {}).get("timm_model_name"):
+    if not spec.config.get("vision_cfg", {}).get("timm_model_name") or spec.preprocess.get("max_patches"):
         return
     sides = _sides(spec.preprocess["size"])
     if min(sides) >= _FITS_EVERY_TOWER:

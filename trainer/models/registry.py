@@ -15,7 +15,7 @@ from dali_pipe.index.tokens import Tokenizer
 from dali_pipe.storage import fs
 from dali_pipe.storage.transfer import local_copy
 from trainer.models.encoder import Encoder
-from trainer.models.image_size import check_image_passes, check_patch_fits
+from trainer.models.image_size import check_image_passes, check_patch_fits, set_image_size
 from trainer.models.origin import adopt_origin
 from trainer.models.spec import ModelSpec, family_of
 from trainer.models.trial_input import keep_dimensions
@@ -156,10 +156,7 @@ def trained_model(settings: ModelSettings) -> Blueprint:
 
 
 def _apply_changes(settings: ModelSettings, spec: ModelSpec, is_new_composition: bool) -> None:
-    if settings.image_size:
-        if spec.modality != "image":
-            raise InputError("--image-size has no effect on an audio model")
-        spec.preprocess["size"] = settings.image_size
+    set_image_size(spec, settings.image_size, settings.max_patches)
     for name_of_flag, statistic in (("--image-mean", "mean"), ("--image-std", "std")):
         if values := getattr(settings, f"image_{statistic}"):
             if spec.modality != "image":
@@ -180,7 +177,7 @@ def _apply_changes(settings: ModelSettings, spec: ModelSpec, is_new_composition:
         if spec.modality != "audio":
             raise InputError("--audio-fill has no effect on an image model")
         spec.preprocess["audio_fill"] = settings.audio_fill
-    spec.library.resize(spec, settings.image_size, settings.context_length)
+    spec.library.resize(spec, None, settings.context_length)
 
 
 def base_of(spec: ModelSpec) -> Blueprint:

@@ -58,6 +58,10 @@ class ModelSpec:
         return "siglip" if self.library.has_logit_bias(self) else "clip"
 
     @property
+    def has_decoder(self) -> bool:
+        return self.family == "open_clip" and "multimodal_cfg" in self.config
+
+    @property
     def has_random_projections(self) -> bool:
         return any(not name.startswith("logit_") for name in self.new)
 

@@ -1,5 +1,6 @@
 """Made-up input, for finding out about a model by running it."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from dali_pipe.media.image_transform import ImageTransform
 from trainer.models.encoder import Encoder
 from trainer.models.spec import ModelSpec
 
+_PHOTOS = ((375, 500), (500, 333), (360, 640), (400, 400), (333, 500))
+
 
 def synthetic_media(spec: ModelSpec, count: int, device: torch.device) -> Any:
     generator = torch.Generator(device).manual_seed(0)
@@ -19,8 +22,13 @@ def synthetic_media(spec: ModelSpec, count: int, device: torch.device) -> Any:
         transform = AudioTransform(**spec.preprocess)
         sound = 0.1 * torch.randn(count, transform.clip_samples, device=device, generator=generator)
         return finish_clips(transform, sound, np.full(count, transform.clip_samples), np.zeros((count, 3)))
-    shape = ImageTransform(**spec.preprocess).shape
-    return torch.randn(count, *shape, 3, device=device, generator=generator).permute(0, 3, 1, 2)
+    return synthetic_images(spec, count, lambda shape: torch.randn(shape, device=device, generator=generator))
+
+
+def synthetic_images(spec: ModelSpec, count: int, pixels: Callable[[tuple[int, ...]], torch.Tensor]) -> Any:
+    transform = ImageTransform(**spec.preprocess)
+    shape = (transform.max_patches, 3 * transform.patch_size**2) if transform.max_patches else (*transform.shape, 3)
+    return transform.finish(pixels((count, *shape)), transform.parameters(np.resize(_PHOTOS, (count, 2)), None))
 
 
 @torch.no_grad()

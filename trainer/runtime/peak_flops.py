@@ -32,6 +32,10 @@ def peak_tflops(device: torch.device, precision: str) -> float | None:
     """None for a card that is not known: no MFU is better than a wrong one."""
     if device.type != "cuda" or precision not in ("bf16", "fp16"):
         return None
-    name = torch.cuda.get_device_name(device).upper()
+    return peak_of(torch.cuda.get_device_name(device))
+
+
+def peak_of(card: str) -> float | None:
+    name = card.upper()
     words = set() if _SHARE_OF_A_CARD.search(name) else set(re.findall(r"[A-Z0-9]+", name))
     return next((peak for card, peak in _PEAKS.items() if words.issuperset(card.split())), None)

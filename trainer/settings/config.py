@@ -15,6 +15,7 @@ from trainer.settings.conditions import (
 from trainer.settings.conversion import Source
 from trainer.settings.data import AugmentationSettings, DocumentSettings, SelectionSettings, SourceSettings
 from trainer.settings.learning import (
+    CaptionSettings,
     OptimizerSettings,
     SearchTrainingSettings,
     ShortcutSettings,
@@ -94,6 +95,12 @@ class ModelSettings:
     )
     image_size: int | None = setting(
         None, "another input size; a pretrained position table is resized", POSITIVE, resume="never"
+    )
+    max_patches: int | None = setting(
+        None,
+        "keep each image's aspect ratio, in at most so many patches; for NaFlex models",
+        Range("from 1 to 16,384", lambda value: 1 <= value <= 16_384),
+        resume="never",
     )
     context_length: int | None = setting(
         None, "another caption length; a pretrained position table is resized", POSITIVE, resume="never"
@@ -311,6 +318,7 @@ class TrainConfig(
     SelectionSettings,
     AugmentationSettings,
     TuningSettings,
+    CaptionSettings,
     SearchTrainingSettings,
     DocumentSettings,
     TaskSettings,
@@ -326,6 +334,7 @@ class TrainConfig(
         if self.grad_clip is None:  # open_clip's way to turn clipping off
             object.__setattr__(self, "grad_clip", 0.0)
         check_settings(self)
+        _ = self.early_stages  # which refuses what it cannot read
         if self.loss and self.task in _LOSSES:
             losses = _LOSSES[self.task]
             if ("py:NAME" if isinstance(self.loss, OwnCode) else self.loss) not in losses:

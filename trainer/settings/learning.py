@@ -1,8 +1,12 @@
 """The settings of what learns, and how."""
 
+import itertools
+import math
+import re
 from dataclasses import dataclass
 from typing import Literal
 
+from dali_pipe.base.errors import InputError
 from trainer.settings import conditions as when
 from trainer.settings.conditions import (
     ADAM,
@@ -28,6 +32,7 @@ from trainer.settings.setting import (
 )
 
 Tower = Literal["media", "text"]
+_EARLY_SHARE = 0.8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -216,6 +221,24 @@ class TuningSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
+class CaptionSettings:
+    """Captions"""
+
+    captions_per_image: int = setting(
+        1,
+        "how many of a sample's captions each step uses, all as positives",
+        Range("from 1 to 64", lambda value: 1 <= value <= 64),
+        needs=CONTRASTIVE,
+    )
+    caption_loss: float | None = setting(
+        None,
+        "the weight of the decoder's loss, for CoCa and MaMMUT (default: 2, as in open_clip)",
+        NOT_NEGATIVE,
+        needs=CONTRASTIVE,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class SearchTrainingSettings:
     """Training for search"""
 
@@ -288,10 +311,27 @@ class ShortcutSettings:
     distill_feature_weight: float = setting(
         4.0, "the weight of the cosine distance to the teacher's embeddings", NOT_NEGATIVE, needs=TEACHER
     )
-    early_image_size: int | None = setting(
-        None,
-        "train the first 80% of the steps at this size",
+    early_image_size: tuple[int | str, ...] = setting(
+        (),
+        "sizes for the first steps, each as SIZE or SIZE:SHARE (default: equal shares of the first 80%)",
         POSITIVE,
         needs=TRAINS_ENCODER,
         idle=when.SAME_SIZE,
     )
+
+    @property
+    def early_stages(self) -> list[tuple[int, float]]:
+        """Each one's image size, and the share of the run at which it ends."""
+        given = " ".join(map(str, self.early_image_size))
+        if not given:
+            return []
+        if re.fullmatch(r"([1-9]\d{0,5}( |$))+", given):
+            shares = [_EARLY_SHARE / len(self.early_image_size)] * len(self.early_image_size)
+        elif re.fullmatch(r"([1-9]\d{0,5}:0?\.\d+( |$))+", given):
+            shares = [float(stage.partition(":")[2]) for stage in given.split()]
+        else:
+            raise InputError(f"--early-image-size {given}: expected sizes like 112 160, or 112:0.5 160:0.3")
+        if not min(shares) or math.fsum(shares) >= 1:
+            raise InputError(f"--early-image-size {given}: each needs a share above 0, and some must be left over")
+        sizes = [int(stage.partition(":")[0]) for stage in given.split()]
+        return list(zip(sizes, itertools.accumulate(shares), strict=True))

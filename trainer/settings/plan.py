@@ -10,7 +10,6 @@ from trainer.settings.config import TrainConfig
 
 DEFAULT_BATCH = 64
 DEFAULT_EPOCHS = 32
-EARLY_SHARE = 0.8
 
 
 class Defaults(NamedTuple):
@@ -20,6 +19,7 @@ class Defaults(NamedTuple):
     lr: float = 5e-4
     weight_decay: float = 0.2
     new_lr: float | None = None
+    caption_loss: float | None = None
 
 
 @dataclass(frozen=True)
@@ -32,12 +32,20 @@ class Plan:
     lr: float  # at its peak
     freeze_step: int  # the first at which the --freeze flags hold
     schedule_start: int = 0  # the step after which the schedule begins
+    sample_offset: int = 0  # what the steps before a fork saw beyond this global batch, or fell short of it
 
     @property
-    def last_early_step(self) -> int:
-        """The last at --early-image-size, or 0."""
-        early = int(EARLY_SHARE * (self.steps - self.schedule_start))
-        return self.schedule_start + early if self.config.early_image_size else 0
+    def early_stages(self) -> list[tuple[int, int]]:
+        """The last step of each, and its image size."""
+        length = self.steps - self.schedule_start
+        return [(self.schedule_start + int(end * length + 1e-9), size) for size, end in self.config.early_stages]
+
+    def image_size_at(self, step: int) -> int | None:
+        """None is the model's own."""
+        return next((size for last, size in self.early_stages if step <= last), None)
+
+    def samples_seen(self, step: int) -> int:
+        return step * self.global_batch + self.sample_offset
 
 
 def make_plan(
@@ -48,12 +56,13 @@ def make_plan(
     epoch_size: int,
     saved: dict[str, Any] | None = None,
     fitting: int | None = None,
+    step: int = 0,
+    seen: int = 0,
 ) -> Plan:
-    """`saved` are a checkpoint's settings, and `epoch_size` the samples that its run began with."""
+    """`saved`, `step` and the samples `seen` are a checkpoint's. Its run began with `epoch_size` samples."""
     global_batch, micro_batch = batch_sizes(config, ranks, saved, fitting)
-    steps = config.steps or math.ceil(
-        (int(config.samples or 0) or (config.epochs or DEFAULT_EPOCHS) * samples) / global_batch
-    )
+    offset, length = seen - step * global_batch, int(config.samples or 0) or (config.epochs or DEFAULT_EPOCHS) * samples
+    steps = config.steps or math.ceil((length - offset) / global_batch)
     lr, decay = config.lr or defaults.lr, defaults.weight_decay if config.optimizer not in ("adam", "sgd") else 0.0
     intervals: dict[str, Any] = {}
     for name in ("val", "checkpoint", "keep"):
@@ -62,6 +71,7 @@ def make_plan(
     settled = dataclasses.replace(
         config,
         loss=config.loss or defaults.loss,  # type: ignore[arg-type]
+        caption_loss=defaults.caption_loss if config.caption_loss is None else config.caption_loss,
         lr=lr,
         new_lr=config.new_lr or (None if config.lr else defaults.new_lr),
         weight_decay=decay if config.weight_decay is None else config.weight_decay,
@@ -72,8 +82,9 @@ def make_plan(
         samples=None,
         **intervals,
     )
-    freeze_step = 1 + math.ceil(config.freeze_after_epochs * epoch_size / global_batch)
-    return Plan(settled, steps, global_batch, micro_batch, global_batch // (ranks * micro_batch), lr, freeze_step)
+    freeze_step = 1 + max(0, math.ceil((config.freeze_after_epochs * epoch_size - offset) / global_batch))
+    freeze_step, accumulation = freeze_step if config.freeze_after_epochs else 1, global_batch // (ranks * micro_batch)
+    return Plan(settled, steps, global_batch, micro_batch, accumulation, lr, freeze_step, sample_offset=offset)
 
 
 def batch_sizes(

@@ -70,6 +70,10 @@ class Checkpoint:
         return self.state["rules_version"] == 1
 
     @property
+    def samples_seen(self) -> int:
+        return self.step * (self.settings["global_batch_size"] or 0) + self.state["sample_offset"]
+
+    @property
     def is_pairs_only(self) -> bool:
         """See `SourceOptions`."""
         return self.state["pairs_only"]

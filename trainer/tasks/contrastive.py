@@ -1,7 +1,7 @@
 """Training two towers to agree: CLIP, SigLIP and multi-positive."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,12 +16,15 @@ from dali_pipe.media.image_transform import ImageTransform
 from trainer.data.training import TrainData
 from trainer.evaluation.pairs import evaluate_pairs
 from trainer.evaluation.report import Evaluation, Report
+from trainer.losses.captions import CaptionLoss
 from trainer.losses.contrastive import CONTRASTIVE_LOSSES, ClipLoss, SigLipLoss
 from trainer.losses.distillation import CosineDistance, Divergence
+from trainer.losses.each_caption import EachCaption
 from trainer.losses.loss import Outputs, Weighted
 from trainer.losses.matryoshka import Matryoshka
 from trainer.losses.own import OwnTerm, load_loss
 from trainer.losses.relevance import JudgedPairs, RelevanceLoss
+from trainer.models.decoder import NO_TARGET
 from trainer.models.documents import documents_and_queries
 from trainer.models.encoder import Encoder
 from trainer.models.spec import ModelSpec
@@ -54,6 +57,9 @@ class Contrastive(Task):
             self.terms.append(Weighted("feature", CosineDistance(), config.distill_feature_weight))
             # One for both towers, or they could each match the teacher and not each other.
             self.to_teacher = nn.Identity() if width == teacher["width"] else nn.Linear(width, teacher["width"], False)
+        self._caption_loss = CaptionLoss()
+        if config.caption_loss:
+            self.terms.append(Weighted("caption", self._caption_loss, config.caption_loss))
         is_softmax = (encoder.spec.usual_loss if isinstance(loss, OwnCode) else loss) != "siglip"
         if is_softmax and (pretrained := encoder.logit_scale.item()) > MAX_LOGIT_SCALE + 1e-6:
             metadata.setdefault("max_logit_scale", pretrained)
@@ -81,6 +87,8 @@ class Contrastive(Task):
             relevance = JudgedPairs(next(pairs), next(pairs), relations.about["queries"])
             self.metadata["has_titles"] = data.layout.has_titles
             self._layout, term = data.layout, RelevanceLoss(term, relevance, data.layout.captions)
+        elif data.layout.captions > 1:
+            self._layout, term = data.layout, EachCaption(term)
         if self.config.matryoshka:
             if hasattr(self, "loss"):
                 raise InputError(f"--matryoshka has no effect: {self.config.task} brings its own loss")
@@ -103,10 +111,15 @@ class Contrastive(Task):
     def forward(self, batch: Batch) -> Outputs:
         stored = {tower: batch.arrays[tower] for tower in batch.arrays.keys() & ("media", "text")}
         captions = None if "text" in stored else self.encoder.text.prepare(batch.tokens, batch.lengths, batch.packing)
-        media, text, scale, bias = self._embed(None if "media" in stored else batch.media, captions, stored)
+        media, text, scale, bias, *cells = self._embed(None if "media" in stored else batch.media, captions, stored)
         outputs = {"media": media, "text": text, "logit_scale": scale, "logit_bias": bias, "pair_ids": batch.pair_ids}
         if self._layout:
             outputs |= documents_and_queries(media, text, self._layout, batch.arrays, self.config.title_weight)
+        if cells and self.encoder.decoder:
+            states, targets, owners = cells
+            losses = self._caption_loss.of_cells(states, targets, *self.encoder.decoder.head())
+            for name, values in (("caption_sums", losses), ("caption_tokens", (targets != NO_TARGET).long())):
+                outputs[name] = values.new_zeros(len(batch)).index_add(0, owners % len(batch), values)
         if (ids := batch.identities) is not None:
             outputs |= {"media_ids": ids[0], "caption_ids": ids[1], "all_caption_ids": ids[2:].T}
         for tower in ("media", "text") if self.config.teacher else ():
@@ -115,11 +128,14 @@ class Contrastive(Task):
 
     def _embed(self, media: Any, captions: Captions | None, stored: Outputs) -> tuple[Tensor, ...]:
         encoder = self.encoder
-        features = (
-            encoder.media.project(stored["media"]) if media is None else encoder.media(encoder.normalise(media)),
-            encoder.text.project(stored["text"]) if captions is None else encoder.text(captions),
-        )
-        return *(F.normalize(side.float(), dim=-1) for side in features), *encoder.logit_terms()
+        if self.config.caption_loss and encoder.decoder and captions:
+            features: Sequence[Tensor] = encoder.decoder(encoder.normalise(media), captions)
+        else:
+            features = (
+                encoder.media.project(stored["media"]) if media is None else encoder.media(encoder.normalise(media)),
+                encoder.text.project(stored["text"]) if captions is None else encoder.text(captions),
+            )
+        return *(F.normalize(side.float(), dim=-1) for side in features[:2]), *encoder.logit_terms(), *features[2:]
 
     def compile_towers(self, compile: Callable[[Callable], Callable]) -> None:
         self._embed = compile(self._embed)  # type: ignore[method-assign]

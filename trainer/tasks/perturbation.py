@@ -28,6 +28,8 @@ class Perturbation(Task):
 
     def __init__(self, config: TrainConfig, encoder: Encoder, ranks: Ranks, metadata: dict[str, Any]) -> None:
         super().__init__(config, encoder, ranks, metadata)
+        if encoder.spec.preprocess.get("max_patches"):
+            raise InputError("--task perturbation needs square images, and this model keeps aspect ratios")
         size = encoder.spec.preprocess.get("size")
         if not isinstance(size, int) or size % UPSCALING:
             raise InputError(

@@ -108,7 +108,15 @@ def _attend_from_token(x: Tensor, token: int, layers: Sequence[Any], heads: int)
     return attend_from(F.linear(x[:, token], to_query, query_bias), x, to_key, to_value, value_bias, heads)
 
 
-def attend_from(query: Tensor, x: Tensor, to_key: Tensor, to_value: Tensor, value_bias: Tensor, heads: int) -> Tensor:
+def attend_from(
+    query: Tensor,
+    x: Tensor,
+    to_key: Tensor,
+    to_value: Tensor,
+    value_bias: Tensor,
+    heads: int,
+    mask: Tensor | None = None,
+) -> Tensor:
     """Attention from one query for each row, or one for all, with no keys or values made.
 
     Their matrices act on one vector for each head. The keys' bias would shift all scores alike.
@@ -119,7 +127,7 @@ def attend_from(query: Tensor, x: Tensor, to_key: Tensor, to_value: Tensor, valu
         to_value.unflatten(0, (heads, -1)),
     )
     probes = torch.einsum("bhd,hdw->bhw", query * query.shape[-1] ** -0.5, to_key)
-    seen = (probes @ x.mT).softmax(-1) @ x
+    seen = (probes @ x.mT if mask is None else probes @ x.mT + mask).softmax(-1) @ x
     return torch.einsum("bhw,hdw->bhd", seen, to_value).flatten(1) + value_bias
 
 

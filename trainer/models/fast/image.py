@@ -53,6 +53,10 @@ class VisionTower(MediaTower):
         return max(1, int(patches * (1 - self.patch_dropout))) if self.net.training else patches
 
     def trunk(self, images: Tensor) -> Tensor:
+        return self.head(self.states(images, self.pooled_token))
+
+    def states(self, images: Tensor, pooled: int | None) -> Tensor:
+        """The last block's output."""
         stem, count = self.stem(), len(images)
         patches, grid = _cut(images, stem.patches.kernel_size)
         positions = resampled(stem.positions, stem.grid, grid)
@@ -69,7 +73,7 @@ class VisionTower(MediaTower):
             rotations = _with_still_prefix(rotations, x.shape[1])[:, :, None]
         # Under autocast the stream between the blocks has the products' type, as in open_clip's own ViT.
         x = (x if stem.norm is None else stem.norm(x)).to(positions.dtype if self.has_faint_blocks else embedded.dtype)
-        return self.head(run_blocks(self.blocks, x, None, rotations, self.pooled_token))
+        return run_blocks(self.blocks, x, None, rotations, pooled)
 
     def flops(self, shape: tuple[int, int]) -> Flops | None:
         stem = self.stem()

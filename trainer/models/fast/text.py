@@ -34,17 +34,18 @@ class PackingTower(TextTower):
     """Does no work on padding, if `packs`."""
 
     packs = True
+    extra_cells = 0  # after each caption
     context: int
 
     def row_packer(self, device: torch.device, training: bool = False) -> RowPacker | None:
         if not self.packs:
             return None
         if device.type != "cuda" and not self.is_compiled:
-            return RowPacker()
+            return RowPacker(extra=self.extra_cells)
         # Fused attention wants aligned masks. Rows that only grow depend on earlier batches, as do the last bits of
         # the result, so a CPU keeps its bit-identical resume by doing without.
-        width = max(ROW_TOKENS, -(-self.context // 16) * 16)
-        return RowPacker(width, only_grows=training and device.type == "cuda")
+        width = max(ROW_TOKENS, -(-(self.context + self.extra_cells) // 16) * 16)
+        return RowPacker(width, only_grows=training and device.type == "cuda", extra=self.extra_cells)
 
     def prepare(self, tokens: Tensor, lengths: np.ndarray, packing: Packing | None = None) -> Captions:
         if packing is None and (packer := self.row_packer(tokens.device)):

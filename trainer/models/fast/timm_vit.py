@@ -13,7 +13,7 @@ from trainer.models.fast.image import Stem, VisionTower, cuts_plain_patches
 from trainer.models.positions import allow_other_sizes
 
 
-class _TimmBlock(Block):
+class TimmBlock(Block):
     def __init__(self, home: Any) -> None:
         super().__init__(home, home.attn.num_heads)
         if not hasattr(home, "ls1"):
@@ -40,7 +40,7 @@ def _are_idle(*modules: Any) -> bool:
     )
 
 
-def _is_plain_block(block: Any) -> bool:
+def is_plain_block(block: Any) -> bool:
     if type(block) not in (vision_transformer.Block, eva.EvaBlock):
         return False
     attn = block.attn
@@ -51,6 +51,11 @@ def _is_plain_block(block: Any) -> bool:
         and getattr(attn, "num_kv_groups", 1) == 1
         and not getattr(attn, "rotate_half", False)
     )
+
+
+def is_faint(block: Any) -> bool:
+    layer_scale = getattr(block.ls1, "gamma", None)  # as it is before any weights are loaded
+    return layer_scale is not None and (layer_scale.is_meta or layer_scale.max().item() < 0.09)
 
 
 def is_plain_vit(trunk: Any) -> bool:
@@ -66,7 +71,7 @@ def is_plain_vit(trunk: Any) -> bool:
         and trunk.pos_embed is not None
         and bool(trunk.global_pool)
         and (rope is None or type(rope) is layers.RotaryEmbeddingCat)
-        and all(map(_is_plain_block, trunk.blocks))
+        and all(map(is_plain_block, trunk.blocks))
     )
 
 
@@ -88,12 +93,11 @@ class TimmVit(VisionTower):
     def __init__(self, net: Any, head: nn.Module | None = None) -> None:
         self.vit, self._head = (vit := net.visual.trunk), head
         for number, block in enumerate(vit.blocks):
-            vit.blocks[number] = _TimmBlock(block)
+            vit.blocks[number] = TimmBlock(block)
         super().__init__(net, {"visual"}, "visual.trunk.blocks")
         self.patch_dropout = getattr(vit.patch_drop, "prob", 0.0)
         self.has_rotations = getattr(vit, "rope", None) is not None
-        layer_scale = getattr(vit.blocks[0].ls1, "gamma", None)  # as it is before any weights are loaded
-        self.has_faint_blocks = layer_scale is not None and (layer_scale.is_meta or layer_scale.max().item() < 0.09)
+        self.has_faint_blocks = is_faint(vit.blocks[0])
         self._pools_by_query = _has_one_plain_query(vit.attn_pool)
         if vit.attn_pool is None and vit.global_pool == "token":
             self.pooled_token, self.savings = 0, "pooled last block"

@@ -22,7 +22,7 @@ from trainer.models.foreign_code import check_config
 from trainer.models.open_clip import files
 from trainer.models.open_clip.adapter import OpenClipEncoder, library_model
 from trainer.models.open_clip.plain import PlainClip, is_plain
-from trainer.models.open_clip.towers import image_tower, text_tower
+from trainer.models.open_clip.towers import decoder, image_tower, text_tower
 from trainer.models.spec import ModelSpec, saved_files
 from trainer.models.tower import MediaTower
 from trainer.models.weights import read_weights
@@ -86,6 +86,8 @@ def resolve(name: str, pretrained: str | None) -> tuple[ModelSpec, str | None]:
         raise InputError(f"--model {name}: has no pair of towers to contrast")
     else:
         spec.preprocess["size"] = config["vision_cfg"].get("image_size", 224)
+        if preprocess.get("max_patches"):  # our export's note
+            take_patches(spec, preprocess["max_patches"])
     check_config(config, name)
     if _text_config(spec).get("hf_tokenizer_name"):
         spec.files = saved_files(_load_tokenizer(name, name))
@@ -201,6 +203,13 @@ def resize(spec: ModelSpec, image_size: int | None, context_length: int | None) 
             spec.config[section]["context_length"] = context_length
 
 
+def take_patches(spec: ModelSpec, most: int) -> None:
+    vision = spec.config.get("vision_cfg", {})
+    if (vision.get("timm_model_name") or "").startswith("naflexvit"):
+        vision["image_seq_len"] = most
+        spec.preprocess |= {"max_patches": most, "patch_size": patch_size(spec)}
+
+
 def _has_fixed_size(vision: dict[str, Any]) -> bool:
     if not (name := vision.get("timm_model_name")):
         return False
@@ -229,7 +238,9 @@ def add_logit_bias(spec: ModelSpec) -> None:
 
 
 def write_config(spec: ModelSpec, folder: Path) -> None:
-    preprocess = {key: value for key, value in spec.preprocess.items() if key in (*_PREPROCESS, "audio_fill")}
+    preprocess = {
+        key: value for key, value in spec.preprocess.items() if key in (*_PREPROCESS, "audio_fill", "max_patches")
+    }
     (folder / CONFIG_FILE).write_text(json.dumps({"model_cfg": spec.config, "preprocess_cfg": preprocess}, indent=2))
 
 
@@ -255,11 +266,16 @@ def build(spec: ModelSpec, from_scratch: bool) -> Encoder:
         from trainer.models.open_clip.clap import AudioTower
 
         media: MediaTower = AudioTower(net, AudioTransform(**spec.preprocess))
+    elif spec.preprocess.get("max_patches"):
+        from trainer.models.open_clip.naflex import NaFlexVit
+
+        media = NaFlexVit(net)
     else:
         media = image_tower(net)
-    text = spec.config.get("text_cfg", {})
-    load_tokenizer = functools.partial(tokenizer, spec) if _TOKENIZER_KEYS & set(text) else None
-    return OpenClipEncoder(spec, net, media, text_tower(net, text, load_tokenizer))
+    load_tokenizer = functools.partial(tokenizer, spec) if _TOKENIZER_KEYS & set(_text_config(spec)) else None
+    encoder = OpenClipEncoder(spec, net, media, text_tower(net, spec.config.get("text_cfg", {}), load_tokenizer))
+    encoder.decoder = decoder(net, encoder.media, encoder.text)
+    return encoder
 
 
 def read_file(encoder: Encoder, path: str) -> dict[str, Tensor]:

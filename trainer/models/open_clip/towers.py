@@ -8,10 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dali_pipe.index.tokens import TokenCodec, Tokenizer
+from trainer.models.decoder import Decoder
 from trainer.models.fast.block import Block
 from trainer.models.fast.image import Stem, VisionTower
 from trainer.models.fast.masked_text import MaskedText, mean_of
 from trainer.models.fast.text import Pooling, TextTransformer
+from trainer.models.open_clip.captioning import CocaText, LibraryDecoder, MammutText, PackedDecoder
 from trainer.models.positions import allow_other_sizes
 from trainer.models.tower import Captions, MediaTower, TextTower
 
@@ -49,13 +51,18 @@ class _Block(Block):
         return self.ls_2(self.mlp(self.ln_2(x)))
 
 
-def _take_over(transformer: Any) -> bool:
-    """Put our blocks in the place of open_clip's, if all are plain."""
+def _is_plain(transformer: Any) -> bool:
     blocks = getattr(transformer, "resblocks", ())
-    if not blocks or not all(set(b._modules) == _BLOCK_PARTS and type(b.attn) is SelfAttention for b in blocks):
+    return bool(blocks) and all(set(b._modules) == _BLOCK_PARTS and type(b.attn) is SelfAttention for b in blocks)
+
+
+def _take_over(*transformers: Any) -> bool:
+    """Put our blocks in the place of open_clip's, if all are plain."""
+    if not all(map(_is_plain, transformers)):
         return False
-    for number, block in enumerate(blocks):
-        blocks[number] = _Block(block, block.attn.heads)
+    for blocks in (transformer.resblocks for transformer in transformers):
+        for number, block in enumerate(blocks):
+            blocks[number] = _Block(block, block.attn.heads)
     return True
 
 
@@ -75,6 +82,11 @@ class _Vit(VisionTower):
         vit = self.net.visual
         pooled = vit._pool(x)[0] if self.pooled_token is None else vit.ln_post(x)
         return pooled if vit.proj is None else pooled @ vit.proj
+
+    def with_tokens(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        vit = self.net.visual
+        pooled, tokens = vit._pool(self.states(images, None))
+        return pooled if vit.proj is None else pooled @ vit.proj, tokens, None
 
     def flops(self, shape: tuple[int, int]) -> Any:
         return super().flops(shape) if self.net.visual.attn_pool is None else None
@@ -107,6 +119,10 @@ class _HuggingFaceText(MaskedText):
 class _LibraryImage(MediaTower):
     def trunk(self, images: Tensor) -> Tensor:
         return self.net.encode_image(images, normalize=False)
+
+    def with_tokens(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        features, tokens, *_ = self.net._encode_image(images, normalize=False)
+        return features, tokens, None
 
     def allow_other_sizes(self) -> None:
         allow_other_sizes(getattr(self.net.visual, "trunk", None))
@@ -148,6 +164,15 @@ def text_tower(net: Any, config: dict[str, Any], tokenizer: Callable[[], Tokeniz
         if tower.packs and pads_alike and type(home.pooler).__name__ in poolers:
             return tower
     is_causal = not config.get("no_causal_mask")
+    if has_decoder(net):
+        pads_alike = (TokenCodec(tokenizer()).pad_id if tokenizer else 0) == getattr(home, "pad_id", None)
+        is_coca = is_causal and getattr(home, "cls_emb", None) is not None
+        is_mammut = (
+            not hasattr(net, "text_decoder") and getattr(home, "use_pad_mask", False) and home.pool_type == "avg"
+        )
+        stacks = (home.transformer, net.text_decoder) if is_coca else (home,)
+        packs = pads_alike and (is_coca or is_mammut) and _take_over(*stacks)
+        return (CocaText if is_coca else MammutText)(net, parts) if packs else _LibraryText(net, parts)
     pooling = Pooling(config.get("pool_type", "argmax"), getattr(home, "eos_id", getattr(net, "text_eos_id", None)))
     is_plain = (
         config.get("text_arch", "clip") == "clip"
@@ -160,3 +185,13 @@ def text_tower(net: Any, config: dict[str, Any], tokenizer: Callable[[], Tokeniz
     is_clips = tokenizer is None and (pooling.rule == "argmax" or pooling == ("eos", 49407))
     packs = is_causal and (is_clips or (tokenizer is not None and pooling.avoids_padding(tokenizer())))
     return _Text(net, parts, pooling, is_causal, packs)
+
+
+def has_decoder(net: Any) -> bool:
+    return hasattr(net, "text_decoder") or hasattr(net, "map_viz2txt_kv")
+
+
+def decoder(net: Any, media: MediaTower, text: TextTower) -> Decoder | None:
+    if not has_decoder(net):
+        return None
+    return (PackedDecoder if isinstance(text, CocaText | MammutText) else LibraryDecoder)(net, media, text)

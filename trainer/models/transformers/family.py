@@ -1,6 +1,7 @@
 """CLIP and SigLIP models from Hugging Face Transformers."""
 
 import json
+import math
 import os
 from pathlib import Path
 from typing import Any
@@ -42,19 +43,19 @@ def resolve(name: str, pretrained: str | None) -> tuple[ModelSpec, str | None]:
     transformers, source = library(), name.removeprefix("transformers:")
     try:
         config = transformers.AutoConfig.from_pretrained(source := model_folder(source))
-        if config.model_type not in ("clip", "siglip"):
+        if config.model_type not in ("clip", "siglip", "siglip2"):
             raise InputError(f"{source}: is a {config.model_type} model; from Transformers, CLIP and SigLIP work")
         with needing_extra("transformers"):  # for SigLIP's tokenizer
             processor = transformers.AutoProcessor.from_pretrained(of_processor := processor_folder(source))
         # SigLIP 2 was trained on lower case, and its published files name a tokenizer that keeps capitals.
-        if config.model_type == "siglip" and type(processor.tokenizer).__name__.startswith("Gemma"):
+        if config.model_type != "clip" and type(processor.tokenizer).__name__.startswith("Gemma"):
             processor.tokenizer = transformers.Siglip2Tokenizer.from_pretrained(of_processor)
     except (OSError, ValueError) as error:
         raise load_failure(f"--model {name}", error) from error
     if pretrained and not os.path.isfile(pretrained):
         raise InputError(f"--pretrained {pretrained}: no such file")
     files = saved_files(processor.tokenizer, processor.image_processor)
-    preprocess = _preprocess(source, json.loads(files[PROCESSOR_FILE]), config.vision_config.image_size)
+    preprocess = _preprocess(source, json.loads(files[PROCESSOR_FILE]), config.vision_config)
     stored = json.loads(config.to_json_string(use_diff=False)) | {"dtype": "float32", "_name_or_path": ""}
     return ModelSpec("transformers", stored, preprocess, files=files), pretrained or f"transformers:{source}"
 
@@ -68,11 +69,15 @@ def full_config(spec: ModelSpec) -> dict[str, Any]:
     return spec.config
 
 
-def _preprocess(source: str, processor: dict[str, Any], size: int) -> dict[str, Any]:
-    sides = {value for value in processor["size"].values() if value}
-    if sides != {size} or processor["resample"] not in _FILTERS:
+def _preprocess(source: str, processor: dict[str, Any], vision: Any) -> dict[str, Any]:
+    if most := processor.get("max_num_patches"):
+        size, sides = math.isqrt(most) * vision.patch_size, {}
+        patches = {"max_patches": most, "patch_size": vision.patch_size}
+    else:
+        size, sides, patches = vision.image_size, processor["size"], {}
+    if not (most or {value for value in sides.values() if value} == {size}) or processor["resample"] not in _FILTERS:
         raise InputError(
-            f"{source}: cannot resize to {processor['size']} with filter {processor['resample']} as its processor does"
+            f"{source}: cannot resize to {sides} with filter {processor['resample']} as its processor does"
         )
     normalises = processor.get("do_normalize", True)
     return {
@@ -80,8 +85,15 @@ def _preprocess(source: str, processor: dict[str, Any], size: int) -> dict[str, 
         "mean": processor["image_mean"] if normalises else [0, 0, 0],
         "std": processor["image_std"] if normalises else [1, 1, 1],
         "interpolation": _FILTERS[processor["resample"]],
-        "resize_mode": "shortest" if processor["size"].get("shortest_edge") else "squash",
-    }
+        "resize_mode": "shortest" if sides.get("shortest_edge") else "squash",
+    } | patches
+
+
+def take_patches(spec: ModelSpec, most: int) -> None:
+    if spec.config["model_type"] == "siglip2":
+        spec.preprocess["max_patches"] = most
+        processor = json.loads(spec.files[PROCESSOR_FILE]) | {"max_num_patches": most}
+        spec.files[PROCESSOR_FILE] = json.dumps(processor, indent=2).encode()
 
 
 def resize(spec: ModelSpec, image_size: int | None, context_length: int | None) -> None:
@@ -102,7 +114,7 @@ def patch_size(spec: ModelSpec) -> Any:
 
 
 def has_logit_bias(spec: ModelSpec) -> bool:
-    return spec.config["model_type"] == "siglip"
+    return spec.config["model_type"] != "clip"
 
 
 def add_logit_bias(spec: ModelSpec) -> None:

@@ -6,10 +6,12 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from dali_pipe.base.errors import InputError
 from dali_pipe.index.tokens import Tokenizer
 from trainer.models.fast.block import Block, attend_from, in_product_type
 from trainer.models.fast.image import Stem, VisionTower
-from trainer.models.fast.text import Pooling, TextTransformer
+from trainer.models.fast.naflex import FlexibleStem, FlexibleTower, Patches, coordinates
+from trainer.models.fast.text import Pooling, TextTransformer, attention_mask
 from trainer.models.tower import Captions, MediaTower, TextTower
 
 POOLS_GREATEST_ID = 2  # with this as the end token's id, CLIP pools as it does in open_clip
@@ -66,13 +68,30 @@ class _SiglipImage(VisionTower):
         return Stem(embeddings.patch_embedding, embeddings.position_embedding.weight, _grid(embeddings), None, None)
 
     def head(self, x: Tensor) -> Tensor:
-        model = self.net.vision_model
-        pool, attention = model.head, model.head.attention
-        to_query, to_key, to_value = attention.in_proj_weight.chunk(3)
-        query_bias, _, value_bias = attention.in_proj_bias.chunk(3)
-        query, x = F.linear(pool.probe[0], to_query, query_bias), in_product_type(model.post_layernorm(x))
-        x = attention.out_proj(attend_from(query, x, to_key, to_value, value_bias, attention.num_heads))
-        return x + pool.mlp(pool.layernorm(x))
+        return _pooled_by_probe(self.net.vision_model, x)
+
+
+def _pooled_by_probe(model: Any, x: Tensor, mask: Tensor | None = None) -> Tensor:
+    pool, attention = model.head, model.head.attention
+    to_query, to_key, to_value = attention.in_proj_weight.chunk(3)
+    query_bias, _, value_bias = attention.in_proj_bias.chunk(3)
+    query, x = F.linear(pool.probe[0], to_query, query_bias), in_product_type(model.post_layernorm(x))
+    x = attention.out_proj(attend_from(query, x, to_key, to_value, value_bias, attention.num_heads, mask))
+    return x + pool.mlp(pool.layernorm(x))
+
+
+class _Siglip2Image(FlexibleTower):
+    def stem(self) -> FlexibleStem:
+        embeddings = self.net.vision_model.embeddings
+        table = embeddings.position_embedding.weight.unflatten(0, (embeddings.position_embedding_size, -1))
+        return FlexibleStem(embeddings.patch_embedding, table, "bilinear")
+
+    def head(self, x: Tensor, is_real: Tensor) -> Tensor:
+        return _pooled_by_probe(self.net.vision_model, x, attention_mask(is_real[:, None], x))
+
+    def native_input(self, media: Patches) -> Patches:
+        mask = coordinates(media)[1].int()
+        return {"pixel_values": media["patches"], "pixel_attention_mask": mask, "spatial_shapes": media["grids"]}
 
 
 class _Text(TextTransformer):
@@ -99,6 +118,10 @@ class _LibraryText(TextTower):
 
 
 def image_tower(net: Any) -> MediaTower:
+    if net.config.model_type == "siglip2":
+        if not _take_over(net.vision_model):
+            raise InputError("--model: a siglip2 model with attention_dropout is not covered. Set that to 0.")
+        return _Siglip2Image(net, *_IMAGE)
     if not _take_over(net.vision_model):
         return _LibraryImage(net, _IMAGE[0], _IMAGE[1:])
     return (_ClipImage if net.config.model_type == "clip" else _SiglipImage)(net, *_IMAGE)
