@@ -19,13 +19,14 @@ from benchmarks.speed import (
     large_data,
     loading,
     memory,
+    pretraining,
     search,
     step,
     teacher,
     wkv,
     zero_shot,
 )
-from benchmarks.speed.device.measure import measure_device
+from benchmarks.speed.device.measure import measure_device, measure_plan
 from dali_pipe.base.errors import InputError
 from dali_pipe.base.processes import tune_allocator
 
@@ -54,6 +55,12 @@ MEASURES = {
     "step-transformers": Measure(
         functools.partial(step.measure_step, model="ViT-B-32", through_transformers=True), ("transformers",), False
     ),
+    **{
+        f"step-{case}": Measure(functools.partial(pretraining.measure_step, case=case), in_suite=False)
+        for case in pretraining.CASES
+    },
+    "coca-memory": Measure(pretraining.measure_coca_memory, in_suite=False),
+    "plan": Measure(measure_plan, in_suite=False),
     "host": Measure(host.measure_host, in_suite=False),
     "accumulation": Measure(memory.measure_accumulation, _DALI, in_suite=False),
     "wkv": Measure(wkv.measure_wkv, in_suite=False),

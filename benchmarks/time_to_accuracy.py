@@ -113,7 +113,7 @@ _MUON = "--opt timm/muon --opt-fallback-list *embedding* *proj text_projection *
 _OUR_MUON = "--optimizer muon --lr 1e-3 --early-image-size 32"
 ARMS: dict[str, Callable[[Study, Path, int], Points]] = {
     **{f"open_clip-adamw-{lr:g}": functools.partial(open_clip, 7, lr, _ADAMW) for lr in (2.5e-4, 5e-4, 1e-3)},
-    "open_clip-muon": functools.partial(open_clip, 2, 1e-3, _MUON),
+    **{f"open_clip-muon-{lr:g}": functools.partial(open_clip, 2, lr, _MUON) for lr in (1e-3, 3e-3, 1e-2)},
     "open_clip-muon-long": functools.partial(open_clip, 7, 1e-3, _MUON),
     "open_clip-distilled": functools.partial(open_clip, 2, 5e-4, f"{_ADAMW} --distill-model"),
     "frozen-towers": functools.partial(ours, 940, f"--model {TEACHER} --freeze media text --no-augment"),

@@ -110,7 +110,8 @@ def _data(t: Translation) -> None:
         ours["media_column"] = a.image_key
     if a.json_text_key:
         keys = a.json_text_key.split(";")
-        ours["caption_column"] = ",".join(keys if a.json_text_key_probs else keys[:1])
+        shares = [*(a.json_text_key_probs or [1]), *[0] * len(keys)]  # a key with no share is a fallback
+        ours["caption_column"] = ",".join(map("{}:{:g}".format, keys, shares)) if len(keys) > 1 else keys[0]
     elif "text_key" in t.given:
         t.note("text_key", "Captions come from .txt, .text, .caption or .json members: check with `daliclip inspect`.")
     for name, value in a.aug_cfg.items():
@@ -245,8 +246,17 @@ def _surroundings(t: Translation) -> None:
     ours["cuda_graphs"] = a.torchcompile_mode in ("reduce-overhead", "max-autotune") and a.device != "cpu" or None
     if a.pretrained == "openai" and "quickgelu" not in a.model and not a.force_quick_gelu:
         t.note("pretrained", "These weights get QuickGELU, which they were trained with. open_clip only warns.")
-    if re.search("coca|mammut", a.model, re.IGNORECASE):
-        t.note("model", EXPLAINED["coca_caption_loss_weight"])
+    if {"coca_caption_loss_weight", "coca_contrastive_loss_weight"} & set(t.given):
+        ours["caption_loss"] = a.coca_caption_loss_weight / (a.coca_contrastive_loss_weight or 1)
+        if not a.coca_contrastive_loss_weight:
+            t.note("coca_contrastive_loss_weight", "Missing: the contrastive loss cannot be turned off.")
+    if a.use_naflex or a.naflex_seq_lens:
+        from trainer.models.open_clip.files import builtin_config, builtin_names
+
+        name = a.model.replace("/", "-")
+        usual = builtin_config(name).get("vision_cfg", {}).get("image_seq_len") if name in builtin_names() else None
+        ours["max_patches"] = max(a.naflex_seq_lens or [0]) or usual
+        t.note("use_naflex", "Every batch has the same number of samples, and one --max-patches.")
 
 
 def translate(words: list[str]) -> tuple[list[list[str]], list[str]]:

@@ -68,7 +68,12 @@ WORKED_OUT = {
     "csv_separator": "--separator",
     "image_key": "--media-column",
     "json_text_key": "--caption-column",
+    "json_text_key_probs": "--caption-column a:0.2,b:0.8",
     "text_key": "--caption-column",
+    "coca_caption_loss_weight": "--caption-loss",
+    "coca_contrastive_loss_weight": "--caption-loss, as the ratio of the two weights",
+    "use_naflex": "--max-patches",
+    "naflex_seq_lens": "--max-patches",
     "report_to": "--wandb-project; TensorBoard is always written",
     "wandb_project_name": "--wandb-project",
     "torchcompile_mode": "--cuda-graphs",
@@ -98,7 +103,6 @@ _EXPLAINED = {
     "pretrained_image": "Set timm_model_pretrained in the configuration, or use --model timm:NAME+transformers:ID.",
     "pretrained_audio": "Missing: --pretrained takes the weights of both towers.",
     "image_resize_mode": "Set resize_mode under preprocess_cfg in a local-dir: model's configuration.",
-    "json_text_key_probs": "Missing: a sample's captions are drawn with equal chances.",
     "lr_cooldown_end lr_cooldown_power": "Missing: the cool-down is linear, and ends at 0.",
     "opt_kwargs": "Missing. The optimizers are always fused.",
     "opt_fallback_list": "Muon takes the blocks' matrices, and AdamW the rest.",
@@ -110,13 +114,15 @@ _EXPLAINED = {
     "audio_zeroshot_class_key audio_zeroshot_templates audio_zeroshot_workers audio_zeroshot_multiprocessing_context": (
         "Give the set's files as --val-data, with --label-column and --template."
     ),
-    "text_attention_mask coca_caption_loss_weight coca_contrastive_loss_weight fused_caption_loss "
-    "caption_z_loss_weight caption_loss_compute_dtype caption_loss_chunk_size": (
-        "Missing: only the contrastive part of a captioning model trains."
+    "fused_caption_loss caption_loss_compute_dtype caption_loss_chunk_size": (
+        "The caption loss is always taken in tiles, in float32."
     ),
-    "use_naflex force_naflex_vision naflex_num_train_image_tokens naflex_patch_sizes naflex_patch_size_probs "
-    "force_naflex_patch_interp naflex_seq_lens naflex_seq_len_probs naflex_max_tokens_per_batch naflex_max_text_tokens "
-    "naflex_batch_divisor naflex_loss_scale naflex_pad_multiple": "Missing: all images of a batch have one size.",
+    "text_attention_mask": "A token with the padding's id counts as padding.",
+    "caption_z_loss_weight": "Missing: the caption loss has no z term.",
+    "force_naflex_vision": "Missing: --max-patches needs a model that is NaFlex as it stands.",
+    "naflex_num_train_image_tokens naflex_patch_sizes naflex_patch_size_probs force_naflex_patch_interp "
+    "naflex_seq_len_probs naflex_max_tokens_per_batch naflex_max_text_tokens naflex_batch_divisor naflex_loss_scale "
+    "naflex_pad_multiple": "Missing: every batch has the same number of samples, and one --max-patches.",
     "length_bucketing bucket_pool bucket_chunk bucket_prefetch_pools text_pad_multiple": (
         "Captions are packed end to end, so they need no bucketing."
     ),

@@ -158,11 +158,16 @@ class BottleneckSettings(TrainConfig):
 class PlanSettings(TrainConfig):
     """Say what a run will need, without a GPU. Takes the arguments of `train`."""
 
-    train_data: tuple[Source, ...] = setting(("synthetic",), "of many large files, only the first is read")
+    train_data: tuple[Source, ...] = setting((), "if it is at hand. Of many large files, only the first is read")
     output: str = setting("", "the run folder, if it has begun; nothing is written", is_path=True)
     gpu: str = setting("H100", _GPU)
     samples_per_second: float | None = setting(None, "one GPU's measured rate, for the hours", POSITIVE)
     json: bool = setting(False, "print a JSON object")
+
+    def __post_init__(self) -> None:
+        if not (self.train_data or self.steps or self.samples):
+            raise InputError("without --train-data there are no epochs: give --samples or --steps")
+        super().__post_init__()
 
 
 @dataclass(frozen=True, kw_only=True)

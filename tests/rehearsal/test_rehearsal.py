@@ -11,7 +11,10 @@ from benchmarks import null_cuda
 from launch.supervision.supervisor import _free_port
 from tests.families import write_inputs
 from tests.rehearsal.jobs import EVENTFUL
+from tests.samples import write_model
 from tests.search_logs import EVERYTHING, log_rows, with_everything, write_log
+from tests.trainer.test_aspect_ratios import MODELS
+from tests.trainer.test_captions import COCA
 
 pytestmark = [
     pytest.mark.drill,
@@ -35,6 +38,7 @@ ALONE = [
         "automatic": "eager train --model {clip} --no-compile --batch-size auto --global-batch-size 16",
         "taught": "eager train --model {clip} --teacher {wide} --teacher-pretrained {wide_weights} --teacher-views 2 "
         "--optimizer muon --layer-decay 0.8 --global-batch-size 16",
+        "naflex": "aot_eager train --model {naflex} --max-patches 12 --patch-dropout 0.2 " + VALIDATED,
         "early": "eager train --model {clip} --early-image-size 16",
         "bottleneck": "- bottleneck --model {clip} --train-data synthetic --no-compile --seconds 0.01",
         "eval": "- eval --model {folder}/clip --data {pairs}",
@@ -60,6 +64,7 @@ TOGETHER = {
     "graphs": "inductor train --model {wide} --cuda-graphs --activation-checkpointing --global-batch-size 32 "
     + VALIDATED,
     "negatives": f"aot_eager train --model {{clip}} --train-data {{log}} {SEARCH}",
+    "captions": "aot_eager train --model {coca} --captions-per-image 2 --global-batch-size 32 " + VALIDATED,
     "float8": "aot_eager train --model {wide} --float8 --global-batch-size 32",
     "shared": "eager train --model {clip} --no-compile --precision fp16 --optimizer muon --ema-decay 0.9 " + VALIDATED,
     "fsdp": "eager train --model {clip} --fsdp --cuda-graphs --global-batch-size 32 --ema-decay 0.9 --optimizer muon "
@@ -77,6 +82,9 @@ def rehearsed(tmp_path_factory, pairs):
     folder = tmp_path_factory.mktemp("rehearsal")
     places = write_inputs(folder) | {"pairs": pairs, "folder": folder}
     places["log"] = write_log(folder / "log", with_everything(log_rows()))
+    places |= {
+        name: write_model(folder / f"{name}-model", of) for name, of in (("coca", COCA), ("naflex", MODELS["mammut"]))
+    }
 
     def spelled_out(jobs):
         words = {name: [word.format(**places) for word in job.split()] for name, job in jobs.items()}

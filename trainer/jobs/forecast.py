@@ -87,7 +87,7 @@ def forecast(config: TrainConfig, cluster: Cluster, reads_data: bool = True) -> 
     card, ranks = memory_of(cluster.card), cluster.nodes * cluster.ranks_on_node
     (blueprint, checkpoint), alone, kind = _blueprint(config), Ranks(), task_of(config)
     spec, tokenizer = blueprint.spec, blueprint.tokenizer()
-    seen = survey(config, spec, tokenizer) if reads_data and not config.is_synthetic else None
+    seen = survey(config, spec, tokenizer) if reads_data and config.train_data and not config.is_synthetic else None
     dataset, relations, layout = None, None, Layout(config.captions_per_image)
     if seen:
         dataset, relations, layout = relate(config, seen.dataset, alone, kind.takes_further_inputs(config))

@@ -12,9 +12,12 @@ from typing import Any
 
 from benchmarks import null_cuda
 from benchmarks.harness.bench import Bench, Result
+from benchmarks.harness.models import model_config, save_model
 from benchmarks.speed.device.case import Case
 from benchmarks.speed.device.estimate import Rates, likely_ratios, summary
 from dali_pipe.base.processes import usable_cores
+from trainer.jobs.forecast import Cluster, forecast
+from trainer.settings.config import TrainConfig
 
 _ALSO_IN_FLOAT8 = [
     Case("ViT-B-32", 512),
@@ -70,3 +73,15 @@ def measure_device(bench: Bench) -> Iterator[Result]:
         for case in CASES if bench.on_gpu else ():
             times = workers.result("time", case), workers.result("time", case.peer)
             yield Result(_title(case), "measured ms on one GPU", *times, lower_is_better=True)
+
+
+def measure_plan(bench: Bench) -> Iterator[Result]:
+    """`plan`'s memory, with the counting runtime's in the peer's place."""
+    if missing := null_cuda.missing_requirement():
+        raise ImportError(f"needs {missing}")
+    with _Workers(bench) as workers:
+        for case in (case for case in _ALSO_IN_FLOAT8 if not (case.through_transformers or case.recomputes)):
+            model = save_model(model_config(case.model, reads_ids=False), bench.scratch / case.model)
+            config = TrainConfig(model=model, train_data=("synthetic",), output="", steps=1, batch_size=case.batch)
+            planned = forecast(config, Cluster("H100", 1, 1))["memory_gb"]
+            yield Result(f"planned memory, {_title(case)}", "GiB", planned, workers.result("count", case)[1] / 2**30)

@@ -35,6 +35,11 @@ _WEIGHT_FILES = ("open_clip_model.safetensors", "open_clip_pytorch_model.*", "*.
 _TOKENIZER_KEYS = {"hf_tokenizer_name", "tokenizer_type", "tokenizer_kwargs"}
 _RESNET_STRIDE = 32
 _OWN_SIZES = {
+    "ViT-mini": {  # for two cores too
+        "embed_dim": 128,
+        "vision_cfg": {"image_size": 64, "patch_size": 8, "width": 128, "head_width": 32, "layers": 4},
+        "text_cfg": {"width": 128, "heads": 4, "layers": 3},
+    },
     # A CLAP for two cores: one second of speech-band sound, in open_clip's NaFlex architecture.
     "CLAP-mini": {
         "embed_dim": 128,
@@ -52,7 +57,7 @@ _OWN_SIZES = {
             "naflexvit_cfg": {"embed_dim": 128, "depth": 4, "num_heads": 4, "embed_norm_layer": "layernorm"},
         },
         "text_cfg": {"context_length": 16, "width": 64, "heads": 4, "layers": 2},
-    }
+    },
 }
 
 
