@@ -5,7 +5,9 @@ import shlex
 import pytest
 
 from launch.commands.from_open_clip import translate
-from tests.samples import checkpoint_folders, encode, metrics, picture, write_shard
+from tests.families import write_composed, write_siglip
+from tests.samples import checkpoint_folders, encode, metrics, picture, write_model, write_shard
+from tests.trainer.test_captions import COCA
 from trainer.data import surveying
 
 
@@ -15,7 +17,7 @@ def test_it_agrees_with_the_run(train, daliclip, tiny_model, pairs, tmp_path):
     plan = daliclip("plan", *job, "--json").json()
     assert (plan["steps"], plan["samples"]) == (10, 50) and "estimated_hours" not in plan
     train(*flags, steps=10)
-    size = sum(file.stat().st_size for file in checkpoint_folders(tmp_path / "run")[-1].glob("*.safetensors"))
+    size = sum(file.stat().st_size for file in checkpoint_folders(tmp_path / "run")[10].glob("*.safetensors"))
     assert plan["checkpoint_gb"] * 2**30 == pytest.approx(size, rel=0.02)
     photos = [file.stat().st_size for file in pairs.parent.rglob("*.jpg")]
     assert plan["bytes_per_sample"] == pytest.approx(sum(photos) / len(photos), rel=0.02)
@@ -24,6 +26,14 @@ def test_it_agrees_with_the_run(train, daliclip, tiny_model, pairs, tmp_path):
     measured = daliclip("plan", tmp_path / "run", "--json").json()
     assert measured["samples_per_s"] == metrics(tmp_path / "run")[-1]["samples_per_s_total"]
     assert "an estimate" in daliclip("plan", tmp_path / "run").out
+
+
+def test_it_covers_each_family(daliclip, tmp_path):
+    models = [write_siglip(tmp_path / "siglip"), write_composed(tmp_path), write_model(tmp_path / "coca", COCA)]
+    for model in [*models, "RWKV-CLIP-tiny", "CLAP-mini"]:
+        lora = ["--lora-rank", 2] * ("siglip" in model)
+        plan = daliclip("plan", "--model", model, "--steps", 1, "--json", *lora).json()
+        assert plan["flops"] > 0 < plan["memory_gb"] < 1
 
 
 def test_of_many_large_shards_it_reads_one(daliclip, tiny_model, tmp_path, monkeypatch):
@@ -36,11 +46,11 @@ def test_of_many_large_shards_it_reads_one(daliclip, tiny_model, tmp_path, monke
 
 
 def test_b32s_work_and_memory(daliclip):
-    """open_clip's model profile has 8.82 GFLOPs for an image. The counting runtime's peak is 10.4 GiB."""
+    """open_clip's model profile has 8.82 GFLOPs for an image. The counting runtime's peak is 10.8 GiB."""
     job = ["plan", "--model", "ViT-B-32", "--steps", 1, "--batch-size", 512, "--json"]
     plan, small = daliclip(*job).json(), daliclip(*job, "--gpu", 10).json()
     assert plan["flops"] / 512 == pytest.approx(3 * (8.82 + 5.96 * 20 / 77) * 1e9, rel=0.1)
-    assert plan["memory_gb"] == pytest.approx(10.4, rel=0.1) and plan["fits"]
+    assert plan["memory_gb"] == pytest.approx(10.8, rel=0.1) and plan["fits"]
     assert small["activations_kept"] < 1 and small["batch_that_fits"] < plan["batch_that_fits"]
     assert "H100" in daliclip(*job, "--gpu", "H1000", expect=2).err
 

@@ -49,7 +49,9 @@ class Blueprint:
         """The model with its weights. A checkpoint's adapters come merged."""
         check_patch_fits(self.spec)
         family = self.spec.library
-        encoder = family.build(self.spec, from_scratch=self.weights is None)
+        encoder = family.build(
+            self.spec, from_scratch=self.weights is None and torch.get_default_device().type != "meta"
+        )
         if isinstance(self.weights, str):
             stored = without_prefix(family.read_file(encoder, self.weights), encoder.weights())
             self._check_nothing_shrinks(encoder, stored)

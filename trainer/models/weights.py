@@ -112,7 +112,7 @@ def without_prefix(stored: dict[str, Tensor], wanted: Collection[str]) -> dict[s
 
 def checksum_of(tensors: Iterable[Tensor]) -> int:
     checksum = 0
-    for tensor in tensors:
+    for tensor in (tensor for tensor in tensors if not tensor.is_meta):  # `plan` builds models without values
         checksum = zlib.crc32(tensor.detach().cpu().float().contiguous().numpy().data, checksum)
     return checksum
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from dali_pipe.base.errors import InputError
@@ -21,7 +22,8 @@ def library_model(folder: Path, from_scratch: bool) -> Any:
     logging.getLogger("open_clip").setLevel(logging.ERROR)  # it would warn of random weights, which we load next
     try:
         # As in open_clip, a Hugging Face text tower starts from its own pretrained weights.
-        net = open_clip.create_model(f"local-dir:{folder}", load_weights=False, pretrained_text=from_scratch)
+        options = {"load_weights": False, "pretrained_text": from_scratch, "device": torch.get_default_device()}
+        net = open_clip.create_model(f"local-dir:{folder}", **options)
     except (TypeError, ValueError, OSError, ImportError, RuntimeError) as error:
         raise InputError(f"--model: open_clip cannot build this configuration: {error}") from error
     return with_linear_attention(net)
