@@ -29,9 +29,11 @@ def settings_of_run(given: str | None, flags: dict[str, Any], read: Callable[[Pa
     is_cooldown = is_fork and "cooldown" in flags and not {*LENGTHS, "schedule"} & set(flags)
     values = _of_folder(given, flags, read)
     if is_fork and (is_cooldown or not values) and (state := _latest_state(flags["resume_from"])):
-        stored = config_of(migrated(state)["config"])
+        stored, begun = config_of(migrated(state)["config"]), values.get("steps")
         values = {name: getattr(stored, name) for name in names_with(TrainConfig, "per_start", False) - {"output"}}
         values |= _cooldown(stored, state, flags) if is_cooldown else _schedule(values, flags, flags["resume_from"])
+        if begun and begun != values["steps"]:
+            raise InputError(f"--output {flags['output']}: holds a run that ends at step {begun}. Choose a new one.")
     elif is_fork and not values:
         raise InputError(f"--resume-from {flags['resume_from']}: holds no checkpoint")
     for name, value in values.items():
@@ -55,7 +57,7 @@ def _cooldown(run: TrainConfig, state: dict[str, Any], flags: dict[str, Any]) ->
     reset = {name: getattr(TrainConfig, name) for name in ("restart_every", "cycle_momentum", "early_image_size")}
     place = re.sub(r"/(checkpoints/[^/]+|best)$", "", absolute(flags["resume_from"]))
     schedule = {"schedule": "constant", "warmup": 0, "cooldown": steps, "steps": step + steps, "new_schedule": True}
-    return rates | reset | schedule | {"output": f"{place}-cooldown-{step}"}
+    return rates | reset | schedule | {"output": f"{place}-cooldown-{step}-{step + steps}"}
 
 
 def _of_folder(given: str | None, flags: dict[str, Any], read: Callable[[Path], dict[str, Any]]) -> dict[str, Any]:
@@ -83,6 +85,9 @@ def _schedule(values: dict[str, Any], flags: dict[str, Any], source: str) -> dic
     if not (state := _latest_state(source)):
         return {}
     trained, is_lengthened = state["config"], bool({*LENGTHS} & set(flags))
+    if flags.get("resume_from") and "global_batch_size" in flags and not is_lengthened:  # as many samples as before
+        samples = trained["steps"] * trained["global_batch_size"] + state.get("sample_offset", 0)
+        return {"new_schedule": False, "steps": None, "samples": samples}
     # An extension that stopped before its first checkpoint is still to begin.
     is_pending = values.get("new_schedule") and not flags.get("resume_from") and values["steps"] != trained["steps"]
     if not (is_pending or (is_lengthened and state["step"] == trained["steps"])):

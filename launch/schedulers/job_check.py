@@ -1,5 +1,6 @@
 """What can be known to be wrong with a training job before it is queued. Nothing is downloaded or indexed."""
 
+import logging
 import os
 
 from dali_pipe.base.errors import InputError, StorageError
@@ -25,6 +26,8 @@ from trainer.store.bucket import checkpoints_at
 from trainer.store.checkpoint import find_checkpoint
 from trainer.store.ownership import check_run_may_write
 from trainer.store.run_folder import RunFolder
+
+log = logging.getLogger("daliclip")
 
 
 def check_job(config: TrainConfig, ranks: int | None) -> None:
@@ -58,7 +61,8 @@ def check_memory(config: TrainConfig, settings: SubmitSettings) -> None:
         cluster = Cluster(settings.gpu, settings.nodes, settings.tasks_per_node or settings.gpus_per_node)
         try:
             figures = forecast(config, cluster, reads_data=False)
-        except (InputError, StorageError):
+        except (InputError, StorageError, RuntimeError) as error:  # the last: a model that needs values to run
+            log.info(f"the job's memory was not checked: {error}")
             return
         if not figures["fits"]:
             raise InputError(lack_of_memory(figures))

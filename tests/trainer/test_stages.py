@@ -89,12 +89,14 @@ def test_a_cooldown_is_one_short_command(train, daliclip, tmp_path, length):
     train("--schedule", "cosine", "--keep-every", 2, "--early-image-size", 16, "--text-lr", 1e-4, steps=12)
     for _ in range(2):
         daliclip("train", "--resume-from", tmp_path / "run/checkpoints/step-000000008", "--cooldown", length)
-    lines, rate = metrics(tmp_path / "run-cooldown-8"), metrics(tmp_path / "run")[7]["lr"]
+    lines, rate = metrics(tmp_path / "run-cooldown-8-12"), metrics(tmp_path / "run")[7]["lr"]
     assert {line["step"]: line["lr"] for line in lines} == pytest.approx(
         {9 + at: rate * (4 - at) / 4 for at in range(4)}
     )
-    stored = trainer.store.checkpoint.find_checkpoint(tmp_path / "run-cooldown-8").config
+    stored = trainer.store.checkpoint.find_checkpoint(tmp_path / "run-cooldown-8-12").config
     assert stored.text_lr == pytest.approx(rate / 5) and not stored.early_image_size
+    longer = ["--resume-from", tmp_path / "run/checkpoints/step-000000008", "--cooldown", 6]
+    assert "new one" in daliclip("train", *longer, "--output", tmp_path / "run-cooldown-8-12", expect=2).err
     assert "ended" in daliclip("train", "--resume-from", tmp_path / "run", "--cooldown", 2, expect=2).err
 
 
@@ -102,3 +104,7 @@ def test_a_fork_needs_only_its_checkpoint(train, daliclip, tmp_path):
     train("--keep-every", 2, "--lr", 3e-3, steps=4)
     daliclip("train", "--resume-from", tmp_path / "run/checkpoints/step-000000002", "--output", tmp_path / "fork")
     assert same_weights(tmp_path / "run", tmp_path / "fork")
+    source = tmp_path / "run/checkpoints/step-000000002"
+    for _ in range(2):
+        daliclip("train", "--resume-from", source, "--output", tmp_path / "wider", "--global-batch-size", 16)
+    assert [(line["step"], line["samples"]) for line in metrics(tmp_path / "wider")] == [(3, 32)]
