@@ -100,7 +100,9 @@ def write_siglip2(folder):
 
     torch.manual_seed(0)
     words = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", *"▁abcdefghijklmnopqrstuvwxyz0123456789"]
-    tokenizer = transformers.Siglip2Tokenizer(vocab={word: at for at, word in enumerate(words)}, merges=[])
+    tokenizer = transformers.Siglip2Tokenizer(
+        vocab={word: at for at, word in enumerate(words)}, merges=[], padding_side="right"
+    )
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
     text, vision = sizes | {"vocab_size": len(words)}, sizes | {"num_patches": 25, "patch_size": 8}
     net = transformers.Siglip2Model(transformers.Siglip2Config(text_config=text, vision_config=vision))

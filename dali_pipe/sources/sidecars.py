@@ -106,7 +106,7 @@ def _take_fields(scan: Scan, sample: Sample, fields: dict[str, Any]) -> dict[str
             raise InputError(f"{scan.path}: packed by a newer daliclip (format {packed.get('version')}). Upgrade.")
         sample.key, sample.media_name = packed["key"], packed["media_id"]
         if not asked_for:
-            sample.captions, sample.shares = texts(fields.get("captions")), packed.get("shares", ())
+            sample.captions, sample.shares = texts(fields.get("captions")), list(map(float, packed.get("shares", ())))
             sample.tokens, sample.tokenized_by = packed["tokens"], packed["tokenizer"]
         sample.split, sample.origin = packed.get("split"), packed.get("origin")
         if packed.get("roles"):

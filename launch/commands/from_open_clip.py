@@ -255,8 +255,11 @@ def _surroundings(t: Translation) -> None:
 
         name = a.model.replace("/", "-")
         usual = builtin_config(name).get("vision_cfg", {}).get("image_seq_len") if name in builtin_names() else None
-        ours["max_patches"] = max(a.naflex_seq_lens or [0]) or usual
-        t.note("use_naflex", "Every batch has the same number of samples, and one --max-patches.")
+        if usual or name not in builtin_names():
+            ours["max_patches"] = max(a.naflex_seq_lens or [0]) or usual
+            t.note("use_naflex", "Every batch has the same number of samples, and one --max-patches.")
+        else:
+            t.note("use_naflex", EXPLAINED["force_naflex_vision"])
 
 
 def translate(words: list[str]) -> tuple[list[list[str]], list[str]]:

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from dali_pipe import Dataset, InputError, SourceOptions
 from dali_pipe.sources import text
+from dali_pipe.sources.columns import MINED_COLUMNS
 from tests.dali_pipe.reading import captions_of, read
 from tests.samples import write_recordio, write_tar
 from trainer.tasks.classes import read_classes
@@ -64,7 +65,7 @@ def test_every_idle_option_is_named(tmp_path, tokenizer, warned):
         field.name for field in dataclasses.fields(SourceOptions) if field.default is None and "class" not in field.name
     ):
         for _ in ("built", "from the cache"):
-            if name in ("id_column", "group_column"):  # going on without them would give other keys or positives
+            if name in (*MINED_COLUMNS, "group_column"):  # going on without them would give other keys or positives
                 with pytest.raises(InputError, match=f"lack the field that --{name.replace('_', '-')}"):
                     read(source, **{name: "utf-8"})
                 continue

@@ -160,15 +160,15 @@ def test_a_stopped_embed_carries_on(train, daliclip, tmp_path, monkeypatch):
     images = [encode(picture(number)) if number % 50 else b"junk" for number in range(600)]
     command = ["embed", "--model", tmp_path / "run", "--data", write_shard(tmp_path / "0.tar", images), "--output"]
     daliclip(*command, tmp_path / "calm.npz")
-    embed, seen = embedding_file.embed_media, []
+    embed, seen = embedding_file.embed_documents, []
 
-    def stopping_once(encoder, media, precision):
+    def stopping_once(encoder, batch, evaluation):
         if len(seen) == 9 and not seen.append(0):
             raise KeyboardInterrupt
-        seen.append(len(media))
-        return embed(encoder, media, precision)
+        seen.append(len(batch))
+        return embed(encoder, batch, evaluation)
 
-    monkeypatch.setattr(embedding_file, "embed_media", stopping_once)
+    monkeypatch.setattr(embedding_file, "embed_documents", stopping_once)
     daliclip(*command, tmp_path / "e.npz", expect=130)
     assert (tmp_path / "e.npz.partial").is_dir() and not list(tmp_path.glob(".*"))
     daliclip(*command, tmp_path / "e.npz")

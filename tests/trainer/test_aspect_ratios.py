@@ -115,6 +115,9 @@ def test_embed_load_and_the_export_agree_with_the_library(train, daliclip, photo
     daliclip("embed", "--model", out, "--data", photos, "--output", tmp_path / "e.npz")
     for ours in (trainer.load(run).encode_image(pictures(photos)), torch.tensor(np.load(tmp_path / "e.npz")["image"])):
         assert (ours.float() - theirs).abs().max() < 0.02
+    if library == "transformers":
+        sentences = pytest.importorskip("sentence_transformers").SentenceTransformer(str(out))
+        torch.testing.assert_close(sentences.encode(pictures(photos), convert_to_tensor=True), theirs)
     assert "only squares" in daliclip("export", run, "--format", "onnx", "--output", tmp_path / "no", expect=2).err
     daliclip("inspect", photos, "--model", out, "--sheet", tmp_path / "sheet.png")
 

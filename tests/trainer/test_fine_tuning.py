@@ -229,7 +229,4 @@ def test_siglip_keeps_its_tokenizer_loss_and_padding(train, daliclip, tmp_path):
     assert_same(in_transformers(tmp_path / "transformers"), ours(tmp_path / "run"))
     assert_same(in_transformers(tmp_path / "base", tmp_path / "peft"), ours(tmp_path / "run"))
     assert F.cosine_similarity(ours(tmp_path / "run")[1], ours(tmp_path / "base")[1]).min() < 0.999
-    assert (
-        "SigLIP"
-        in daliclip("export", tmp_path / "run", "--format", "open_clip", "--output", tmp_path / "x", expect=2).err
-    )
+    daliclip("export", tmp_path / "run", "--format", "open_clip", "--output", tmp_path / "open_clip")

@@ -21,7 +21,8 @@ def with_room_for(tiny_model, tmp_path, monkeypatch):
     empty = fitting.Footprint(*arguments)
 
     def device(share):
-        needed = (share + empty._in_flight) * BATCH * empty._per_sample - empty._room(BATCH, BATCH, 1)
+        needed = (share + empty._in_flight) * BATCH * empty._per_sample
+        needed += empty._fixed + empty.loader_bytes(BATCH, BATCH)
         monkeypatch.setattr(fitting, "free_bytes", lambda device: needed / fitting._USABLE_FOR_BUDGET)
         return arguments
 

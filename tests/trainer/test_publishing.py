@@ -25,9 +25,9 @@ def siglip(tmp_path_factory):
     return write_siglip(tmp_path_factory.mktemp("siglip") / "model")
 
 
-def assert_same_query(vector, model):
+def assert_same_query(vector, model, query=QUERY):
     torch.testing.assert_close(
-        torch.as_tensor(vector).flatten(), trainer.load(model).encode_text(QUERY)[0], atol=1e-5, rtol=0
+        torch.as_tensor(vector).flatten(), trainer.load(model).encode_text(query)[0], atol=1e-5, rtol=0
     )
 
 
@@ -113,7 +113,7 @@ def test_open_clips_own_siglip_takes_its_cleaning_along(daliclip, tmp_path):
     tokenizer = transformers.T5Tokenizer(vocab=[(piece, -1.0) for piece in pieces], extra_ids=0, pad_token="</s>")
     tokenizer.save_pretrained(tmp_path / "model")
     daliclip("export", with_weights(model), "--format", "transformers", "--output", tmp_path / "out")
-    assert_same_query(trainer.load(tmp_path / "out").encode_text("Red_disc!"), model)
+    assert_same_query(trainer.load(tmp_path / "out").encode_text("Red_disc!"), model, "red disc")
 
 
 def publish(folder, repository, cache):

@@ -167,4 +167,4 @@ def test_batch_norm_makes_the_micro_batch_a_change(quick, tmp_path):
 def test_a_checkpoint_of_a_later_sample_order_is_refused(tmp_path):
     config = TrainConfig(model="m", train_data="d", output=tmp_path)
     with pytest.raises(InputError, match="uses sample order 99"):
-        check_same_kind(config, Checkpoint(tmp_path, {"order_version": 99, "config": settings_of(config)}))
+        check_same_kind(config, Checkpoint(tmp_path, {"order_version": 99, "config": settings_of(config)}), False)

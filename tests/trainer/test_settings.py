@@ -28,6 +28,7 @@ RESNET = TINY_MODEL | {"vision_cfg": {"image_size": 32, "layers": [1, 1, 1, 1], 
 # These act in every run, or are checked where the model or the launcher is known.
 UNCONDITIONAL = """
     train_data output task batch_size global_batch_size steps seed model pretrained image_size context_length audio_fill
+    max_patches
     optimizer grad_clip schedule warmup ema_decay nproc device compile log_every val_data tensorboard wandb_project
     peak_tflops profile checkpoint_minutes keep_last resume_from time_limit hang_timeout max_restarts max_skipped_steps
     trust_code image_mean image_std quick_gelu embed_dim nodes metrics_port samples

@@ -80,9 +80,7 @@ def test_counted_flops_are_those_really_done(tmp_path, tokenizer):
     stepper, batch = make_stepper(write_model(tmp_path, TINY_MODEL | wide), Ranks()), made_up_batch(tokenizer, [20] * 8)
     with FlopCounterMode(display=False) as counter:
         stepper.backward([batch], 1)
-    assert stepper.task.flops(stepper.task.encoder.spec).of(batch.lengths) == pytest.approx(
-        counter.get_total_flops(), rel=0.05
-    )
+    assert stepper.task.flops(stepper.task.encoder.spec).of(batch) == pytest.approx(counter.get_total_flops(), rel=0.05)
 
 
 def test_compiled_towers_agree_and_do_not_recompile_for_other_numbers_of_rows(tiny_model, tokenizer):

@@ -45,6 +45,11 @@ query = model.eval().encode_text(open_clip.get_tokenizer("hf-hub:{name}")(["a qu
 ```
 """,
 }
+_NATIVE_SHAPES = {
+    "transformers": "\nIt keeps aspect ratios. Give the processor `max_num_patches={most}, patch_size={patch}`.\n",
+    "open_clip": "\nIt keeps aspect ratios. Create it with `aug_cfg={{'naflex': True, 'use_timm': True}}`, "
+    "and prepare images with `transform({most}, {patch})`.\n",
+}
 
 
 def is_on_hub(name: str) -> bool:
@@ -117,5 +122,8 @@ def write_model_card(
     text = f"---\n{yaml.safe_dump(about)}---\n\n# {repository or f'A model of {spec.modality} and text'}\n\n"
     text += f"It embeds {spec.modality.replace('image', 'images')} and texts in one space"
     text += f", and began from `{base}`, whose licence applies.\n\n" if base else ".\n\n"
-    text += _USAGE[format].format(name=repository or "OWNER/NAME") + (_training(checkpoint) if checkpoint else "")
+    text += _USAGE[format].format(name=repository or "OWNER/NAME")
+    if most := spec.preprocess.get("max_patches"):
+        text += _NATIVE_SHAPES[format].format(most=most, patch=spec.preprocess["patch_size"])
+    text += _training(checkpoint) if checkpoint else ""
     (folder / "README.md").write_text(text, "utf-8")

@@ -12,7 +12,7 @@ def _write(path: Path, content: Any) -> None:
     path.write_text(json.dumps(content, indent=2, ensure_ascii=False), "utf-8")
 
 
-def write_sentence_transformers(folder: Path, context: int, attends_to_padding: bool) -> None:
+def write_sentence_transformers(folder: Path, context: int, attends_to_padding: bool, images: dict[str, int]) -> None:
     """That library pads to a batch's longest text, which gives SigLIP other vectors than it was trained for."""
     modules = {"Transformer": "", "Normalize": "1_Normalize"}
     _write(
@@ -28,7 +28,7 @@ def write_sentence_transformers(folder: Path, context: int, attends_to_padding: 
     text: dict[str, Any] = {"truncation": True, "max_length": context}
     text |= {"padding": "max_length", "return_attention_mask": False} if attends_to_padding else {}
     settings = {"transformer_task": "feature-extraction", "modality_config": methods}
-    settings |= {"module_output_name": "sentence_embedding", "processing_kwargs": {"text": text}}
+    settings |= {"module_output_name": "sentence_embedding", "processing_kwargs": {"text": text, "image": images}}
     _write(folder / "sentence_bert_config.json", settings)
     _write(
         folder / "config_sentence_transformers.json",

@@ -24,8 +24,15 @@ def write(encoder: Encoder, folder: Path) -> None:
     else:
         (_write_siglip if siglip_layouts.is_siglip(spec) else _write_clip)(encoder, folder)
     config = library().AutoConfig.from_pretrained(folder)
-    write_sentence_transformers(folder, config.text_config.max_position_embeddings, config.model_type != "clip")
+    images = _patch_settings(library().AutoImageProcessor.from_pretrained(folder))
+    write_sentence_transformers(folder, config.text_config.max_position_embeddings, config.model_type != "clip", images)
     complete_tokenizer(folder)
+
+
+def _patch_settings(images: Any) -> dict[str, int]:
+    """SigLIP 2's processor has defaults of its own, which outrank what its image processor has stored."""
+    names = ("max_num_patches", "patch_size") if hasattr(images, "max_num_patches") else ()
+    return {name: getattr(images, name) for name in names}
 
 
 def _pixel_settings(transform: ImageTransform) -> dict[str, Any]:
@@ -89,6 +96,7 @@ def embed_with(model: Any, processor: Any, media: Any, captions: list[str]) -> R
         truncation=True,
         max_length=length,
         return_tensors="pt",
+        **_patch_settings(processor.image_processor),
     )
     output = model.eval()(
         input_ids=inputs["input_ids"], **media if isinstance(media, dict) else {"pixel_values": media}
