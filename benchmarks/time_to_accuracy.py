@@ -111,13 +111,19 @@ def ours(steps: int, options: str, study: Study, run: Path, seed: int) -> Points
 _ADAMW = "--beta1 0.9 --beta2 0.98 --eps 1e-6 --opt-kwargs fused=True"
 _MUON = "--opt timm/muon --opt-fallback-list *embedding* *proj text_projection *conv1*"
 _OUR_MUON = "--optimizer muon --lr 1e-3 --early-image-size 32"
+_THREE_CAPTIONS = (
+    "--optimizer muon --lr 2e-3 --early-image-size 32:0.9 --captions-per-image 3 --schedule constant --warmup 0.05 "
+    "--cooldown 0.5"
+)
 ARMS: dict[str, Callable[[Study, Path, int], Points]] = {
     **{f"open_clip-adamw-{lr:g}": functools.partial(open_clip, 7, lr, _ADAMW) for lr in (2.5e-4, 5e-4, 1e-3)},
-    **{f"open_clip-muon-{lr:g}": functools.partial(open_clip, 2, lr, _MUON) for lr in (1e-3, 3e-3, 1e-2)},
+    "open_clip-muon": functools.partial(open_clip, 2, 1e-3, _MUON),
+    **{f"open_clip-muon-{lr:g}": functools.partial(open_clip, 3, lr, _MUON) for lr in (1e-3, 3e-3)},
     "open_clip-muon-long": functools.partial(open_clip, 7, 1e-3, _MUON),
     "open_clip-distilled": functools.partial(open_clip, 2, 5e-4, f"{_ADAMW} --distill-model"),
     "frozen-towers": functools.partial(ours, 940, f"--model {TEACHER} --freeze media text --no-augment"),
     "muon": functools.partial(ours, 500, _OUR_MUON),
+    "three-captions": functools.partial(ours, 220, _THREE_CAPTIONS),
     **{name: functools.partial(ours, 250, f"{_OUR_MUON} --{name}") for name in ("no-float8", "float8")},
     "distilled": functools.partial(ours, 250, "--optimizer muon --lr 3e-3 --early-image-size 32 --teacher"),
     "all-levers": functools.partial(ours, 650, "--optimizer muon --lr 3e-3 --early-image-size 48 --teacher"),

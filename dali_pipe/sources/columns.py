@@ -127,7 +127,8 @@ def query_columns(names: Sequence[str], options: SourceOptions) -> list[str]:
 
 def role_columns(names: Sequence[str], options: SourceOptions) -> dict[str, list[str]]:
     """By option. One that was given has an empty list if no column has its name."""
-    usual = {option: [name] for option, name in MINED_COLUMNS.items() if name in names and options.finds_roles}
+    named = {plain(name): name for name in names} if options.finds_roles else {}
+    usual = {option: [named[plain(name)]] for option, name in MINED_COLUMNS.items() if plain(name) in named}
     negatives = {option: usual[option] for option in usual if option.startswith("negative")}
     chosen = usual if len(negatives) == 2 else negatives
     if query_columns(names, options) and len(grades := _best(names, _GRADES)) == 1:
@@ -157,7 +158,7 @@ class Columns:
 def _is_search_log(scan: Scan, names: Sequence[str], captions: list[str]) -> bool:
     options, roles = scan.options, scan.role_columns or {}
     is_certain = bool(roles.get("relevance_column") or roles.get("query_media_column"))
-    if groups := _named(names, options.group_column or "\0"):
+    if options.group_column and (groups := _named(names, options.group_column)):
         if is_certain and groups != captions:
             raise InputError(
                 f"{scan.path}: is a search log, whose rows are grouped by their queries, so --group-column does not "

@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from dali_pipe import Dataset
 from dali_pipe.sources.columns import unquote_list
 from dali_pipe.sources.record import SourceOptions
 from tests.samples import metrics, write_rows
@@ -91,6 +92,12 @@ def test_eval_reads_the_runs_validation_set_with_its_titles(train, scores, tiny_
     validated = metrics(tmp_path / "run", "validation.jsonl")[-1]["ndcg_10"]
     assert scores(held, model=tmp_path / "run")["ndcg_10"] == pytest.approx(validated)
     assert scores(held, "--title-column", "none", model=tmp_path / "run")["ndcg_10"] != pytest.approx(validated)
+
+
+def test_a_log_with_pandas_index_and_capitals(scores, tokenizer, tmp_path):
+    rows = [{"": at, "Negative Captions": "no"} | row for at, row in enumerate(log_rows())]
+    whole, table = scores(write_log(tmp_path)), write_rows(tmp_path, rows)
+    assert scores(table) == pytest.approx(whole) and "negatives" in Dataset(table, tokenizer).roles
 
 
 def test_triplets_are_a_log(scores, tmp_path):
