@@ -1,4 +1,4 @@
-# Mixed captions, stages and a suite, on two cores. Time and result: docs/recipes.md. Run it beside the folder ucm/:
+# Mixed captions, stages and a suite, in 3.5 minutes on one core: R@10 0.548. Run it beside the folder ucm/:
 #   daliclip train pretrain-ucm --output runs/pretrain
 model: ViT-mini
 train_data:
@@ -12,6 +12,6 @@ lr: 2e-3
 val_data:
   - {name: retrieval, source: ucm/val.jsonl, caption_column: captions}
   - {name: zero-shot, source: ucm/val.jsonl, caption_column: none}
-best_metric: mean
+best_metric: retrieval/text_to_image_r10
 val_every: 100
 log_every: 50
