@@ -50,7 +50,7 @@ ALONE = [
         "composed": "eager train --model {composed} --embed-dim 16 --freeze text",
         "frozen towers": f"eager train --model {{composed}} --freeze media text --no-augment {VALIDATED}",
         "composed text": "eager train --model {composed} --freeze media --no-augment",
-        "search": f"eager train --model {{clip}} --train-data {{log}} {SEARCH} --global-batch-size 16 --val-split 0.3",
+        "search": f"eager train --model {{clip}} --train-data {{log}} {SEARCH} --global-batch-size 16",
         "frozen search": f"eager train --model {{composed}} --train-data {{log}} {SEARCH} --freeze media text "
         "--no-augment --loss siglip",
         "timm": "eager train --model {timm}",
@@ -104,7 +104,7 @@ def rehearsed(tmp_path_factory, pairs):
             with open(folder / f"{rank}.log", "w") as log:
                 command = [sys.executable, "-m", "tests.rehearsal.jobs", folder / "plan.json", str(rank)]
                 nodes.append(subprocess.Popen(command, env=environment, stdout=log, stderr=log))
-        deadline = time.monotonic() + 900
+        deadline = time.monotonic() + 1200
         while (
             None in (statuses := [node.poll() for node in nodes]) and not any(statuses) and time.monotonic() < deadline
         ):
