@@ -19,6 +19,7 @@ from dali_pipe.base.hashing import digest, digest_of_array
 from dali_pipe.index.dataset import Dataset
 from dali_pipe.index.identity import document_id, image_id, stretches
 from dali_pipe.index.index_file import name_to_id
+from dali_pipe.sources.record import Roles
 from dali_pipe.storage import fs
 
 VERSION = 1
@@ -95,9 +96,10 @@ def _read(rows: Dataset) -> tuple[dict[str, np.ndarray], list[bytes]]:
         return texts.setdefault(array("i", ids).tobytes(), len(texts))
 
     for row, (part, entry) in enumerate(sample for stretch in stretches(rows) for sample in stretch):
-        roles, image, document = entry.roles(), image_id(rows, row, part, entry), document_id(rows, row, part, entry)
+        stored, image, document = entry.texts(), image_id(rows, row, part, entry), document_id(rows, row, part, entry)
+        roles = Roles(*stored.roles)
         folder, file, source = scopes(part.summary.base), scopes(part.file.path), scopes(str(part.source))
-        key, is_log = name_to_id(entry.texts().key), "queries" in part.summary.findings.roles
+        key, is_log = name_to_id(stored.key), "queries" in part.summary.findings.roles
         of_row = {
             "image": image,
             "document": document,
@@ -108,8 +110,8 @@ def _read(rows: Dataset) -> tuple[dict[str, np.ndarray], list[bytes]]:
             "key": key ^ source,
             "source": part.source,
             "is_log": is_log,
-            "is_only_a_document": is_log and not (entry.caption_count or entry.texts().problem),
-            "has_text": any(entry.texts().captions) or not roles.query_media,
+            "is_only_a_document": is_log and not (entry.caption_count or stored.problem),
+            "has_text": any(stored.captions) or not roles.query_media,
         }
         for name, value in of_row.items():
             columns[name].append(value)

@@ -97,8 +97,10 @@ def take_captions(scan: Scan, sample: Sample, fields: dict[str, Any], columns: S
     """A column's share is divided among its texts. One of 0 is drawn only where the others are empty."""
     cells = [texts(fields.get(name)) for name in columns]
     sample.captions, sample.tokens, sample.shares = [text for cell in cells for text in cell], None, ()
+    if len(columns) < 2:  # nearly every table's rows
+        return
     shares = {plain(name): share for name, share in _wanted_captions(scan.options.caption_column or "").items()}
-    if len(shares) > 1 and None not in shares.values() and len(columns) > 1:
+    if len(shares) > 1 and None not in shares.values():
         of_cells = [max(shares.get(plain(name)) or 0, _LEAST_SHARE) for name in columns]
         sample.shares = [share / len(cell) for share, cell in zip(of_cells, cells, strict=True) for _ in cell]
 

@@ -74,8 +74,9 @@ def _records(
 
     whole = relations.samples.view(None)
     whole.metadata_files(tokenizer)
+    has = whole.roles
     has_ids = any(entry.roles().document for _, entry in whole.spread(1000))
-    has_pairs = "queries" not in whole.roles and any(entry.pair_id for of in stretches(whole) for _, entry in of)
+    has_pairs = "queries" not in has and any(entry.pair_id for of in stretches(whole) for _, entry in of)
     for row, fields in zip(rows.tolist(), rows_of(whole, rows), strict=True):
         (part, entry), found = entry_of(row), mined.get(row, Mined())
         texts, roles, query = entry.texts(), entry.roles(), relations["query_rows"][row]
@@ -87,13 +88,13 @@ def _records(
             MINED_MARK: found.score and round(found.score, 4),
         }
         # Every row has every column, since readers take their names from the first rows.
-        if "queries" in whole.roles:
+        if "queries" in has:
             record["relevance"] = None if isinstance(roles.grade, str) else roles.grade
         if has_ids:
             record["document_id"] = roles.document or record["image"]
-        if "titles" in whole.roles:
+        if "titles" in has:
             record["document_title"] = roles.title
-        if "query media" in whole.roles:
+        if "query media" in has:
             record["query_image"] = "" if query == ABSENT else path_of(relations["images"][query])
         if has_pairs:
             record["pair_id"] = str(dataset.identities(row, part, entry)[1])

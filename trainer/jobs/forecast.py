@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import logging
 import math
 from typing import Any, NamedTuple
 
@@ -37,7 +36,6 @@ from trainer.store.run_folder import RunFolder
 from trainer.tasks import task_of
 from trainer.tasks.task import Task
 
-log = logging.getLogger("daliclip")
 GIB = 2**30
 _USUAL_TOKENS, _SPARE_CELLS = 20, 1.15  # of a web caption; a GPU's packed rows over the tokens in them
 _RUNTIME = 1.5 * GIB  # CUDA's context and NCCL's buffers, which torch does not count
