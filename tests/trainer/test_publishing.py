@@ -178,3 +178,10 @@ def test_onnx_takes_a_width(daliclip, tiny_weights, tmp_path):
     torch.testing.assert_close(
         [torch.from_numpy(found), trainer.load(tiny_weights, dim=4).encode_text(QUERY)], [expected] * 2
     )
+
+
+def test_models_that_began_apart_are_not_merged(train, daliclip, tmp_path):
+    for seed in (0, 1):
+        train("--seed", seed, run=f"run{seed}", steps=1)
+    refusal = daliclip("merge", tmp_path / "run0", tmp_path / "run1", "--output", tmp_path / "merged", expect=2)
+    assert "same weights" in refusal.err and not (tmp_path / "merged").exists()

@@ -1,7 +1,6 @@
 """daliclip merge: the weighted mean of models' weights, as a checkpoint with no optimizer."""
 
 import dataclasses
-import logging
 import math
 from typing import Any
 
@@ -20,8 +19,6 @@ from trainer.settings.passes import MergeSettings
 from trainer.settings.stored import settings_of
 from trainer.store.checkpoint import Checkpoint, write_checkpoint
 from trainer.store.run_folder import STATE, RunFolder
-
-log = logging.getLogger("daliclip")
 
 _RELATED = 0.5  # the cosine of two models' weights; those that were initialised apart have about 0
 
@@ -72,7 +69,9 @@ def _mean(models: list[tuple[str, Blueprint]], shares: list[float], task_weights
         matrices = [(tensors[name].flatten(), means[name].flatten()) for name in shared if means[name].ndim == 2]
         cosines = [torch.cosine_similarity(new.float(), mean.float(), dim=0) for new, mean in matrices]
         if cosines and torch.stack(cosines).median() < _RELATED:
-            log.warning(f"{model} and {models[0][0]} did not begin from the same weights, so their mean will be poor")
+            raise InputError(
+                f"{model} and {models[0][0]}: did not begin from the same weights, so their mean is useless"
+            )
         for name, tensor in tensors.items():
             totals[name] = totals.get(name, 0) + share
             if name not in means:
