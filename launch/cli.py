@@ -36,6 +36,7 @@ COMMANDS = {
     "train": Command(TrainConfig, "commands.model_commands:run_train", on_ranks=True),
     "inspect": Command(settings.InspectSettings, "commands.data_commands:run_inspect", "source"),
     "index": Command(settings.IndexSettings, "commands.data_commands:run_index", "source"),
+    "cache": Command(settings.CacheSettings, "commands.cache:run_cache"),
     "pack": Command(settings.PackSettings, "commands.data_commands:run_pack", "source"),
     "curate": Command(CurateSettings, "commands.model_commands:run_curate", "data", on_ranks=True),
     "eval": Command(ComparisonSettings, "commands.evaluate:run_eval", on_ranks=True),

@@ -14,8 +14,7 @@ from benchmarks.harness.sides import in_fresh_process
 from dali_pipe import Dataset, Loader
 from dali_pipe.feed.feed import Feed
 from dali_pipe.feed.process import tune_process
-from dali_pipe.index.dataset import make_indexer
-from dali_pipe.index.indexing import index_path
+from dali_pipe.index.indexing import index_path, make_indexer
 from dali_pipe.index.metadata import metadata_path
 from dali_pipe.selection.subsets import Selection, select
 from dali_pipe.sources.discover import discover

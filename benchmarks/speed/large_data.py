@@ -17,8 +17,7 @@ from benchmarks.harness.photos import captions, photo, write_shards
 from benchmarks.harness.sides import in_fresh_process
 from dali_pipe import Dataset, Loader
 from dali_pipe.feed.feed import Feed
-from dali_pipe.index.dataset import make_indexer
-from dali_pipe.index.indexing import index_path
+from dali_pipe.index.indexing import index_path, make_indexer
 from dali_pipe.sources.discover import discover
 from dali_pipe.storage import fs
 from trainer.models.open_clip.files import clip_tokenizer

@@ -19,6 +19,19 @@ class OutOfTime(Exception):
     """The time limit came during long work, all of which is kept."""
 
 
+class CannotContinue(Exception):
+    """Nothing is wrong with the input, but somebody has to act. The message says how."""
+
+
+class NoRoom(CannotContinue):
+    """Found before the disk is full."""
+
+
+def is_complaint(error: Exception) -> bool:
+    """As opposed to a crash."""
+    return isinstance(error, InputError | StorageError | CannotContinue | OutOfTime) or is_disk_full(error)
+
+
 def is_disk_full(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 

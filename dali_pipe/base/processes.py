@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
+HOUSEKEEPING = "housekeeping:"  # begins the names of threads whose work is no sign of progress
 _PR_SET_PDEATHSIG = 1
 # glibc's variables, each with its number for mallopt and our value
 _MALLOC = {"MALLOC_TRIM_THRESHOLD_": (-1, 1 << 30), "MALLOC_MMAP_THRESHOLD_": (-3, 32 << 20)}
@@ -28,6 +29,14 @@ def usable_cores(sharing_mask: int = 1, sharing_quota: int = 1) -> int:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         cores = min(cores, math.ceil(int(quota) / int(period)) // sharing_quota)
     return max(1, cores)
+
+
+def usable_memory() -> int:
+    """The machine's, or its container's."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    with contextlib.suppress(OSError, ValueError):
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(limits)
 
 
 def handle_stop_signals(handler: Callable[[int, Any], None]) -> dict[signal.Signals, Any]:

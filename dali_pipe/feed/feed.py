@@ -1,6 +1,8 @@
 """Choosing, reading and checking the samples of each batch. Imports neither DALI nor torch."""
 
+import bisect
 import copy
+import functools
 import itertools
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +18,8 @@ from dali_pipe.feed.order import Order
 from dali_pipe.feed.packing import Packing, RowPacker, padded
 from dali_pipe.feed.related import Further, Related, RelatedPlan
 from dali_pipe.feed.side_arrays import SideArray, view_keys
-from dali_pipe.index.dataset import Dataset, Part
+from dali_pipe.index.catalogue import Part
+from dali_pipe.index.dataset import Dataset
 from dali_pipe.index.index_file import Entry
 from dali_pipe.index.reader import DEFAULT_BUFFER, Draws, Reader, Stored
 from dali_pipe.media.header_check import Bytes
@@ -70,13 +73,13 @@ class EncodedBatch:
 
 @dataclass(frozen=True)
 class FeedPlan:
-    """One rank's share. Without an `order`, that is the samples in `span`, once, as they are stored."""
+    """One rank's share. Without an `order`, that is the samples in `spans`, once, as they are stored."""
 
     dataset: Dataset
     transform: Transform
     batch_size: int
     order: Order | None = None
-    span: range = range(0)  # with an order: this rank's slots of the global batch
+    spans: Sequence[range] = ()  # each begins a batch. With an order: this rank's slots of the global batch
     augment: bool = True
     needs_captions: bool = True
     describe: bool = False
@@ -87,6 +90,15 @@ class FeedPlan:
     view: int | None = None  # without an order: this stored view of each sample
     layout: Layout = Layout()
     related: RelatedPlan | None = None
+
+    @functools.cached_property
+    def first_batches(self) -> list[int]:
+        """Of each span, and last the number of all."""
+        return list(itertools.accumulate((len(span[:: self.batch_size]) for span in self.spans), initial=0))
+
+    def samples_of(self, batch: int) -> range:
+        start = (batch - self.first_batches[at := bisect.bisect_right(self.first_batches, batch) - 1]) * self.batch_size
+        return self.spans[at][start : start + self.batch_size]
 
     @property
     def is_augmented(self) -> bool:
@@ -117,7 +129,7 @@ class Feed:
     def batches(self, first: int) -> Generator[EncodedBatch, None, None]:
         plan = self.plan
         if plan.order is None:
-            yield from map(self.batch, range(first, -(-len(plan.span) // plan.batch_size)))
+            yield from map(self.batch, range(first, plan.first_batches[-1]))
             return
         count, packer = _PLANNED_AT_ONCE // plan.batch_size + 1, copy.copy(plan.packer)
         for start in itertools.count(first, count):
@@ -137,7 +149,7 @@ class Feed:
             samples = plan.order.draw(positions).samples
             draws = Draws(samples, samples, samples + 1, np.ones(len(samples), bool))
             return self._draw(plan.order, number, positions, draws, distrusted)
-        wanted = plan.span[number * plan.batch_size : (number + 1) * plan.batch_size]
+        wanted = plan.samples_of(number)
         bad: list[BadSample] = []
         stored = self.reader.read_range(wanted.start, wanted.stop)
         beside = self._read_arrays(range(len(wanted)), wanted, None)
@@ -158,7 +170,7 @@ class Feed:
         return dict(zip(slots, zip(*columns, strict=True), strict=True))
 
     def _positions(self, order: Order, numbers: np.ndarray) -> np.ndarray:
-        size, slots = self.plan.batch_size, self.plan.span
+        size, (slots,) = self.plan.batch_size, self.plan.spans
         steps, micro_batches = np.divmod(numbers, len(slots) // size)
         return (steps * order.slots + slots.start + micro_batches * size)[:, None] + np.arange(size)
 
@@ -310,8 +322,8 @@ def ready_pixels(data: Bytes, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def describe_rescue(dataset: Dataset, number: int) -> BadSample:
-    ((part, entries),) = dataset.entries(number, number + 1)
-    return BadSample(part.file.path, entries[0].texts().key, "DALI cannot decode it")
+    part, entry = dataset.entry(number)
+    return BadSample(part.file.path, entry.texts().key, "DALI cannot decode it")
 
 
 def describe_sample(dataset: Dataset, number: int, part: Part, entry: Entry) -> SampleInfo:

@@ -74,7 +74,7 @@ class Related:
         return found
 
     def _entry(self, row: int) -> tuple[Any, Any]:
-        ((part, (entry,)),) = self._relations.rows.entries(row, row + 1)
+        part, entry = self._relations.rows.entry(row)
         return part, entry
 
     def further(

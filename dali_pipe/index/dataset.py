@@ -1,52 +1,36 @@
 """An indexed set: the parts of one or more sources, with their samples numbered straight through."""
 
 import bisect
-import contextlib
 import copy
-import dataclasses
 import functools
 import itertools
-import json
-import logging
 import os
 import posixpath
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from filelock import FileLock
 
 from dali_pipe.base.errors import InputError
 from dali_pipe.base.hashing import digest
+from dali_pipe.base.team import ALONE, Team
 from dali_pipe.index import index_file
-from dali_pipe.index.index_file import ID_BITS, Entries, Entry, Findings, Labelling, Summary
-from dali_pipe.index.indexing import Indexer, index_path
-from dali_pipe.index.labels import classes_of_parts, words_to_caption_with
-from dali_pipe.index.metadata import metadata_path
-from dali_pipe.index.option_checks import check_options, chosen_options, report_option
-from dali_pipe.index.scan_report import ScanReport, report_on
-from dali_pipe.index.tokens import TokenCodec, Tokenizer
+from dali_pipe.index.catalogue import Catalogue, Part, labellings
+from dali_pipe.index.index_file import ID_BITS, Entries, Entry, Findings, Labelling
+from dali_pipe.index.indexing import beside, entry_name, index_path, make_indexer, reading_key
+from dali_pipe.index.labels import classes_of_parts
+from dali_pipe.index.option_checks import chosen_options, report_option
+from dali_pipe.index.tokens import Tokenizer
 from dali_pipe.sources.caption_json import usual_folders
 from dali_pipe.sources.classes import Classes
-from dali_pipe.sources.discover import Listing, SourceFile, cut_split, discover
 from dali_pipe.sources.paths import ROWS_SEEN, find_base
 from dali_pipe.sources.record import SourceOptions, suffix
-from dali_pipe.sources.sets import DescribedSet, Sources, single_sources, split_sources
-from dali_pipe.sources.splits import wanted_splits
+from dali_pipe.sources.sets import DescribedSet, Sources, single_sources
 from dali_pipe.storage import checksums, credentials, fs, hub
-from dali_pipe.storage.transfer import Cache
 
-log = logging.getLogger("daliclip")
-_PROBLEMS_SHOWN = 30
 _WORTH_SKIPPING = 64  # entries of an index
 _MAX_SOURCES = 1 << (62 - ID_BITS)
-
-
-class Part(NamedTuple):
-    source: int
-    file: SourceFile
-    summary: Summary
 
 
 def file_of(part: Part, entry: Entry) -> str | None:
@@ -61,38 +45,10 @@ def checksum_of(path: Any) -> bytes:
     return checksums.of_file(path)
 
 
-def make_indexer(tokenizer: Tokenizer, options: SourceOptions | None, index_dir: str | os.PathLike | None) -> Indexer:
-    options = options or SourceOptions()
-    check_options(options)
-    if options.media_root:
-        options = dataclasses.replace(options, media_root=split_sources(options.media_root)[0])
-    cache = Cache.at(index_dir)
-    return Indexer(cache.folder, options, TokenCodec(tokenizer), cache.url)
-
-
-def _catalogue_path(indexer: Indexer, sets: Sequence[DescribedSet]) -> Path:
-    keys = [dataclasses.replace(indexer, options=single.options(indexer.options)).cache_key for single in sets]
-    classes = [single.options(indexer.options).classes for single in sets]
-    return indexer.folder / f"{digest(keys, classes, [single.source for single in sets])}.catalogue"
-
-
-def is_indexed(sources: Sources, tokenizer: Tokenizer, options: SourceOptions, index_dir: str | None) -> bool:
-    return _catalogue_path(make_indexer(tokenizer, options, index_dir), single_sources(sources)).exists()
-
-
-def report_problems(problems: list[str]) -> None:
-    problems = list(dict.fromkeys(problems))
-    if len(problems) == 1:
-        raise InputError(problems[0])
-    if problems:
-        more = [f"and {len(problems) - _PROBLEMS_SHOWN} more"] if len(problems) > _PROBLEMS_SHOWN else []
-        raise InputError("\n  ".join([f"{len(problems)} files cannot be used:", *problems[:_PROBLEMS_SHOWN], *more]))
-
-
 class Dataset:
     """Finds, indexes and tokenizes `sources`, or opens what the cache already has for them.
 
-    A process that was told the `fingerprint` by another, which has just checked the files, skips that check.
+    The ranks of a `team` all open it together, and share the work.
     With `borrowed_options`, as for validation data, a column that the samples lack is no error.
     """
 
@@ -104,7 +60,7 @@ class Dataset:
         index_dir: str | os.PathLike | None = None,
         *,
         workers: int | None = None,
-        fingerprint: str | None = None,
+        team: Team = ALONE,
         borrowed_options: bool = False,
     ) -> None:
         self.sets = single_sources(sources)
@@ -114,28 +70,19 @@ class Dataset:
         indexer = make_indexer(tokenizer, options, index_dir)
         self.context_length, self.pad_id = indexer.codec.context_length, indexer.codec.pad_id
         self.tokenizer_fingerprint = indexer.codec.fingerprint
-        self._folder, self._has_borrowed_options = indexer.folder, borrowed_options
+        self.options, self.cache, self._has_borrowed_options = indexer.options, indexer.cache, borrowed_options
         is_weighted = len(self.sets) > 1 and any(single.weight for single in self.sets)
         self.weights = tuple(single.weight or 0.0 for single in self.sets if is_weighted)
-        # The catalogue lists all parts' summaries in one file, which spares opening every index.
-        self._catalogue = _catalogue_path(indexer, self.sets)
-        self.options, self.shared = indexer.options, Cache(indexer.folder, indexer.url)
         self.selection: Path | None = None  # holds the numbers that this view's samples have in the whole
-        self.understood: list[ScanReport] = []  # of each source, if this process has looked at the files
-        self.source_options = [single.options(self.options) for single in self.sets]
-        for chosen in self.source_options:
-            check_options(chosen)
-        self._judged_by = [
-            checksum_of(path) for of in self.sets[:1] if of.queries for path in (of.queries, of.judgements)
-        ]
-        self.left_out_queries = frozenset[int]()  # of those files, by `name_to_id` of their `query_name`
-        self._adopt(self._read_catalogue())
-        self._cache_keys = [each.cache_key for each in self._indexers(indexer)]
-        self.is_checked = fingerprint != self.fingerprint  # whether this process has looked at the files itself
-        if self.is_checked:
-            with self._building():
-                self._refresh(indexer, workers)
-        self._adopt([self._located(part) for part in self.parts])
+        self.split_ceiling: float | None = 1.0  # see `Selection`
+        self.left_out_queries = frozenset[int]()  # of the judgements, by `name_to_id` of their `query_name`
+        catalogue = Catalogue(self.sets, indexer, borrowed_options)
+        judged_by = [path for of in self.sets[:1] if of.queries for path in (of.queries, of.judgements)]
+        self._judged_by = team.on_first(lambda: list(map(checksum_of, judged_by)))
+        catalogue.open(team, workers)
+        self.source_options, self.understood = catalogue.source_options, catalogue.understood
+        self._reading_keys = list(map(reading_key, self.source_options))
+        self._adopt(team.on_all(lambda: list(map(self._located, catalogue.parts)), names_rank=True))
         self._report_options(borrowed_options)
 
     def __len__(self) -> int:
@@ -187,23 +134,35 @@ class Dataset:
 
     def of_source(self, number: int) -> "Dataset":
         """All the samples of one source."""
-        view = copy.copy(self)
-        view.selection, view.options = None, self.source_options[number]
-        view._adopt([part for part in self.parts if part.source == number])
+        view = self.of_parts([at for at, part in enumerate(self.parts) if part.source == number])
+        view.options = self.source_options[number]
         return view
 
+    def of_parts(self, places: Sequence[int]) -> "Dataset":
+        """All the samples of some parts."""
+        view = copy.copy(self)
+        view.selection = None
+        view._adopt([self.parts[at] for at in places])
+        return view
+
+    def metadata_of(self, part: Part, tokenizer: Tokenizer) -> Path:
+        if not (path := beside(self.index_of(part), "metadata")).exists():
+            indexer = make_indexer(tokenizer, self.source_options[part.source], self.cache.folder)
+            indexer.add_metadata(part.file, self.index_of(part))
+        return path
+
     def metadata_files(self, tokenizer: Tokenizer) -> list[Path]:
-        for part in self.parts:
-            if not metadata_path(self.index_of(part)).exists():
-                indexer = make_indexer(tokenizer, self.source_options[part.source], self._folder)
-                indexer.add_metadata(part.file, self.index_of(part))
-        return [metadata_path(self.index_of(part)) for part in self.parts]
+        return [self.metadata_of(part, tokenizer) for part in self.parts]
+
+    def spans(self) -> list[range]:
+        """Each part's samples, by their numbers in this view."""
+        firsts = self._firsts if self.selection is None else self.numbers.searchsorted(self._firsts).tolist()
+        return list(itertools.starmap(range, itertools.pairwise(firsts)))
 
     def source_sizes(self) -> list[int]:
         sizes = [0] * len(self.sources)
-        firsts = self._firsts if self.selection is None else self.numbers.searchsorted(self._firsts).tolist()
-        for part, (first, end) in zip(self.parts, itertools.pairwise(firsts), strict=True):
-            sizes[part.source] += end - first
+        for part, span in zip(self.parts, self.spans(), strict=True):
+            sizes[part.source] += len(span)
         return sizes
 
     def total(self, count: str) -> int:
@@ -241,14 +200,14 @@ class Dataset:
         return ours <= theirs
 
     def _labellings(self) -> list[Labelling]:
-        return [footer[1] for part in self.parts if (footer := index_file.read_summary(self.index_of(part)))]
-
-    @property
-    def cache(self) -> Path:
-        return self._folder
+        return labellings([self.index_of(part) for part in self.parts if part.summary.findings.has_classes])
 
     def index_of(self, part: Part) -> Path:
-        return index_path(self._folder, self._cache_keys[part.source], part.file, part.summary.revision)
+        return index_path(self.cache.folder, self._reading_keys[part.source], part.file, *part.summary[-2:])
+
+    def name_of(self, part: Part) -> str:
+        """Changes when its file does, and not with the tokenizer."""
+        return f"{entry_name(self._reading_keys[part.source], part.file)}-{part.summary.revision}"
 
     def entries(self, start: int, stop: int) -> Iterator[tuple[Part, Entries]]:
         """The index entries of a range of samples, part by part."""
@@ -264,6 +223,10 @@ class Dataset:
             ((part, entries),) = self._entries_of_whole(first, numbers[end - 1] + 1)
             yield part, entries.keep([number - first for number in numbers[done:end]])
             done = end
+
+    def entry(self, number: int) -> tuple[Part, Entry]:
+        ((part, (entry,)),) = self.entries(number, number + 1)
+        return part, entry
 
     def _entries_of_whole(self, start: int, stop: int) -> Iterator[tuple[Part, Entries]]:
         while start < stop:
@@ -284,18 +247,19 @@ class Dataset:
         media = named | entry.media_id ^ folder if entry.media_id else scope | number
         return media, named | entry.pair_id if entry.pair_id else media
 
-    def media_stamp(self) -> str:
-        """Changes when any of the media may have, unlike `fingerprint`. Looks at every loose file."""
-        stamps = [digest(part.summary.findings.content or self.index_of(part).name) for part in self.parts]
-        return digest(stamps, [digest(paths, fs.stat_all(paths)) for paths in self._loose_files()])
+    def media_stamp(self, part: Part | None = None) -> str:
+        """Changes when the media, or one part's, may have, unlike `fingerprint`. Looks at every loose file."""
+        if part is None:
+            return digest(list(map(self.media_stamp, self.parts)))
+        stamps = [digest(paths, fs.stat_all(paths)) for paths in self._loose_files(part)]
+        return digest(part.summary.findings.content or self.name_of(part), stamps)
 
     def count_missing_files(self) -> int:
-        return sum(fs.stat_all(paths).count(None) for paths in self._loose_files())
+        return sum(fs.count_missing(paths) for part in self.parts for paths in self._loose_files(part))
 
-    def _loose_files(self) -> Iterator[list[str]]:
-        for part in self.parts:
-            for start in range(0, part.summary.samples if part.summary.base else 0, ROWS_SEEN):
-                yield [fs.join(part.summary.base, name) for name in dict.fromkeys(self._own_files(part, start))]
+    def _loose_files(self, part: Part) -> Iterator[list[str]]:
+        for start in range(0, part.summary.samples if part.summary.base else 0, ROWS_SEEN):
+            yield [fs.join(part.summary.base, name) for name in dict.fromkeys(self._own_files(part, start))]
 
     def lacking(self, option: str) -> bool:
         """Whether no sample has the field that this option names."""
@@ -349,9 +313,6 @@ class Dataset:
                 if value == getattr(single, option):
                     report_option(option, value, {single.source: of_source}, borrowed=False)
 
-    def _indexers(self, indexer: Indexer) -> list[Indexer]:
-        return [dataclasses.replace(indexer, options=options) for options in self.source_options]
-
     def _adopt(self, parts: list[Part]) -> None:
         self.parts = parts
         self._firsts = list(itertools.accumulate((part.summary.samples for part in parts), initial=0))
@@ -359,90 +320,3 @@ class Dataset:
         self.fingerprint = digest(self.tokenizer_fingerprint, [(part.source, part.summary.digest) for part in parts])
         for further in filter(None, [self.weights, self._judged_by]):
             self.fingerprint = digest(self.fingerprint, further)
-
-    def _read_catalogue(self) -> list[Part]:
-        try:
-            with open(self._catalogue, encoding="ascii") as file:
-                if (header := json.loads(file.readline()))["version"] != index_file.VERSION:
-                    return []
-                parts = [Part(row[0], SourceFile(*row[1]), Summary.from_json(row[2])) for row in map(json.loads, file)]
-            for number, words in enumerate(header["class_words"]):
-                self._caption_with(number, words and tuple(map(tuple, words)))
-            return parts
-        except (OSError, ValueError):
-            return []
-
-    def _caption_with(self, source: int, words: tuple[tuple[str, str], ...] | None) -> None:
-        self.source_options[source] = dataclasses.replace(self.source_options[source], class_words=words)
-
-    @contextlib.contextmanager
-    def _building(self) -> Iterator[None]:
-        """Processes that share a cache take turns, so that only the first one builds."""
-        with contextlib.ExitStack() as stack:
-            with contextlib.suppress(
-                OSError, NotImplementedError
-            ):  # a read-only cache, or one without locks, still works
-                stack.enter_context(FileLock(self._catalogue.with_suffix(".lock")))
-            yield
-
-    def _refresh(self, indexer: Indexer, workers: int | None) -> None:
-        listings, catalogued = list(map(discover, self.sources)), (self.parts, self._cache_keys[:])
-        known = {(self._cache_keys[part.source], part.file): part.summary for part in self.parts}
-        for number in range(len(self.sources)):  # so that the result does not depend on what the cache held
-            self._caption_with(number, None)
-        self._index(listings, known, indexer, workers)
-        for number, listing in enumerate(listings):
-            parts = [part for part in self.parts if part.source == number]
-            stated = {name for part in parts for name in part.summary.findings.stated_splits}
-            wanted = wanted_splits(cut_split(self.sources[number])[1]) or set()
-            if listing.every_part and stated - wanted and not self.options.is_format_1:  # a field outranks a path
-                listings[number] = listing._replace(parts=listing.every_part)
-                self._index(listings, known, indexer, workers)
-        if self._settle_class_words():
-            self._index(listings, known, indexer, workers)
-        for number, (source, listing) in enumerate(zip(self.sources, listings, strict=True)):
-            summaries = [part.summary for part in self.parts if part.source == number]
-            self.understood.append(report_on(source, listing, summaries))
-        if (self.parts, self._cache_keys) != catalogued:
-            header = {"version": index_file.VERSION, "class_words": [of.class_words for of in self.source_options]}
-            with contextlib.suppress(OSError), fs.cache_write(self._catalogue) as file:
-                file.writelines(json.dumps(row).encode() + b"\n" for row in (header, *self.parts))
-
-    def _settle_class_words(self) -> bool:
-        """Whether some part made captions from its labels in other words than the whole set's classes have."""
-        for number in {part.source for part in self.parts if part.summary.findings.has_label_captions}:
-            source = self.of_source(number)
-            self._caption_with(
-                number, words_to_caption_with(source._labellings(), source.options, self._shares_classes(number))
-            )
-        return any(options.class_words for options in self.source_options)
-
-    def _index(
-        self, listings: list[Listing], known: dict[tuple[str, SourceFile], Any], indexer: Indexer, workers: int | None
-    ) -> None:
-        """`known` has the summaries of the catalogue, by cache key and file."""
-        listed = [(number, part) for number, listing in enumerate(listings) for part in listing.parts]
-        indexer.part_count = max(1, len(listed))
-        indexers = self._indexers(indexer)
-        keys = self._cache_keys = [each.cache_key for each in indexers]
-        present = {path.name for path in self._folder.glob("*/*.index")} if len(listed) > 1000 else None
-
-        def is_intact(part: Part) -> bool:
-            path = self.index_of(part)
-            if present is not None:
-                is_there = path.name in present
-            else:
-                is_there = bool((stored := index_file.read_summary(path)) and stored[0].digest == part.summary.digest)
-            return is_there and indexer.has_current_tokens(path, part.summary)
-
-        results: dict[tuple[str, SourceFile], Any] = {}
-        for number, file in listed:
-            if (summary := known.get((keys[number], file))) and is_intact(Part(number, file, summary)):
-                results[keys[number], file] = summary
-        for key, of_key in dict(zip(keys, indexers, strict=True)).items():
-            missing = [file for number, file in listed if keys[number] == key and (key, file) not in results]
-            results |= {(key, file): result for file, result in of_key.build_missing(missing, workers).items()}
-        parts = [Part(number, file, results[keys[number], file]) for number, file in listed]
-        problems = [problem for listing in listings for problem in listing.problems]
-        report_problems(problems + [result for result in results.values() if isinstance(result, str)])
-        self._adopt(parts)

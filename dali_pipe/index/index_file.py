@@ -12,15 +12,25 @@ import os
 import struct
 from array import array
 from collections.abc import Iterator, Sequence
+from json.encoder import encode_basestring_ascii as _quoted
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from dali_pipe.sources.record import Declared, Roles, Sample, Scan, Span
+import numpy as np
 
-VERSION = 2
+from dali_pipe.sources.record import Declared, Roles, Sample, Scan, Span
+from dali_pipe.storage import fs
+
+VERSION = 3
 _PREFIX = b"DCLIPIDX" + struct.pack("<I", VERSION)
 # entry offset, entry size, media offset, media size, media id, pair id, caption count, bytes per token id, place
 _RECORD = struct.Struct("<QIQIQQHBB")
+_RECORDS = np.dtype(
+    {
+        "names": ["entry", "length", "offset", "size", "media_id", "pair_id", "caption_count", "token_bytes", "place"],
+        "formats": [f"<{code}" for code in _RECORD.format[1:]],
+    }
+)
 _MEDIA = struct.Struct("<12xQI19xB")
 IN_PART, UNPACKED, OWN_FILE, NOWHERE = range(4)
 ID_BITS = 52
@@ -43,10 +53,12 @@ class Findings(NamedTuple):
     has_label_captions: bool
     roles: list[str]
     further_files: int  # their records follow the samples'
-    caption_fields: Sequence[str] = ()
+    caption_fields: list[str]
+    tokenized_by: list[str]  # the fingerprints that a packed shard names
+    has_classes: bool
 
     @classmethod
-    def of(cls, scan: Scan, checksums: bytes) -> "Findings":
+    def of(cls, scan: Scan, labels: list[str], checksums: bytes) -> "Findings":
         used = sorted(name for name in scan.used if getattr(scan.options, name))
         seen = scan.understood, dict(scan.unused.most_common(30)), dict(scan.splits), sorted(scan.stated_splits)
         content = hashlib.blake2b(checksums, digest_size=12).hexdigest() if checksums else ""
@@ -57,6 +69,8 @@ class Findings(NamedTuple):
             sorted(scan.roles),
             len(scan.further_files),
             sorted(scan.caption_fields),
+            sorted(scan.tokenized_by),
+            bool(labels or any(scan.declared)),
         )
         return cls._make([used, dict(scan.lacking), sorted(scan.fields), *seen, *texts, *last])
 
@@ -70,27 +84,34 @@ class Labelling(NamedTuple):
 
 
 class Summary(NamedTuple):
-    samples: int
-    captioned: int
-    captions: int
-    cut_captions: int
-    records_at: int
-    digest: str  # of the content alone, so that a copy elsewhere has the same one
     base: str
     pixel_shape: tuple[int, ...]
     changed: int  # the part's ctime when it was indexed
-    checksums_at: int  # 0 if there are none
     findings: Findings
-    revision: int = 0  # from the index's name
+    samples: int = 0
+    captioned: int = 0
+    captions: int = 0
+    cut_captions: int = 0
+    records_at: int = 0
+    checksums_at: int = 0  # 0 if there are none
+    digest: str = ""  # of the content alone, so that a copy elsewhere has the same one
+    text_digest: str = ""  # the same without the tokens
+    revision: int = 0  # these two are from the index's name
+    tokenization: str = ""
 
     @classmethod
     def from_json(cls, values: list[Any]) -> "Summary":
-        *plain, shape, changed, checksums_at, findings, revision = values
-        return cls._make([*plain, tuple(shape), changed, checksums_at, Findings(*findings), revision])
+        base, shape, changed, findings, *rest = values
+        return cls(base, tuple(shape), changed, Findings(*findings), *rest)
 
     def of_further_files(self) -> "Summary":
-        first = self.records_at + self.samples * _RECORD.size
-        return self._replace(samples=self.findings.further_files, captioned=0, captions=0, records_at=first)
+        place = {"records_at": self.records_at + self.samples * _RECORD.size, "text_digest": f"{self.text_digest}+"}
+        return self._replace(samples=self.findings.further_files, captioned=0, captions=0, **place)  # type: ignore[arg-type]
+
+
+def describe_scan(scan: Scan, labels: list[str], changed: int, checksums: bytes) -> tuple[Summary, Labelling]:
+    summary = Summary(scan.base, scan.pixel_shape, changed, Findings.of(scan, labels, checksums))
+    return summary, Labelling(labels, scan.declared, scan.captioned_as)
 
 
 class Texts(NamedTuple):
@@ -146,56 +167,92 @@ def name_to_id(name: str | None) -> int:
     return int.from_bytes(hashed, "little") >> (64 - ID_BITS) or 1
 
 
+def _json_list(texts: Sequence[str]) -> str:
+    return f"[{','.join(map(_quoted, texts))}]" if texts else "[]"
+
+
 class IndexWriter:
     def __init__(self, file: BinaryIO) -> None:
-        self.file = file
-        self.position = file.write(_PREFIX)
-        self.records = bytearray()
-        self.hash = hashlib.blake2b(digest_size=12)
+        self._file, self._position, self._records = file, file.write(_PREFIX), bytearray()
+        self._hash, self._text_hash = hashlib.blake2b(digest_size=12), hashlib.blake2b(digest_size=12)
         self.labels: set[str] = set()
-        self.captioned = self.captions = self.cut_captions = 0
+        self.samples = self._captioned = self._captions = self._cut_captions = 0
 
-    def add(self, sample: Sample) -> None:
-        tokens = (sample.tokens or [])[:MAX_CAPTIONS]
-        ids = [token for caption in tokens for token in caption]
-        packed = array("H" if max(ids, default=0) <= 0xFFFF else "I", ids)
-        path = sample.media if isinstance(sample.media, str) else None
-        texts = Texts(sample.key, path, sample.captions[:MAX_CAPTIONS], sample.labels, sample.problem)
-        content = array("H", map(len, tokens)).tobytes() + packed.tobytes()
-        shares = sample.shares[:MAX_CAPTIONS] if len(sample.shares) == len(sample.captions) > 1 else ()
-        rest = [sample.roles or (), shares] if shares else filter(None, [sample.roles])
-        content += json.dumps([*texts[:-2], *rest], separators=(",", ":")).encode()
-        span = sample.media if isinstance(sample.media, Span) else Span(0, 0)
-        if sample.problem or sample.media is None:
-            place = NOWHERE
-        else:
-            place = OWN_FILE if path else UNPACKED if span.unpacked else IN_PART
-        names = name_to_id(sample.media_name), name_to_id(sample.pair_name)
-        size = min(span.size, 0xFFFFFFFF)  # the reader refuses far less
-        self.records += _RECORD.pack(
-            self.position, len(content), span.offset, size, *names, len(tokens), packed.itemsize, place
-        )
-        self.position += self.file.write(content)
-        self.hash.update(content)
-        self.labels.update(sample.labels)
-        self.captioned += bool(tokens) and place != NOWHERE
-        self.captions += len(tokens)
+    def add(self, samples: Sequence[Sample], cut_captions: int) -> None:
+        self.samples, self._cut_captions = self.samples + len(samples), self._cut_captions + cut_captions
+        self.add_further_files(samples)
 
-    def finish(self, scan: Scan, changed: int, checksums: bytes) -> Summary:
-        for sample in scan.further_files.values():
-            self.add(sample)
-        self.hash.update(self.records)
-        origin = changed, self.position + len(self.records) if checksums else 0, Findings.of(scan, checksums)
-        counts = (
-            len(self.records) // _RECORD.size - len(scan.further_files),
-            self.captioned,
-            self.captions,
-            self.cut_captions,
+    def add_further_files(self, samples: Sequence[Sample]) -> None:
+        contents, described = [], []
+        for sample in samples:
+            tokens, media = (sample.tokens or [])[:MAX_CAPTIONS], sample.media
+            ids = tokens[0] if len(tokens) == 1 else [token for caption in tokens for token in caption]
+            packed = array("H" if not ids or max(ids) <= 0xFFFF else "I", ids)
+            path, problem = _quoted(media) if isinstance(media, str) else "null", sample.problem
+            texts = (  # `Texts` in JSON, of which `json.dumps` would take half this loop's time
+                f"[{_quoted(sample.key)},{path},{_json_list(sample.captions[:MAX_CAPTIONS])},"
+                f"{_json_list(sample.labels)},{'null' if problem is None else _quoted(problem)}"
+            ).encode()
+            ending = _rare_texts(sample) if sample.roles or sample.shares else b"]"
+            content = b"".join((array("H", map(len, tokens)), packed, texts, ending))
+            offset, size, is_unpacked, _ = media if isinstance(media, Span) else (0, 0, False, 0)
+            if problem or media is None:
+                place = NOWHERE
+            else:
+                place = OWN_FILE if media and isinstance(media, str) else UNPACKED if is_unpacked else IN_PART
+            names = sample.ids or (name_to_id(sample.media_name), name_to_id(sample.pair_name))
+            size = min(size, 0xFFFFFFFF)  # the reader refuses far less
+            self._records += _RECORD.pack(
+                self._position, len(content), offset, size, *names, len(tokens), packed.itemsize, place
+            )
+            self._position += len(content)
+            contents.append(content)
+            described.append(texts)
+            self.labels.update(sample.labels)
+            self._captioned += bool(tokens) and place != NOWHERE
+            self._captions += len(tokens)
+        self._file.write(joined := b"".join(contents))
+        self._hash.update(joined)
+        self._text_hash.update(b"".join(described))
+
+    def finish(self, summary: Summary, labelling: Labelling, checksums: bytes) -> Summary:
+        """Fills in what follows from the samples."""
+        self._hash.update(self._records)
+        for name in ("offset", "size", "place"):
+            self._text_hash.update(np.frombuffer(self._records, _RECORDS)[name].tobytes())
+        summary = summary._replace(
+            samples=self.samples,
+            captioned=self._captioned,
+            captions=self._captions,
+            cut_captions=self._cut_captions,
+            records_at=self._position,
+            checksums_at=self._position + len(self._records) if checksums else 0,
+            digest=self._hash.hexdigest(),
+            text_digest=self._text_hash.hexdigest(),
         )
-        summary = Summary(*counts, self.position, self.hash.hexdigest(), scan.base, scan.pixel_shape, *origin)
-        footer = json.dumps([summary, sorted(self.labels), scan.declared, scan.captioned_as]).encode()
-        self.file.writelines([self.records, checksums, footer, struct.pack("<Q", len(footer))])
+        footer = json.dumps([summary, *labelling]).encode()
+        self._file.writelines([self._records, checksums, footer, struct.pack("<Q", len(footer))])
         return summary
+
+
+def _rare_texts(sample: Sample) -> bytes:
+    shares = sample.shares[:MAX_CAPTIONS] if len(sample.shares) == len(sample.captions) > 1 else ()
+    rest = [sample.roles or (), shares] if shares else [*filter(None, [sample.roles])]
+    return f",{json.dumps(rest, separators=(',', ':'))[1:]}".encode() if rest else b"]"
+
+
+def read_samples(path: Path, summary: Summary, count: int) -> Iterator[list[Sample]]:
+    """As they were before they got their tokens, so many at a time."""
+
+    def sample_of(entry: Entry) -> Sample:
+        key, file, captions, labels, problem, roles, shares = entry.texts()
+        has_span = entry.place in (IN_PART, UNPACKED) or entry.offset or entry.size
+        media = Span(entry.offset, entry.size, entry.place == UNPACKED) if has_span and file is None else file
+        rest: dict[str, Any] = {"roles": Roles(*roles) if roles else None, "shares": shares, "problem": problem}
+        return Sample(key, media, captions, labels, ids=(entry.media_id, entry.pair_id), **rest)
+
+    for start in range(0, summary.samples, count):
+        yield list(map(sample_of, Entries(str(path), summary.records_at, start, min(start + count, summary.samples))))
 
 
 def read_summary(path: Path) -> tuple[Summary, Labelling] | None:
@@ -211,6 +268,11 @@ def read_summary(path: Path) -> tuple[Summary, Labelling] | None:
         return (summary, labelling) if start >= summary.records_at + summary.samples * _RECORD.size else None
     except (OSError, ValueError, OverflowError, TypeError, struct.error):
         return None
+
+
+def read_records(path: Path, records_at: int, start: int, stop: int) -> np.ndarray:
+    content = fs.read_range(str(path), records_at + start * _RECORD.size, (stop - start) * _RECORD.size)
+    return np.frombuffer(content, _RECORDS)
 
 
 class Entries(Sequence[Entry]):

@@ -6,6 +6,7 @@ Cells are stored as they were typed. A stream's schema notes which of its column
 """
 
 import contextlib
+import itertools
 import json
 import os
 import struct
@@ -24,24 +25,31 @@ _NUMBERS = ("int64", "decimal", "float64")
 _LISTS = ("list of numbers", "list of texts")
 MIXED = "mixed"  # text, of which much is numbers
 _MISSING = ["", "NA", "N/A", "NaN", "nan", "null", "NULL", "None"]
+_ENCODER = json.JSONEncoder(ensure_ascii=False, default=str)
 _LENGTH = struct.Struct("<Q")
 _STRETCH, _MOST_COLUMNS = 16_384, 256
-
-
-def metadata_path(index: Path) -> Path:
-    return index.with_suffix(".metadata-2")
 
 
 def _as_text(value: Any) -> str | None:
     if value is None or isinstance(value, bytes):
         return None
+    if isinstance(value, list) and not value:
+        return "[]"
     try:
-        text = (
-            json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, list | dict | bool) else str(value)
-        )
+        text = _ENCODER.encode(value) if isinstance(value, list | dict | bool) else str(value)
     except RecursionError:
         return None
     return text if text.isascii() else text.encode(errors="replace").decode()
+
+
+def _column(cells: list[Any]) -> Any:
+    import pyarrow as pa
+
+    kinds = {*map(type, cells)} - {type(None)}
+    if kinds <= {str} or kinds == {int}:
+        with contextlib.suppress(UnicodeError, OverflowError):
+            return pa.array(cells, pa.int64() if int in kinds else pa.string()).cast(pa.string())
+    return pa.array(list(map(_as_text, cells)), pa.string())
 
 
 def arrow_type(kind: str) -> Any:
@@ -69,7 +77,10 @@ def typed(column: Any, kind: str) -> Any:
     column = pc.utf8_trim_whitespace(column)
     column = pc.if_else(pc.is_in(column, pa.array(_MISSING)), pa.scalar(None, pa.string()), column)
     if kind in _LISTS:
-        column = pa.array(list(map(_as_list, column.to_pylist())), pa.list_(pa.string()))
+        column = column.dictionary_encode()
+        column = pa.array(list(map(_as_list, column.dictionary.to_pylist())), pa.list_(pa.string())).take(
+            column.indices
+        )
     return column.cast(arrow_type(kind))
 
 
@@ -103,30 +114,32 @@ class MetadataWriter:
         self._rows: list[dict[str, Any]] = []
         self._own: list[tuple[str | None, str, int, int, int]] = []
 
-    def add(self, samples: Sequence[Sample]) -> None:
+    def add(self, samples: list[Sample]) -> list[Sample]:
         """Takes their fields away."""
         for sample in samples:
             content = sample.media.content if isinstance(sample.media, Span) else 0
             hashes = sample.origin or (name_to_id(sample.image_name), content)
-            self._own.append((_as_text(sample.key), sample.split or "", *hashes, name_to_id(sample.pair_name)))
-            usual = {"caption": next(iter(sample.captions), None), "label": next(iter(sample.labels), None)}
-            self._rows.append({name: value for name, value in usual.items() if value} | sample.fields)
+            key = sample.key if sample.key.isascii() else _as_text(sample.key)
+            self._own.append((key, sample.split or "", *hashes, name_to_id(sample.pair_name)))
+            row: dict[str, Any] = {"caption": sample.captions[0]} if sample.captions and sample.captions[0] else {}
+            if sample.labels and sample.labels[0]:
+                row["label"] = sample.labels[0]
+            self._rows.append(row | sample.fields)
             sample.fields = {}
         if len(self._rows) >= _STRETCH:
             self.flush()
+        return samples
 
     def flush(self) -> None:
         import pyarrow as pa
 
         if not self._rows:
             return
-        columns = {}
-        for name in list(dict.fromkeys(name for row in self._rows for name in row))[:_MOST_COLUMNS]:
-            cells = [row.get(name) for row in self._rows]
-            cells = [cell if type(cell) is str and cell.isascii() else _as_text(cell) for cell in cells]
-            columns[_as_text(name)] = pa.array(cells, pa.string())
+        names = list(dict.fromkeys(itertools.chain.from_iterable(dict.fromkeys(map(tuple, self._rows)))))
+        columns = {_as_text(name): _column([row.get(name) for row in self._rows]) for name in names[:_MOST_COLUMNS]}
         kinds = {"kinds": json.dumps({name: _kind_of(column) for name, column in columns.items() if name})}
-        our_columns = dict(zip(OURS, map(pa.array, zip(*self._own, strict=True)), strict=True))
+        types = [pa.string()] * 2 + [pa.int64()] * 3
+        our_columns = dict(zip(OURS, map(pa.array, zip(*self._own, strict=True), types), strict=True))
         batch, stream = pa.record_batch(our_columns | columns, metadata=kinds), pa.BufferOutputStream()
         options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
         with pa.ipc.new_stream(stream, batch.schema, options=options) as writer:

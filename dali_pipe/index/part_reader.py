@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from dali_pipe.base.errors import InputError
-from dali_pipe.index.dataset import Dataset, Part
+from dali_pipe.index.catalogue import Part
+from dali_pipe.index.dataset import Dataset
 from dali_pipe.storage import checksums, fs
 
 

@@ -11,8 +11,10 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from dali_pipe.base.errors import Unusable
-from dali_pipe.index.dataset import Dataset, Part
+from dali_pipe.index.catalogue import Part
+from dali_pipe.index.dataset import Dataset
 from dali_pipe.index.index_file import IN_PART, NOWHERE, UNPACKED, Entries, Entry
+from dali_pipe.index.indexing import beside
 from dali_pipe.index.part_reader import PartReader
 from dali_pipe.media.header_check import Bytes
 from dali_pipe.storage import fs
@@ -138,7 +140,7 @@ class Reader:
             if place == IN_PART:
                 contents = self._parts.read(part, ranges)
             else:
-                unpacked = str(self.dataset.index_of(part).with_suffix(".unpacked"))
+                unpacked = str(beside(self.dataset.index_of(part), "unpacked"))
                 contents = [fs.read_range(unpacked, first, end - first) for first, end in ranges]
             for (first, _, members), data in zip(pieces, contents, strict=True):
                 shared = part, entries, number, memoryview(data), first

@@ -37,8 +37,9 @@ class Relations:
                 f"{dataset.sources[0]}: grades, titles and negatives are for at most {MOST_ROWS:,} rows, and this data "
                 f"has {rows:,}"
             )
-        indexes = [dataset.index_of(part).name for part in dataset.parts]
-        self._folder = dataset.cache / "relations" / digest(VERSION, indexes, dataset.fingerprint)
+        name = digest(VERSION, list(map(dataset.name_of, dataset.parts)), dataset.fingerprint)
+        dataset.cache.use(dataset.sources, [name])
+        self._folder = dataset.cache.folder / "relations" / name
         self.rows = dataset.with_further_files()
         if not (self._folder / "about.json").exists():
             _store(self._folder, *_relate(dataset, self.rows))

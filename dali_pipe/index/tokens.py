@@ -9,6 +9,7 @@ import numpy as np
 
 from dali_pipe.base.errors import InputError
 from dali_pipe.base.hashing import digest
+from dali_pipe.index.clip_bpe import clip_bpe, is_clips_own
 
 # Any callable from a list of texts to padded ids [texts, context], such as open_clip.get_tokenizer(name).
 Tokenizer = Callable[[list[str]], Any]
@@ -36,6 +37,7 @@ class TokenCodec:
         self.is_identified = is_clips or (
             hasattr(tokenizer, "vocabulary_digest") and getattr(tokenizer, "digests_all_words", True)
         )
+        self.is_quick = is_clips and is_clips_own(tokenizer)
         unknown = getattr(getattr(tokenizer, "tokenizer", tokenizer), "unk_token_id", None)
         self.unknown_id: int | None = None if unknown in (self.pad_id, self.end_id) else unknown
 
@@ -54,6 +56,13 @@ class TokenCodec:
             lengths = np.minimum(lengths + 1, self.context_length)
         return [row[:length] for row, length in zip(rows.tolist(), lengths.tolist(), strict=True)]
 
+    def encode_many(self, captions: list[str]) -> list[list[int]]:
+        """The same, where it pays to set up a quicker way."""
+        if not self.is_quick:
+            return self.encode(captions)
+        encoded, length = list(map(clip_bpe(self.tokenizer).encode, map(self._bounded, captions))), self.context_length
+        return [ids if len(ids) <= length else [*ids[: length - 1], self.end_id] for ids in encoded]
+
     def _bounded(self, caption: str) -> str:
         """Drop what lies far beyond the context, since BPE's time grows faster than the length of a word."""
         context = max(self.context_length, 64)
@@ -71,6 +80,9 @@ class TokenCodec:
         """How many of these captions, which fill the context, lost tokens to it."""
         if not full_captions or "context_length" not in inspect.signature(self.tokenizer).parameters:
             return len(full_captions)
+        if self.is_quick:  # an end token that was typed just there hides the cut, as it does below
+            encoded = map(clip_bpe(self.tokenizer).encode, map(self._bounded, full_captions))
+            return sum(ids[self.context_length - 1] != self.end_id for ids in encoded)
         wider: Any = self.tokenizer
         rows = np.asarray(wider(list(map(self._bounded, full_captions)), context_length=self.context_length + 1))
         return int((rows[:, -2] != self.end_id).sum())

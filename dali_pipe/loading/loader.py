@@ -50,7 +50,7 @@ class Loader:
     std. A data set that holds ready-made floats gives normalised float32 either way.
 
     `arrays` come back in `Batch.arrays`; without `needs_media` nothing else is read or decoded. To fill one, make a
-    pass over each `span` of samples, in each of its augmented `view`s.
+    pass over some `spans` of samples, in each of its augmented `view`s.
     """
 
     def __init__(
@@ -78,7 +78,7 @@ class Loader:
         normalize: bool = True,
         arrays: Mapping[str, SideArray] | None = None,
         needs_media: bool = True,
-        span: range | None = None,
+        spans: Sequence[range] | None = None,
         view: int | None = None,
         layout: Layout | None = None,
         related: RelatedPlan | None = None,
@@ -95,8 +95,8 @@ class Loader:
         if train and not all(weights := weights or dataset.weights) and dataset.weights:
             raise InputError(f"{dataset.sources[weights.index(0)]}: has no weight. Give each set one, or none.")
         _check_data(dataset, transform, weights if train else (), needs_captions)
-        if train and (span or view is not None):
-            raise InputError("span and view are for a pass with train=False")
+        if train and (spans or view is not None):
+            raise InputError("spans and view are for a pass with train=False")
         if any(array.samples != len(dataset) for array in (arrays or {}).values()):
             raise InputError(f"{dataset.sources[0]}: cached features were made for another number of samples")
         shared = slots if train else len(dataset)
@@ -105,7 +105,7 @@ class Loader:
             transform,
             batch_size,
             order=Order(dataset.source_sizes(), seed, slots, weights) if train else None,
-            span=span or range(shared * rank // world_size, shared * (rank + 1) // world_size),
+            spans=[range(shared * rank // world_size, shared * (rank + 1) // world_size)] if spans is None else spans,
             augment=augment,
             needs_captions=needs_captions,
             describe=not train if describe is None else describe,
@@ -135,7 +135,7 @@ class Loader:
         """The batches in this rank's pass. Training has no end."""
         if self.plan.order:
             raise TypeError("a training Loader is endless")
-        return -(-len(self.plan.span) // self.plan.batch_size)
+        return self.plan.first_batches[-1]
 
     def __bool__(self) -> bool:
         return True

@@ -2,67 +2,118 @@
 
 import os
 import posixpath
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from dali_pipe.base.errors import InputError
 from dali_pipe.index.dataset import Dataset
-from dali_pipe.index.identity import media_sizes
-from dali_pipe.index.metadata import KEY, read_columns
+from dali_pipe.index.metadata import KEY
+from dali_pipe.index.stretches import Stretch, metadata_stretches, stretches_by_part
+from dali_pipe.index.tokens import Tokenizer
 from dali_pipe.selection.key_file import Keys
 from dali_pipe.storage import fs
 from dali_pipe.storage.credentials import as_key
+from dali_pipe.storage.database import Database, database
+
+_ROW_BYTES = 300
 
 
-def occurrences(codes: np.ndarray) -> np.ndarray:
-    """How many equal values come before each."""
-    order = np.argsort(codes, kind="stable")
-    counts = np.empty(len(codes), np.int64)
-    counts[order] = np.arange(len(codes)) - np.searchsorted(codes[order], codes[order])
-    return counts
-
-
-def all_keys(files: Sequence[Path], column: str = KEY) -> Any:
+def described_samples(dataset: Dataset, tokenizer: Tokenizer) -> Iterator[tuple[Stretch, dict[str, Any]]]:
+    """What tells a file's samples apart: their key, its occurrence within the file, and their bytes."""
     import pyarrow as pa
 
-    keys = [columns[column].cast(pa.large_string()) for columns in read_columns(files, [column])]
-    return pa.chunked_array(keys, pa.large_string()).combine_chunks()
+    for stretches in map(list, stretches_by_part(dataset, tokenizer, [KEY])):
+        if not stretches:
+            continue
+        codes = pa.chunked_array([stretch.columns[KEY] for stretch in stretches]).dictionary_encode()
+        codes = np.concatenate([chunk.indices.to_numpy() for chunk in codes.chunks])
+        order, counts = np.argsort(codes, kind="stable"), np.empty(len(codes), np.int64)
+        counts[order] = np.arange(len(codes)) - np.searchsorted(codes[order], codes[order])
+        for stretch in stretches:
+            occurrences = counts[stretch.rows.start : stretch.rows.stop]
+            yield stretch, {"key": stretch.columns[KEY], "occurrence": occurrences, "bytes": stretch.media_sizes()}
 
 
-def describe_samples(dataset: Dataset, files: Sequence[Path]) -> Any:
-    """A table of what tells the whole set's samples apart: key, file, bytes, and occurrence within the file."""
-    import pyarrow as pa
+def listed_samples(
+    wanted: Keys, whole: Dataset, tokenizer: Tokenizer, is_format_1: bool
+) -> tuple[np.ndarray, int, str]:
+    """Which samples the file keeps, how many of its kept keys name none, and the first of those."""
+    with database(whole.cache, "--keys", len(whole), _ROW_BYTES) as tables:
+        listed_files = _load_listed(tables, wanted, is_format_1)
+        if {"file", "bytes", "occurrence"} <= {*wanted.columns}:
+            files = _load_described(tables, whole, tokenizer)
+            _shorten_urls(tables)
+            _by_file(tables, wanted, whole, files, listed_files)
+            found = "chosen"
+        else:
+            _load_keys(tables, whole, tokenizer, wanted.field)
+            _shorten_urls(tables)
+            _by_occurrence(tables, wanted, is_format_1) if "occurrence" in wanted.columns else _by_key(tables)
+            found = "samples"
+        unmatched = f"SELECT key, min(row) AS row FROM listed ANTI JOIN {found} USING (key) WHERE keep GROUP BY key"
+        ((count, example),) = tables.run(f"SELECT count(key), arg_min(key, row) FROM ({unmatched})")
+        return tables.mask("SELECT sample FROM chosen", len(whole)), count, example
 
-    keys, paths = all_keys(files), pa.array([part.file.path for part in dataset.parts])
-    parts = np.repeat(np.arange(len(paths)), [part.summary.samples for part in dataset.parts])
-    counts = occurrences(keys.dictionary_encode().indices.to_numpy().astype(np.int64) * len(paths) + parts)
-    sizes = media_sizes(dataset.view(None))
-    return pa.table({"key": keys, "occurrence": counts, "file": paths.take(parts), "bytes": sizes})
 
-
-def listed_samples(wanted: Keys, dataset: Dataset, files: Sequence[Path], is_format_1: bool) -> tuple[np.ndarray, Any]:
-    """Which samples the file keeps, and its kept keys that name none."""
+def _load_listed(tables: Database, wanted: Keys, is_format_1: bool) -> list[str]:
+    """Returns the files that it names, by their numbers."""
     import pyarrow as pa
     import pyarrow.compute as pc
 
-    rows, keys = wanted.rows, all_keys(files)
-    keys = pc.coalesce(all_keys(files, wanted.column), keys) if wanted.column else keys
-    if not is_format_1 and pc.any(pc.match_substring_regex(rows["key"], r"://.*[?@]")).as_py():  # a list of whole URLs
-        either = pa.array([as_key(key) for key in rows["key"].to_pylist()], pa.large_string())
-        rows = rows.set_column(0, "key", pc.if_else(pc.is_in(rows["key"], keys), rows["key"], either))
-        wanted = wanted._replace(rows=rows)
-    kept = rows.filter(rows["keep"])["key"].unique()
-    unmatched = kept.filter(pc.invert(pc.is_in(kept, keys)))
-    if {"file", "bytes", "occurrence"} <= {*rows.column_names}:
-        listed = _by_file(wanted, dataset, describe_samples(dataset, files))
-        return listed, kept.filter(pc.invert(pc.is_in(kept, keys.filter(listed))))
-    listed = pc.is_in(keys, kept).to_numpy(zero_copy_only=False)
-    if "occurrence" in rows.column_names:
-        listed &= _by_occurrence(wanted, keys, is_format_1)
-    return listed, unmatched
+    files: dict[str, int] = {}
+
+    def batches() -> Iterator[dict[str, Any]]:
+        done = 0
+        for columns in wanted.batches:
+            rows, keys = np.arange(done, done := done + len(columns["key"])), columns["key"]
+            short = pa.nulls(len(rows), pa.string())
+            if not is_format_1 and pc.any(pc.match_substring_regex(keys, r"://.*[?@]")).as_py():  # whole URLs
+                short = pa.array([key and as_key(key) for key in keys.to_pylist()], pa.string())
+            others = {
+                name: columns.get(name, pa.nulls(len(rows), pa.int64())) for name in ("occurrence", "bytes", "file")
+            }
+            if "file" in columns:
+                names = (paths := columns["file"].fill_null("")).unique()
+                numbers = [files.setdefault(name, len(files)) for name in names.to_pylist()]
+                others["file"] = pa.array(numbers, pa.int64()).take(pc.index_in(paths, names))
+            yield {"row": rows, "key": keys, "short": short, "keep": columns["keep"]} | others
+
+    columns = "row BIGINT, key TEXT, short TEXT, keep BOOL, occurrence BIGINT, bytes BIGINT, file INT"
+    tables.load("listed", columns, batches())
+    return list(files)
+
+
+def _load_keys(tables: Database, whole: Dataset, tokenizer: Tokenizer, field: str | None) -> None:
+    import pyarrow.compute as pc
+
+    names = [*filter(None, [field]), KEY]
+    batches = (
+        {"sample": stretch.numbers, "key": pc.coalesce(*(stretch.columns[name] for name in names))}
+        for stretch in metadata_stretches(whole, tokenizer, names)
+    )
+    tables.load("samples", "sample BIGINT, key TEXT", batches)
+
+
+def _load_described(tables: Database, whole: Dataset, tokenizer: Tokenizer) -> list[str]:
+    """Returns the set's files, by their numbers."""
+    files = {path: number for number, path in enumerate(dict.fromkeys(part.file.path for part in whole.parts))}
+    batches = (
+        {"sample": stretch.numbers, "file": np.full(len(stretch.rows), files[stretch.part.file.path])} | columns
+        for stretch, columns in described_samples(whole, tokenizer)
+    )
+    tables.load("samples", "sample BIGINT, file INT, key TEXT, occurrence BIGINT, bytes BIGINT", batches)
+    return list(files)
+
+
+def _shorten_urls(tables: Database) -> None:
+    """A sample's key has a digest in place of a URL's secrets."""
+    if tables.value("SELECT 1 FROM listed WHERE short <> key LIMIT 1"):
+        tables.run(
+            "CREATE OR REPLACE TABLE listed AS SELECT * REPLACE "
+            "(CASE WHEN short IS NULL OR key IN (SELECT key FROM samples) THEN key ELSE short END AS key) FROM listed"
+        )
 
 
 def _ambiguous(wanted: Keys) -> InputError:
@@ -72,64 +123,53 @@ def _ambiguous(wanted: Keys) -> InputError:
     )
 
 
-def _by_occurrence(wanted: Keys, keys: Any, is_format_1: bool) -> np.ndarray:
+def _by_key(tables: Database) -> None:
+    tables.run("CREATE VIEW chosen AS FROM samples SEMI JOIN (FROM listed WHERE keep) USING (key)")
+
+
+def _by_occurrence(tables: Database, wanted: Keys, is_format_1: bool) -> None:
     """Without files, an occurrence counts through the whole set, so the set must have lost none."""
-    import pyarrow.compute as pc
-
-    rows, distinct = wanted.rows, wanted.rows["key"].unique()
-    codes = pc.index_in(keys, distinct).fill_null(-1).to_numpy().astype(np.int64)
-    row_codes, counts = pc.index_in(rows["key"], distinct).to_numpy(), rows["occurrence"].to_numpy()
-    present = np.bincount(codes[codes >= 0], minlength=len(distinct))[row_codes]
-    if ((present > 0) & (counts >= present)).any() and not is_format_1:
+    present = "SELECT key, count(*) AS present FROM samples GROUP BY key"
+    if not is_format_1 and tables.value(
+        f"SELECT 1 FROM listed JOIN ({present}) USING (key) WHERE occurrence >= present LIMIT 1"
+    ):
         raise _ambiguous(wanted)
-    pairs = (row_codes + counts * len(distinct))[rows["keep"].to_numpy()]
-    return (codes >= 0) & np.isin(codes + occurrences(codes) * len(distinct), pairs)
+    counted = "SELECT *, row_number() OVER (PARTITION BY key ORDER BY sample) - 1 AS occurrence FROM samples"
+    tables.run(f"CREATE VIEW chosen AS FROM ({counted}) SEMI JOIN (FROM listed WHERE keep) USING (key, occurrence)")
 
 
-def _shared_ending(first: str, second: str) -> int:
-    return len(os.path.commonprefix([first[::-1], second[::-1]]))
-
-
-def _by_file(wanted: Keys, dataset: Dataset, samples: Any) -> np.ndarray:
+def _by_file(tables: Database, wanted: Keys, whole: Dataset, files: list[str], listed_files: list[str]) -> None:
     """Files may have been moved or renamed, so each goes by the listed one that agrees most in keys and sizes."""
-    import pyarrow as pa
-    import pyarrow.compute as pc
-
-    listed = np.zeros(len(samples), bool)
-    samples = samples.append_column("sample", pa.array(np.arange(len(samples))))
-    rows = wanted.rows.rename_columns({"file": "listed"})
-    are_distinct = len(rows["key"].unique()) == len(rows.group_by(["key", "listed"]).aggregate([]))
-    same = samples.join(rows, ["key", "bytes", "occurrence"], join_type="inner")
-    missing = samples.filter(pc.equal(samples["bytes"], 0))  # perhaps only for the moment
-    missing = missing.join(
-        rows.filter(pc.greater(rows["bytes"], 0)).drop_columns("bytes"), ["key", "occurrence"], join_type="inner"
-    )
-    same = pa.concat_tables([same, missing.select(same.column_names)])
-    has_listed_key = pc.is_in(samples["key"], rows["key"].unique()).to_numpy().sum()
-    if len(same["sample"].unique()) < has_listed_key and (dataset.options.id_column or _is_packed(dataset)):
+    are_distinct = not tables.value("SELECT 1 FROM listed GROUP BY key HAVING min(file) <> max(file) LIMIT 1")
+    joined = "SELECT sample, key, samples.file, listed.file AS listed, keep FROM samples JOIN listed USING"
+    tables.run(f"CREATE TABLE same AS {joined} (key, occurrence, bytes)")
+    # A missing file may be so only for the moment.
+    tables.run(f"INSERT INTO same {joined} (key, occurrence) WHERE samples.bytes = 0 AND listed.bytes > 0")
+    is_changed = "SELECT 1 FROM samples ANTI JOIN same USING (sample) SEMI JOIN listed USING (key) LIMIT 1"
+    if (whole.options.id_column or _is_packed(whole)) and tables.value(is_changed):
         if not are_distinct:  # packing and resizing keep the keys, and nothing else
             raise _ambiguous(wanted)
-        return pc.is_in(samples["key"], rows.filter(rows["keep"])["key"].unique()).to_numpy()
-    if not are_distinct:
-        same = same.join(_best_files(same, samples, rows), ["file", "listed"], join_type="left semi")
-    listed[same.filter(same["keep"])["sample"].to_numpy()] = True
-    return listed
+        _by_key(tables)
+    elif are_distinct:
+        tables.run("CREATE VIEW chosen AS FROM same WHERE keep")
+    else:
+        tables.load("best", "file INT, listed INT", [_best_files(tables, files, listed_files)])
+        tables.run("CREATE VIEW chosen AS FROM same SEMI JOIN best USING (file, listed) WHERE keep")
 
 
-def _best_files(same: Any, samples: Any, rows: Any) -> Any:
-    import pyarrow as pa
-
-    def counts(table: Any, *names: str) -> dict[tuple[str, ...], int]:
-        groups = table.group_by(list(names)).aggregate([([], "count_all")]).to_pylist()
-        return {tuple(group[name] for name in names): group["count_all"] for group in groups}
-
-    sizes, listed_sizes = counts(samples, "file"), counts(rows, "listed")
-    best: dict[str, tuple[float, int, str]] = {}
-    for (file, listed), count in counts(same, "file", "listed").items():
-        if (share := count / min(sizes[file,], listed_sizes[listed,])) > 0.5:
-            best[file] = max(best.get(file, (0, 0, "")), (share, _shared_ending(file, listed), listed))
-    columns = {"file": list(best), "listed": [choice[2] for choice in best.values()]}
-    return pa.table({name: pa.array(column, pa.string()) for name, column in columns.items()})
+def _best_files(tables: Database, files: list[str], listed_files: list[str]) -> dict[str, np.ndarray]:
+    shares = (
+        "SELECT file, listed, common / least(size, listed_size) AS share "
+        "FROM (SELECT file, listed, count(*) AS common FROM same GROUP BY ALL) "
+        "JOIN (SELECT file, count(*) AS size FROM samples GROUP BY ALL) USING (file) "
+        "JOIN (SELECT file AS listed, count(*) AS listed_size FROM listed GROUP BY ALL) USING (listed) "
+        "WHERE share > 0.5"
+    )
+    best: dict[int, tuple[float, int, str, int]] = {}
+    for file, listed, share in tables.run(shares):
+        shared_ending = len(os.path.commonprefix([files[file][::-1], listed_files[listed][::-1]]))
+        best[file] = max(best.get(file, (0, 0, "", 0)), (share, shared_ending, listed_files[listed], listed))
+    return {"file": np.array(list(best), int), "listed": np.array([choice[-1] for choice in best.values()], int)}
 
 
 def _is_packed(dataset: Dataset) -> bool:

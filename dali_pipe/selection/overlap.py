@@ -1,38 +1,51 @@
 """Finding the samples of a held-out set whose image, or in a search log whose query, is in the training data too."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from dali_pipe.base.hashing import digest
+from dali_pipe.base.team import Team
 from dali_pipe.index.dataset import Dataset
-from dali_pipe.index.identity import marks_of_sizes, media_sizes, read_contents, size_marks, stretches
+from dali_pipe.index.identity import marks_of_sizes, read_contents, stretches
 from dali_pipe.index.index_file import name_to_id
-from dali_pipe.index.metadata import CONTENT, GROUP, read_columns, whole_columns
+from dali_pipe.index.metadata import CONTENT, GROUP, whole_columns
+from dali_pipe.index.stretches import metadata_stretches
 from dali_pipe.index.tokens import Tokenizer
-from dali_pipe.selection.subsets import cached_view
+from dali_pipe.selection.stored import cached_view
 from dali_pipe.sources.judgements import read_judged
 from dali_pipe.sources.roles import query_name
 
 _MOST_PLAIN_PAIRS = 1_000_000  # among more captions, a query is bound to occur by chance
 
 
-def _contents(dataset: Dataset, tokenizer: Tokenizer, wanted_marks: np.ndarray | None) -> Iterator[np.ndarray]:
+def _contents(
+    dataset: Dataset, tokenizer: Tokenizer, places: Sequence[int] | None = None, wanted_marks: np.ndarray | None = None
+) -> Iterator[np.ndarray]:
     """Stretch by stretch. Where the index does not know a content, it is read, if its size is among those wanted."""
-    first = 0
-    for columns in read_columns(dataset.metadata_files(tokenizer), [CONTENT]):
-        start, end = first, first + len(columns[CONTENT])
-        first, rows = end, np.arange(end - start)
-        if dataset.selection:
-            low, high = dataset.numbers.searchsorted([start, end]).tolist()
-            start, end, rows = low, high, dataset.numbers[low:high] - start
-        contents = columns[CONTENT].to_numpy()[rows]
+    whole = dataset.view(None)
+    for stretch in metadata_stretches(dataset, tokenizer, [CONTENT], places):
+        contents = stretch.columns[CONTENT].to_numpy()[rows := stretch.selected()]
         if (unknown := contents == 0).any():
             if wanted_marks is not None:
-                unknown &= np.isin(marks_of_sizes(media_sizes(dataset, start, end)), wanted_marks)
-            contents[unknown] = read_contents(dataset, start + np.flatnonzero(unknown))
+                unknown &= np.isin(marks_of_sizes(stretch.media_sizes()[rows]), wanted_marks)
+            contents[unknown] = read_contents(whole, stretch.first + rows[unknown])
         yield contents
+
+
+def _are_trained_on(contents: np.ndarray, training: Dataset, tokenizer: Tokenizer, team: Team) -> np.ndarray:
+    """Each rank looks through some of the training data."""
+    distinct, places = np.unique(contents, return_inverse=True)
+
+    def look() -> np.ndarray:
+        seen, own = np.zeros(len(distinct), bool), team.share(range(len(training.parts)))
+        for trained in _contents(training, tokenizer, own, np.unique(distinct[distinct != 0] >> 32)):
+            nearest = distinct.searchsorted(trained).clip(max=len(distinct) - 1)
+            seen[nearest[distinct[nearest] == trained]] = True
+        return seen
+
+    return np.logical_or.reduce(team.gather(team.on_all(look)))[places] & (contents != 0)
 
 
 def _queries(dataset: Dataset, tokenizer: Tokenizer) -> np.ndarray:
@@ -54,13 +67,13 @@ def _without_judged_queries(trained: np.ndarray, held_out: Dataset) -> tuple[Dat
     return view, len(seen)
 
 
-def without_overlap(training: Dataset, held_out: Dataset, tokenizer: Tokenizer) -> tuple[Dataset, int]:
+def without_overlap(training: Dataset, held_out: Dataset, tokenizer: Tokenizer, team: Team) -> tuple[Dataset, int]:
     """What is left, and how many samples were trained on. If those are all, the set stays as it is."""
     is_judged = bool(held_out.sets[0].queries) or "grades" in held_out.roles
     if is_judged and "queries" not in training.roles and len(training) > _MOST_PLAIN_PAIRS:
         return held_out, 0
     if held_out.sets[0].queries:
-        return _without_judged_queries(_queries(training, tokenizer), held_out)
+        return team.on_all(lambda: _without_judged_queries(_queries(training, tokenizer), held_out))
 
     def choose_queries() -> tuple[np.ndarray, dict[str, int]]:
         queries = _queries(held_out, tokenizer)
@@ -69,16 +82,14 @@ def without_overlap(training: Dataset, held_out: Dataset, tokenizer: Tokenizer) 
         return held_out.in_whole()[is_left], {"overlap": int(is_trained_on.sum())}
 
     def choose() -> tuple[np.ndarray, dict[str, int]]:
-        contents = np.concatenate(list(_contents(held_out, tokenizer, None)))
-        has_media, is_trained_on = contents != 0, np.zeros(len(contents), bool)
-        for trained in _contents(training, tokenizer, np.unique(size_marks(contents[has_media]))):
-            is_trained_on |= has_media & np.isin(contents, trained)
+        contents = team.on_first(lambda: np.concatenate(list(_contents(held_out, tokenizer))))
+        has_media, is_trained_on = contents != 0, _are_trained_on(contents, training, tokenizer, team)
         is_left = ~is_trained_on | (not (has_media & ~is_trained_on).any())
         return held_out.in_whole()[is_left], {"overlap": int(is_trained_on.sum())}
 
-    trained = training.fingerprint, [training.index_of(part).name for part in training.parts]
+    both = training.fingerprint, list(map(training.name_of, training.parts)), held_out.fingerprint
     if is_judged or "queries" in held_out.roles & training.roles:
-        view, about = cached_view(held_out, (trained, held_out.fingerprint), choose_queries)
+        view, about = cached_view(held_out, both, lambda: team.on_first(choose_queries), team)
     else:
-        view, about = cached_view(held_out, (trained, held_out.fingerprint, held_out.media_stamp()), choose)
+        view, about = cached_view(held_out, (both, team.on_first(held_out.media_stamp)), choose, team)
     return view, about["overlap"]

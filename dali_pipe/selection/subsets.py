@@ -1,30 +1,26 @@
 """Subsets of a data set. Nothing is copied: a subset is a list of sample numbers in the index cache."""
 
-import json
 import logging
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from dali_pipe.base.components import components
 from dali_pipe.base.errors import InputError
-from dali_pipe.base.hashing import digest, digest_of_array, mix, permute, uniform
+from dali_pipe.base.hashing import mix, permute
+from dali_pipe.base.team import ALONE, Team
 from dali_pipe.index.dataset import Dataset
-from dali_pipe.index.identity import marks_of_sizes, media_sizes, read_contents, size_marks
-from dali_pipe.index.metadata import CONTENT, GROUP, IMAGE, KEY, read_columns, whole_columns
+from dali_pipe.index.metadata import GROUP, whole_columns
 from dali_pipe.index.tokens import Tokenizer
 from dali_pipe.selection.conditions import matching
 from dali_pipe.selection.key_file import read_keys
 from dali_pipe.selection.key_matching import listed_samples
+from dali_pipe.selection.splitting import MOST_HELD_OUT, held_out
+from dali_pipe.selection.stored import AT_ONCE, StoredSelection, marked_numbers, selection_name
 from dali_pipe.storage import checksums, fs
 
 log = logging.getLogger("daliclip")
-
-VERSION = 2
-_HELD_OUT = 105
+_READ_AT_EACH_START = 256 << 20  # bytes of a key file; a larger one goes by its size and times
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,32 +31,15 @@ class Selection:
     keys: str | None = None
     val_split: float | None = None
     held_out: bool = False  # which side of `val_split`
+    # The share is lowered until at most `MOST_HELD_OUT` samples are held out. A run then keeps that as its ceiling, so
+    # that what it has trained on is never held out later. None is for a run that began before there was a most.
+    split_ceiling: float | None = 1.0
     max_samples: int | None = None
     is_format_1: bool = False  # see `dali_pipe.base.format_1`
 
     @property
     def chooses(self) -> bool:
         return bool(self.where or self.keys or self.val_split or self.max_samples)
-
-
-def cached_view(
-    dataset: Dataset, depends_on: object, choose: Callable[[], tuple[np.ndarray, dict[str, Any]]]
-) -> tuple[Dataset, dict[str, Any]]:
-    """`choose` gives samples' numbers in the whole set, and notes on them. Both are kept for later."""
-    indexes = [dataset.index_of(part).name for part in dataset.parts]
-    path = dataset.cache / "selections" / f"{digest(VERSION, indexes, depends_on)}.npy"
-    try:
-        about = json.loads(path.with_suffix(".json").read_bytes())
-        np.load(path, mmap_mode="r")
-    except (OSError, ValueError, EOFError):
-        numbers, about = choose()
-        about["name"] = digest_of_array(numbers)
-        with fs.cache_write(path.with_suffix(".json")) as file, fs.cache_write(path) as array:
-            np.lib.format.write_array_header_1_0(array, np.lib.format.header_data_from_array_1_0(numbers))
-            array.write(numbers.data)  # np.save would lose the cause of a failure
-            file.write(json.dumps(about).encode())
-    view = dataset.view(path, about["name"])
-    return view if len(view) < len(dataset) else dataset, about
 
 
 def _own_selections(dataset: Dataset) -> dict[int, Selection]:
@@ -73,99 +52,123 @@ def is_selective(dataset: Dataset, selection: Selection) -> bool:
     return selection.chooses or bool(_own_selections(dataset))
 
 
-def _with_checksum(selection: Selection) -> tuple[Selection, object]:
-    if selection.keys and not fs.stat(selection.keys):
+def _with_version(selection: Selection) -> tuple[Selection, object]:
+    if not selection.keys:
+        return selection, None
+    if not (stat := fs.stat(selection.keys)) or stat.is_folder:
         raise InputError(f"--keys {selection.keys}: no such file")
-    return replace(selection, keys=None), selection.keys and checksums.of_file(selection.keys)
+    is_small = stat.size <= _READ_AT_EACH_START
+    return replace(selection, keys=None), checksums.of_file(selection.keys) if is_small else (selection.keys, stat)
 
 
-def select(dataset: Dataset, selection: Selection, tokenizer: Tokenizer) -> Dataset:
-    """Each set's own selection comes first."""
+def select(dataset: Dataset, selection: Selection, tokenizer: Tokenizer, team: Team = ALONE) -> Dataset:
+    """Each set's own selection comes first. Rank 0 chooses for the whole team."""
     if not is_selective(dataset, selection):
         return dataset
-    selection, of_sets = (
-        replace(selection, keys=selection.keys and fs.absolute(selection.keys)),
-        _own_selections(dataset),
-    )
-    depends_on = _with_checksum(selection), {number: _with_checksum(of_set) for number, of_set in of_sets.items()}
+    ceiling = selection.split_ceiling if selection.val_split else 1.0
+    selection = replace(selection, keys=selection.keys and fs.absolute(selection.keys), split_ceiling=ceiling)
 
-    def choose() -> tuple[np.ndarray, dict[str, Any]]:
-        masks, remarks = [np.ones(size, bool) for size in dataset.view(None).source_sizes()], list[str]()
-        for number, of_set in of_sets.items():
-            numbers, notes = _choose(dataset.of_source(number), of_set, tokenizer, masks[number])
-            masks[number], remarks = np.isin(np.arange(len(masks[number])), numbers), remarks + notes["remarks"]
-        numbers, notes = _choose(dataset, selection, tokenizer, np.concatenate(masks))
-        return numbers, {"remarks": remarks + notes["remarks"]}
+    def choose() -> tuple[str, dict[str, Any]]:
+        if ceiling and ceiling < 1:  # most often that is what it comes to anyway, and so it is stored
+            name, notes = _stored(dataset, replace(selection, split_ceiling=1.0), tokenizer)
+            if notes["split_ceiling"] <= ceiling:
+                return name, notes
+        return _stored(dataset, selection, tokenizer)
 
-    view, about = cached_view(dataset, depends_on, choose)
-    for remark in () if selection.held_out else about["remarks"]:
+    name, notes = team.on_first(choose)
+    for remark in () if selection.held_out else notes["remarks"]:
         log.warning(remark)
+    view = StoredSelection(dataset, name).view(notes, team)
+    if selection.val_split:
+        view.split_ceiling = notes["split_ceiling"]
+        if selection.held_out and (view.split_ceiling or 1) < selection.val_split:
+            log.info(
+                f"--val-split holds out at most {MOST_HELD_OUT:,} samples, so its share is {view.split_ceiling:.2g}"
+            )
     return view
 
 
-def _choose(
-    dataset: Dataset, selection: Selection, tokenizer: Tokenizer, chosen: np.ndarray
-) -> tuple[np.ndarray, dict[str, Any]]:
-    source, remarks = " ".join(dict.fromkeys(dataset.sources[part.source] for part in dataset.parts)), []
-    is_log = "queries" in dataset.roles
-    reads_metadata = selection.where or selection.keys or selection.val_split or (is_log and selection.max_samples)
-    files = dataset.metadata_files(tokenizer) if reads_metadata else []
-    if (
-        selection.where
-        and not (chosen := chosen & matching(selection.where, files, len(dataset), selection.is_format_1)).any()
-    ):
-        raise InputError(f"--where {selection.where!r}: none of the {len(dataset):,} samples of {source} meets it")
-    if selection.keys:
-        keys = read_keys(selection.keys, dataset.options.id_column, dataset.options.encoding)
-        listed, unmatched = listed_samples(keys, dataset, files, selection.is_format_1)
-        if not (chosen := chosen & listed).any():
-            example = next(read_columns(files, [KEY]))[KEY][0].as_py()
-            raise InputError(f"--keys {selection.keys}: selects no sample of {source}, whose keys are like {example!r}")
-        if len(unmatched):
-            remarks.append(f"--keys: {len(unmatched):,} key(s) match no sample, such as {unmatched[0].as_py()!r}")
+def _stored(dataset: Dataset, selection: Selection, tokenizer: Tokenizer) -> tuple[str, dict[str, Any]]:
+    of_sets, whole = _own_selections(dataset), dataset.view(None)
+    given = dataset.selection and dataset.selection.name, {at: _with_version(of) for at, of in of_sets.items()}
+
+    def place(of: Selection) -> StoredSelection:
+        return StoredSelection(dataset, selection_name(dataset, (given, _with_version(of))))
+
+    if (notes := (stored := place(selection)).notes()) is not None:
+        return stored.name, notes
+    chosen, remarks = np.full(len(whole), not dataset.selection), list[str]()
+    for start in range(0, len(dataset) if dataset.selection else 0, AT_ONCE):
+        chosen[dataset.in_whole(start, start + AT_ONCE)] = True
+    firsts = np.cumsum([0, *whole.source_sizes()])
+    for number, of_set in of_sets.items():
+        source, in_source = dataset.of_source(number), chosen[firsts[number] : firsts[number + 1]]
+        remarks += _filter(source, of_set, tokenizer, in_source)
+        _limit(source, of_set.max_samples, tokenizer, in_source)
+    notes = {"remarks": remarks + _filter(whole, selection, tokenizer, chosen)}
     if selection.val_split:
-        held_out = uniform(_HELD_OUT, _families(dataset, files, selection.is_format_1)) < selection.val_split
-        if not (chosen & held_out).any() or not (chosen & ~held_out).any():
-            hint = " If its groups are queries that share documents, give --relevance-column." * bool(
-                dataset.options.group_column and not is_log
+        apart, notes["split_ceiling"] = _split(whole, selection, tokenizer, chosen)
+        if selection.held_out:
+            chosen = apart
+        elif (twin := place(replace(selection, held_out=True, max_samples=None))).notes() is None:  # is asked for next
+            twin.store(marked_numbers(apart), int(np.count_nonzero(apart)), notes)
+        del apart
+    _limit(whole, selection.max_samples, tokenizer, chosen)
+    return stored.name, stored.store(marked_numbers(chosen), int(np.count_nonzero(chosen)), notes)
+
+
+def _sources(dataset: Dataset) -> str:
+    return " ".join(dict.fromkeys(dataset.sources[part.source] for part in dataset.parts))
+
+
+def _filter(whole: Dataset, selection: Selection, tokenizer: Tokenizer, chosen: np.ndarray) -> list[str]:
+    """Changes `chosen`, and returns remarks."""
+    if selection.where:
+        chosen &= matching(selection.where, whole.metadata_files(tokenizer), len(whole), selection.is_format_1)
+        if not chosen.any():
+            raise InputError(
+                f"--where {selection.where!r}: none of the {len(whole):,} samples of {_sources(whole)} meets it"
             )
-            raise InputError(f"--val-split {selection.val_split:g}: leaves one side of {source} empty.{hint}")
-        chosen &= held_out == selection.held_out
-    numbers = np.flatnonzero(chosen)
-    if (count := selection.max_samples or len(numbers)) < len(numbers) and is_log:  # whole queries
-        queries = mix(whole_columns(files, [GROUP])[0][numbers])
-        numbers = numbers[(queries < np.partition(queries, count)[count]) | (queries == queries.min())]
-    elif count < len(numbers):  # spread, since data is often sorted by class
-        numbers = numbers[np.sort(permute(np.arange(count), len(numbers), np.zeros(count, np.uint64)))]
-    return numbers, {"remarks": remarks}
+    if not selection.keys:
+        return []
+    keys = read_keys(selection.keys, whole.options.id_column, whole.options.encoding)
+    listed, unmatched, example = listed_samples(keys, whole, tokenizer, selection.is_format_1)
+    chosen &= listed
+    if not chosen.any():
+        example = whole.entry(0)[1].texts().key
+        raise InputError(
+            f"--keys {selection.keys}: selects no sample of {_sources(whole)}, whose keys are like {example!r}"
+        )
+    return [f"--keys: {unmatched:,} key(s) match no sample, such as {example!r}"] * bool(unmatched)
 
 
-def _with_copies_read(dataset: Dataset, images: np.ndarray, contents: np.ndarray) -> np.ndarray:
-    """A loose file is read only if a file of another name has its size."""
-    if not (unknown := contents == 0).any():
-        return contents
-    marks = np.where(unknown, marks_of_sizes(media_sizes(dataset)), size_marks(contents))
-    distinct, counts = np.unique(np.unique(np.stack([marks, images], 1), axis=0)[:, 0], return_counts=True)
-    suspects = np.flatnonzero(unknown & (marks != 0) & np.isin(marks, distinct[counts > 1]))
-    contents[suspects] = read_contents(dataset, suspects)
-    return contents
+def _split(
+    whole: Dataset, selection: Selection, tokenizer: Tokenizer, chosen: np.ndarray
+) -> tuple[np.ndarray, float | None]:
+    """Takes the held-out samples away from `chosen`."""
+    assert selection.val_split
+    apart, ceiling = held_out(
+        whole, tokenizer, chosen, selection.val_split, selection.split_ceiling, selection.is_format_1
+    )
+    chosen ^= apart
+    if not apart.any() or not chosen.any():
+        hint = " If its groups are queries that share documents, give --relevance-column." * bool(
+            whole.options.group_column and "queries" not in whole.roles
+        )
+        raise InputError(f"--val-split {selection.val_split:g}: leaves one side of {_sources(whole)} empty.{hint}")
+    return apart, ceiling
 
 
-def _families(dataset: Dataset, files: Sequence[Path], by_name_only: bool) -> np.ndarray:
-    """A hash for each sample, shared by all that have its image or its group, and by those that have theirs.
-
-    In a search log, all are connected in that way, and a family is a query.
-    """
-    images, contents, groups = whole_columns(files, [IMAGE, CONTENT, GROUP])
-    are_logs = ["queries" in part.summary.findings.roles for part in dataset.parts]
-    in_log = np.repeat(are_logs, [part.summary.samples for part in dataset.parts])
-    if in_log.all():
-        return groups
-    contents = contents * 0 if by_name_only else _with_copies_read(dataset, images, contents)
-    # A family is named by a group, or else by a name, so it stays where it is when an image is added or repaired.
-    links = np.concatenate([-groups, np.where(contents != 0, contents | 1 << 62, 0)])
-    linked = np.flatnonzero(links)
-    names, nodes = np.unique(np.concatenate([images, links[linked]]), return_inverse=True)
-    image_nodes = nodes[: len(images)]
-    families = names[components(len(names), image_nodes[linked % len(images)], nodes[len(images) :])[image_nodes]]
-    return np.where(in_log, groups, families)
+def _limit(whole: Dataset, count: int | None, tokenizer: Tokenizer, chosen: np.ndarray) -> None:
+    if not count or count >= (present := int(np.count_nonzero(chosen))):
+        return
+    if "queries" in whole.roles:  # whole queries
+        queries = mix(whole_columns(whole.metadata_files(tokenizer), [GROUP])[0][chosen])
+        chosen[np.flatnonzero(chosen)] = (queries < np.partition(queries, count)[count]) | (queries == queries.min())
+        return
+    stays, done = np.zeros(present, bool), 0
+    for start in range(0, count, AT_ONCE):  # spread, since data is often sorted by class
+        places = np.arange(start, min(count, start + AT_ONCE))
+        stays[permute(places, present, np.zeros(len(places), np.uint64))] = True
+    for numbers in marked_numbers(chosen):
+        chosen[numbers] = stays[done : (done := done + len(numbers))]

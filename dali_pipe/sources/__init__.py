@@ -55,7 +55,7 @@ def _recognise(path: str) -> Scanner:
     stat = fs.stat(path)
     if stat and stat.is_folder:
         return scan_folder
-    with open_plain(path) as file:
+    with open_plain(path, read_ahead=512) as file:
         head = file.read(512)
     if scanner := shard_scanner(head):
         return scanner
@@ -127,13 +127,16 @@ def scan_samples(scan: Scan) -> Iterator[Sample]:
                 scan.splits[split] += 1
                 scan.stated_splits.update([stated] if stated else [])
             sample.split = split
-            scan.brings_tokens |= bool(sample.tokens) and not sample.tokenized_by
+            if sample.tokens:
+                scan.brings_tokens |= not sample.tokenized_by
+                scan.tokenized_by.update(filter(None, [sample.tokenized_by]))
             if wanted and split not in wanted:
                 continue
             sample.image_name = sample.media_name or sample.key
             sample.key = sample.key if scan.options.is_format_1 else as_key(sample.key)
-            sample.key = _field(scan, sample, "id_column") or sample.key
-            sample.pair_name = _field(scan, sample, "group_column") or sample.pair_name
+            if scan.options.id_column or scan.options.group_column:
+                sample.key = _field(scan, sample, "id_column") or sample.key
+                sample.pair_name = _field(scan, sample, "group_column") or sample.pair_name
             if template and not sample.captions and not sample.tokens:
                 sample.captions = scan.captions_from(template, sample.labels)
                 scan.used.update(["caption_template"] if sample.labels else [])

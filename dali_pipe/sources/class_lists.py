@@ -14,7 +14,7 @@ from dali_pipe.sources import text
 from dali_pipe.sources.class_names import SYNSET, distinct_labels, imagenet
 from dali_pipe.sources.columns import plain
 from dali_pipe.sources.record import suffix
-from dali_pipe.storage.transfer import local_copy
+from dali_pipe.storage.cache import local_copy
 
 IMAGENET = "imagenet"
 _ID_THEN_NAME = re.compile(rf"(\d{{1,9}}|{SYNSET.pattern})(?: *[,;:\t] *| +)(\S.*)")

@@ -49,6 +49,7 @@ _SHARE, _LEAST_SHARE = re.compile(r"(.+):\s*(-?\d*\.?\d+(?:e-?\d+)?)\s*"), 1e-12
 _ANSWERERS = ("gpt", "assistant", "model")
 
 
+@functools.lru_cache(4096)
 def plain(name: str) -> str:
     return re.sub(r"[\W_]+", "", name.lower())
 
@@ -229,6 +230,8 @@ def choose_columns(scan: Scan, names: Sequence[str]) -> Columns:
 
 def texts(value: Any, depth: int = 0) -> list[str]:
     """The non-blank texts in a cell or JSON value."""
+    if type(value) is str and value.isascii() and depth <= _MAX_DEPTH:  # nearly all
+        return [text] if (text := value.replace("\0", "").strip()) else []
     if depth > _MAX_DEPTH:
         raise Unusable(f"a value nested more than {_MAX_DEPTH} deep")
     if isinstance(value, list | tuple):

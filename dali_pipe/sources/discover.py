@@ -35,13 +35,13 @@ class Listing(NamedTuple):
     every_part: list[SourceFile] = []  # if `parts` were chosen by their names: all, to be chosen from sample by sample
 
 
-def paths_of(source: str) -> tuple[list[str], list[str], list[str]]:
+def paths_of(source: str, seen: dict[str, fs.Stat] | None = None) -> tuple[list[str], list[str], list[str]]:
     """What its patterns stand for, complaints about them, and the matches that are no shards."""
     paths, problems, unused = [], [], []
     for pattern in [source] if "{" not in source or fs.stat(source) else expand_braces(source):
         if not glob.has_magic(pattern) or fs.stat(pattern):
             paths.append(pattern)
-        elif matches := fs.match(pattern):
+        elif matches := fs.match(pattern, seen):
             paths += (shards := shards_among(matches) or matches)
             unused += sorted({*matches} - {*shards})
         else:
@@ -51,8 +51,8 @@ def paths_of(source: str) -> tuple[list[str], list[str], list[str]]:
 
 def discover(source: str) -> Listing:
     source, split = cut_split(source)
-    (paths, problems, unused), parts = paths_of(source), []
-    for path, stat in zip(paths, fs.stat_all(paths), strict=True):
+    (paths, problems, unused), parts = paths_of(source, seen := dict[str, fs.Stat]()), []
+    for path, stat in zip(paths, fs.stat_all(paths, seen), strict=True):
         if stat is None:
             problems.append(f"{path}: no such file or folder")
         elif stat.is_folder:
@@ -108,12 +108,12 @@ def _with_notes(parts: list[SourceFile]) -> list[SourceFile]:
 
 
 def _parts_of_folder(folder: str, split: str | None, unused: list[str]) -> list[SourceFile]:
-    names = fs.walk(folder)
+    names = fs.walk(folder, seen := dict[str, fs.Stat]())
     chosen = choose_parts(folder, names, split)
     unused += passed_over(names, chosen)
     if not chosen:
         stamp, changed = folder_stamp(folder, names)
         return [SourceFile(folder, 100 * len(names), stamp, split, changed)]
     paths = [fs.join(folder, name) for name in chosen]
-    stats = zip(paths, (stat or fs.Stat(False, 0, "") for stat in fs.stat_all(paths)), strict=True)
+    stats = zip(paths, (stat or fs.Stat(False, 0, "") for stat in fs.stat_all(paths, seen)), strict=True)
     return [SourceFile(path, stat.size, stat.stamp, split, stat.changed) for path, stat in stats]

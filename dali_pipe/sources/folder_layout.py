@@ -48,7 +48,7 @@ def shards_among(names: list[str], folder: str = "") -> list[str]:
 
 def _head(folder: str, name: str, size: int) -> bytes:
     try:
-        with open_plain(fs.join(folder, name)) as file:
+        with open_plain(fs.join(folder, name), read_ahead=size) as file:
             return file.read(size)
     except (OSError, EOFError, zlib.error, lzma.LZMAError, InputError):
         return b""

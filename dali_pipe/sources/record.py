@@ -7,11 +7,12 @@ import itertools
 import lzma
 import posixpath
 import re
-import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO, NamedTuple
+
+from zlib_ng.zlib_ng import crc32
 
 from dali_pipe.base.errors import InputError
 from dali_pipe.sources.class_names import distinct_labels, words_for
@@ -85,7 +86,7 @@ class Span(NamedTuple):
 
 def content_id(data: bytes | memoryview) -> int:
     """Never 0. Equal for equal bytes, and quick enough to take of every sample."""
-    return (len(data) % (2**30 - 1) + 1) << 32 | zlib.crc32(data)
+    return (len(data) % (2**30 - 1) + 1) << 32 | crc32(data)
 
 
 class Roles(NamedTuple):
@@ -121,6 +122,7 @@ class Sample:
     origin: tuple[int, int] | None = None  # a packed sample's hashes of its name and its bytes before packing
     roles: Roles | None = None
     shares: Sequence[float] = ()  # how often each caption is drawn, where not equally
+    ids: tuple[int, int] | None = None  # of `media_name` and `pair_name`, for a sample that comes from an index
 
 
 @dataclass
@@ -132,6 +134,9 @@ class Scan:
     unpacked: BinaryIO
     split: str | None = None  # what follows # in the source's name
     named_split: str = ""  # that the part's path shows, where only its samples' fields may overrule it
+    shard_notes: dict[str, Any] = field(default_factory=dict)  # by folder, shared between scans
+    checksums: bytearray = field(default_factory=bytearray)  # of the file, if the scanner has come by them
+    field_roles: dict[tuple[str, ...], Any] = field(default_factory=dict)  # by the names of a sample's JSON fields
     base: str = ""
     pixel_shape: tuple[int, ...] = ()  # set when the media are ready-made float32 arrays
     used: set[str] = field(default_factory=set)  # the options that have a say in how this part is read
@@ -140,6 +145,7 @@ class Scan:
     caption_fields: set[str] = field(default_factory=set)  # of those that --caption-column names, the ones seen
     texts: Counter[str] = field(default_factory=Counter)  # the caption files that are ascii, unicode and other
     brings_tokens: bool = False
+    tokenized_by: set[str] = field(default_factory=set)
     understood: str = ""  # how the part was read, in a few words
     unused: Counter[str] = field(default_factory=Counter)  # files or columns that were passed over
     splits: Counter[str] = field(default_factory=Counter)  # of all samples, chosen or not
@@ -216,7 +222,7 @@ def decompressor(path: str) -> Any:
     return next((open for magic, open in _COMPRESSIONS.items() if head.startswith(magic)), None)
 
 
-def open_plain(path: str) -> BinaryIO:
+def open_plain(path: str, read_ahead: int = fs.READ_AHEAD) -> BinaryIO:
     """The file's content, decompressed if need be, whatever its name."""
-    file = fs.open_file(path)
+    file = fs.open_file(path, read_ahead)
     return io.BufferedReader(_Decompressed(path, file, open), 1 << 16) if (open := decompressor(path)) else file

@@ -1,7 +1,7 @@
 """The small files beside an image, in a shard or a folder: .txt, .json and .cls."""
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from dali_pipe.base import format_1
 from dali_pipe.base.errors import InputError, Unusable
@@ -25,9 +25,9 @@ def describe(scan: Scan, sample: Sample, sidecars: dict[str, bytes | str], capti
     fields: dict[str, Any] = {}
     try:
         content = {suffix: _decode(scan, suffix, data) for suffix, data in sidecars.items()}
-        written = next((content[suffix] for suffix in CAPTION_SUFFIXES if suffix in content), "")
+        written = content.get("txt", content.get("text", content.get("caption", "")))
         sample.captions = texts(written.splitlines() if caption_per_line else written)
-        sample.labels = texts(content.get("cls"))
+        sample.labels = texts(content["cls"]) if "cls" in content else []
         if "json" in content and (fields := _parse_fields(sample, content["json"])):
             fields = _take_fields(scan, sample, fields)
         if "," in (scan.options.caption_column or "") and scan.options.finds_roles:  # files and fields may be mixed
@@ -38,8 +38,10 @@ def describe(scan: Scan, sample: Sample, sidecars: dict[str, bytes | str], capti
         sample.problem = str(reason)
     if scan.options.caption_column == "none":
         sample.captions = []
-    _note_columns(scan, [*fields], [*sidecars])
-    sample.fields = {name: value for name, value in fields.items() if name != PACK_FIELD}
+    if scan.options.caption_column or scan.options.label_column:
+        _note_columns(scan, [*fields], [*sidecars])
+    fields.pop(PACK_FIELD, None)
+    sample.fields = fields
     return sample
 
 
@@ -79,37 +81,53 @@ def _note_columns(scan: Scan, fields: list[str], suffixes: list[str]) -> None:
         scan.note_column("label_column", is_present or bool(label_columns(fields, options)), present)
 
 
+class _FieldRoles(NamedTuple):
+    captions: list[str]
+    rivals: list[str]  # where a query is one of several fields that could be the caption
+    label: list[str]
+    pair: list[str]
+
+
+def _field_roles(scan: Scan, names: tuple[str, ...]) -> _FieldRoles:
+    if (known := scan.field_roles.get(names)) is None:
+        candidates, all_meant = caption_columns(names, scan.options)
+        are_rivals = len(candidates) > 1 and not all_meant and query_columns(candidates, scan.options)
+        others = label_columns(names, scan.options)[:1], pair_columns(names)
+        known = _FieldRoles(candidates if all_meant else candidates[:1], candidates if are_rivals else [], *others)
+        if len(scan.field_roles) < 256:
+            scan.field_roles[names] = known
+    return known
+
+
 def _take_fields(scan: Scan, sample: Sample, fields: dict[str, Any]) -> dict[str, Any]:
     """Returns them, with those that a packed sample had in its source."""
     packed, options = fields.get(PACK_FIELD), scan.options
     everything = fields | packed.get("fields", {}) if isinstance(packed, dict) else fields
-    chosen = {*caption_columns(list(everything), options)[0]} if options.caption_column else set()
-    chosen |= {*label_columns(list(everything), options)} if options.label_column else set()
-    fields = {name: everything[name] for name in everything if name in chosen} | fields
-    names = list(fields)
-    candidates, all_meant = caption_columns(names, scan.options)
-    is_open = len(candidates) > 1 and not (all_meant or sample.captions) and query_columns(candidates, options)
-    if is_open:
-        named = " and ".join(map(repr, candidates))
+    if options.caption_column or options.label_column:
+        chosen = {*caption_columns(list(everything), options)[0]} if options.caption_column else set()
+        chosen |= {*label_columns(list(everything), options)} if options.label_column else set()
+        fields = {name: everything[name] for name in everything if name in chosen} | fields
+    roles = _field_roles(scan, tuple(fields))
+    if roles.rivals and not sample.captions:
+        named = " and ".join(map(repr, roles.rivals))
         raise InputError(f"{scan.path}: the fields {named} could each be the caption. Choose with --caption-column.")
-    captions = texts([fields[name] for name in (candidates if all_meant else candidates[:1])])
-    asked_for = scan.options.caption_column not in (None, *CAPTION_SUFFIXES)
+    captions = [text for name in roles.captions for text in texts(fields[name], 1)]
+    asked_for = options.caption_column is not None and options.caption_column not in CAPTION_SUFFIXES
     if asked_for or not sample.captions or (len(captions) > 1 and sample.captions[0] in captions):
         sample.captions = captions
-    labelled = label_columns(names, scan.options)[:1]
-    wanted = scan.options.label_column
-    if not sample.labels or (wanted and (labelled or wanted != "cls")):
-        sample.labels = texts([fields[name] for name in labelled])
-    sample.pair_name = next(iter(texts([fields[name] for name in pair_columns(names)])), None)
+    wanted = options.label_column
+    if not sample.labels or (wanted and (roles.label or wanted != "cls")):
+        sample.labels = texts(fields[roles.label[0]], 1) if roles.label else []
+    sample.pair_name = next(iter(texts([fields[name] for name in roles.pair])), None) if roles.pair else None
     if isinstance(packed, dict):
         if packed.get("version") != PACK_VERSION:
             raise InputError(f"{scan.path}: packed by a newer daliclip (format {packed.get('version')}). Upgrade.")
-        sample.key, sample.media_name = packed["key"], packed["media_id"]
+        sample.key, sample.media_name = str(packed["key"]), packed["media_id"]
         if not asked_for:
             sample.captions, sample.shares = texts(fields.get("captions")), list(map(float, packed.get("shares", ())))
             sample.tokens, sample.tokenized_by = packed["tokens"], packed["tokenizer"]
         sample.split, sample.origin = packed.get("split"), packed.get("origin")
         if packed.get("roles"):
-            sample.roles = (roles := Roles(**packed["roles"]))._replace(grade=grade_of(roles.grade))
+            sample.roles = (stored := Roles(**packed["roles"]))._replace(grade=grade_of(stored.grade))
             scan.roles.update(packed["part_has"])
     return everything

@@ -1,5 +1,6 @@
 """Telling a sample's split from the names of its files and folders, or from its fields."""
 
+import functools
 import posixpath
 import re
 from collections.abc import Collection, Mapping
@@ -9,6 +10,7 @@ ALL, NONE = "all", "unsplit"
 _SYNONYMS = {"training": "train", "valid": "val", "validation": "val", "testing": "test", "evaluation": "eval"}
 HELD_OUT = frozenset(["val", "dev", "test", "eval", "holdout"])
 _WORD = "|".join([*_SYNONYMS, *HELD_OUT, "train", "restval"])
+_ANY_WORD = re.compile(_WORD)
 _FILLER = r"(?:images?|imgs?|data|set|split|seg|shards?|audio|\d+)"
 # Folders and pictures must say nothing else: test_tube is a class, and train_station.jpg a photo.
 _BARE = re.compile(rf"(?:{_FILLER}[-_. ]*)*({_WORD})(?:[-_. ]*{_FILLER})*|.*_({_WORD})20\d\d_\d+")
@@ -23,12 +25,14 @@ def canonical(name: str) -> str:
 
 
 def _bare(name: str) -> str | None:
-    match = len(name) <= _LONGEST and re.search(_WORD, name := name.lower()) and _BARE.fullmatch(name)
+    match = len(name) <= _LONGEST and _ANY_WORD.search(name := name.lower()) and _BARE.fullmatch(name)
     return canonical(match[1] or match[2]) if match else None
 
 
 def split_of_media(path: str) -> str | None:
     """`path` starts at the source."""
+    if not _ANY_WORD.search(path.lower()):
+        return None
     return next(filter(None, map(_bare, posixpath.splitext(path)[0].split("/"))), None)
 
 
@@ -39,11 +43,16 @@ def split_of_part(path: str) -> str | None:
     return canonical(names[-1]) if names else next(filter(None, map(_bare, reversed(folder.split("/")))), None)
 
 
+@functools.lru_cache(256)
+def _split_fields(names: tuple[str, ...]) -> list[str]:
+    return [name for name in names if name.lower() in _FIELDS]
+
+
 def split_of_fields(fields: Mapping[str, Any]) -> str | None:
-    for name in fields:
-        if (plain := name.lower()) in _FIELDS and fields[name] not in (None, ""):
+    for name in _split_fields(tuple(fields)):
+        if fields[name] not in (None, ""):
             value = str(fields[name])[:_LONGEST]
-            if split := _bare(value.strip()) or (plain == "split" and canonical(value)):
+            if split := _bare(value.strip()) or (name.lower() == "split" and canonical(value)):
                 return split
     return None
 

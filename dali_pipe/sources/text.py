@@ -1,6 +1,7 @@
 """From the bytes of users' text files to text and JSON values, within bounds."""
 
 import codecs
+import functools
 import io
 import json
 from collections.abc import Iterator
@@ -11,12 +12,14 @@ from dali_pipe.base.errors import InputError
 from dali_pipe.sources.record import Scan, open_plain
 
 MAX_TEXT = 16 << 20  # of a caption file, a class list, or one line of a table
+_detected = functools.lru_cache(4096)(json.detect_encoding)
+_DECODER = json.JSONDecoder(parse_float=str, strict=False)
 NOT_UNICODE = "is not Unicode. Save it as UTF-8, or name its encoding with --encoding (cp1252, cp1250, shift_jis, ...)"
 
 
 def encoding_of(head: bytes, named: str | None = None) -> str:
     """UTF-16 and UTF-32 show in a file's first bytes, as does a byte order mark. All else is UTF-8, or as `named`."""
-    detected = json.detect_encoding(head[:4])
+    detected = _detected(head[:4])
     return codecs.lookup(named).name if named and detected == "utf-8" else detected
 
 
@@ -48,6 +51,6 @@ def lines(path: str, file: io.TextIOWrapper) -> Iterator[str]:
 def parse_json(content: str) -> Any:
     """Raises only `ValueError`. Numbers stay as they were typed: 1.50 is a caption or a label, never a quantity."""
     try:
-        return json.loads(content, parse_float=str, strict=False)
+        return _DECODER.decode(content)
     except RecursionError:
         raise ValueError("it is nested too deeply") from None

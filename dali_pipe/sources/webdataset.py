@@ -4,15 +4,15 @@ import functools
 import io
 import posixpath
 import shutil
-import tarfile
 import zipfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import BinaryIO
 
 import numpy as np
 
 from dali_pipe.base.errors import InputError
+from dali_pipe.sources import tar
 from dali_pipe.sources.class_folders import classes_of, label_by_folder
 from dali_pipe.sources.npz import stored_at
 from dali_pipe.sources.record import (
@@ -31,28 +31,30 @@ from dali_pipe.sources.shard_notes import ShardNotes
 from dali_pipe.sources.sidecars import CAPTION_FILE, SIDECAR_SUFFIXES, describe
 from dali_pipe.sources.splits import split_of_media
 from dali_pipe.sources.text import MAX_TEXT
-from dali_pipe.storage import fs
+from dali_pipe.storage import checksums, fs
 
 
-@dataclass
+@dataclass(slots=True)
 class _Group:
     stem: str
-    media: dict[str, Span] = field(default_factory=dict)
-    sidecars: dict[str, bytes | str] = field(default_factory=dict)
+    media: dict[str, Span]
+    sidecars: dict[str, bytes | str]
 
 
 _LARGEST_HASHED = 64 << 20  # larger ones are read only if another has their size
 _TABLES = frozenset("csv tsv jsonl ndjson parquet xlsx".split())
-_Member = tuple[str, Span, Callable[[], bytes]]  # its name, its place, and a way to read it
+# Its name, its offset and size, whether those are in the unpacked copy, and a way to read them.
+_Member = tuple[str, int, int, bool, Callable[[int, int], bytes | memoryview]]
 
 
 def scan_webdataset(scan: Scan) -> Iterator[Sample]:
     if decompressor(scan.path):
         with open_plain(scan.path) as file:
             shutil.copyfileobj(file, scan.unpacked, 1 << 20)
-        return _samples(scan, _tar_members(scan.path, scan.unpacked, unpacked=True))
+        return _samples(scan, _tar_members(scan.path, tar.OnePass(scan.unpacked), unpacked=True))
+    hear = None if fs.is_remote(scan.path) else lambda data: scan.checksums.extend(checksums.of_bytes(data))
     with fs.open_file(scan.path) as file:
-        return _samples(scan, _tar_members(scan.path, file, unpacked=False))
+        return _samples(scan, _tar_members(scan.path, tar.OnePass(file, hear), unpacked=False))
 
 
 def scan_zip(scan: Scan) -> Iterator[Sample]:
@@ -66,16 +68,26 @@ def scan_zip(scan: Scan) -> Iterator[Sample]:
 def _zip_members(scan: Scan, file: BinaryIO, archive: zipfile.ZipFile) -> Iterator[_Member]:
     members = [member for member in archive.infolist() if not member.is_dir()]
     check_expansion(scan.path, file.seek(0, 2), sum(member.file_size for member in members))
+
+    def read(member: zipfile.ZipInfo, offset: int, size: int) -> bytes:
+        return archive.read(member)
+
     for member in members:
-        span = Span(0, member.file_size)
-        if suffix(member.filename) in MEDIA_SUFFIXES and span.size <= fs.MAX_READ:
-            is_plain = member.compress_type == zipfile.ZIP_STORED and not member.flag_bits & 1
-            span = Span(stored_at(file, member), span.size) if is_plain else scan.unpack(archive.read(member))
-        yield member.filename.replace("\\", "/"), span, functools.partial(archive.read, member)
+        name, size = member.filename.replace("\\", "/"), member.file_size
+        is_plain = member.compress_type == zipfile.ZIP_STORED and not member.flag_bits & 1
+        if suffix(member.filename) not in MEDIA_SUFFIXES or size > fs.MAX_READ:
+            yield name, 0, size, False, functools.partial(read, member)
+        elif is_plain:
+            yield name, stored_at(file, member), size, False, functools.partial(read, member)
+        else:
+            span = scan.unpack(data := archive.read(member))
+            yield name, span.offset, span.size, True, lambda offset, size: data  # noqa: B023
 
 
 def _samples(scan: Scan, members: Iterator[_Member]) -> Iterator[Sample]:
-    notes = ShardNotes.of(posixpath.dirname(scan.path), scan.options.encoding)
+    if (folder := posixpath.dirname(scan.path)) not in scan.shard_notes:
+        scan.shard_notes[folder] = ShardNotes.of(folder, scan.options.encoding)
+    notes = scan.shard_notes[folder]
     is_multilabel = notes.declared.is_multilabel and not scan.options.is_format_1
     groups = _read_groups(scan, members, SIDECAR_SUFFIXES | {"npy"} if is_multilabel else SIDECAR_SUFFIXES)
     return _described(scan, _merge_named_fields(groups), notes)
@@ -100,14 +112,17 @@ def _described(scan: Scan, groups: list[_Group], notes: ShardNotes) -> Iterator[
                 yield Sample(group.stem, None, problem="no image or audio in the shard")
             continue
         # Among several, take the wanted kind, and a photo before what is probably its mask.
-        chosen = min(group.media, key=lambda kind: ((kind in AUDIO_SUFFIXES) != scan.options.prefer_audio, kind))
+        chosen, *others = group.media
+        if others:
+            chosen = min(group.media, key=lambda kind: ((kind in AUDIO_SUFFIXES) != scan.options.prefer_audio, kind))
         if wanted := scan.options.media_column:
             scan.note_column("media_column", wanted in group.media, [*group.media, *group.sidecars])
         media = group.media.get(scan.options.media_column or chosen, group.media[chosen])
         name = f"{group.stem}.{chosen}"
         vector, sample = group.sidecars.pop("npy", None), Sample(group.stem, media, split=split_of_media(name))
         describe(scan, sample, group.sidecars, caption_per_line=notes.caption_per_line)
-        label_by_folder(scan, sample, name, classes)
+        if classes:
+            label_by_folder(scan, sample, name, classes)
         if vector is not None:
             sample.labels = _marked(scan, group.stem, vector, len(labels))
         if labels and ("cls" in group.sidecars or vector is not None):
@@ -133,72 +148,40 @@ def _class_name(scan: Scan, label: str, classes: list[str]) -> str:
     return classes[int(label)] if label.isdecimal() else label
 
 
-def _members(path: str, file: BinaryIO) -> Iterator[tarfile.TarInfo]:
-    """All members, also of concatenated archives. tarfile alone takes a cut or a damaged header for the end."""
-    size = file.seek(0, 2)
-    start = 0
-    while True:
-        file.seek(start)
-        try:
-            with tarfile.open(fileobj=file, mode="r:", encoding="utf-8", errors="replace") as archive:
-                for member in archive:
-                    if member.offset_data + member.size > size:
-                        raise InputError(f"{path}: cut short inside {member.name}")
-                    yield member
-                start = archive.offset
-        except (tarfile.TarError, RecursionError) as error:  # extended headers without end
-            raise InputError(f"{path}: damaged or cut short: {error}") from error
-        file.seek(start)
-        if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
-            raise InputError(f"{path}: damaged or cut short at byte {start:,}: the archive has no end marker")
-        while (block := file.read(tarfile.BLOCKSIZE)) == bytes(tarfile.BLOCKSIZE):
-            pass
-        if block[257:262] != b"ustar":
-            return
-        start = file.tell() - tarfile.BLOCKSIZE
-
-
-def _tar_members(path: str, file: BinaryIO, unpacked: bool) -> Iterator[_Member]:
-    def read(span: Span) -> bytes:
-        file.seek(span.offset)
-        return file.read(span.size)
-
-    spans: dict[str, Span] = {}
-    for member in _members(path, file):
-        name = member.name.removeprefix("./")
-        if member.isfile():
-            spans[name] = Span(member.offset_data, member.size, unpacked)
-        elif member.islnk() and (target := spans.get(member.linkname.removeprefix("./"))):
-            spans[name] = target
-        else:
-            continue
-        yield name, spans[name], functools.partial(read, spans[name])
+def _tar_members(path: str, file: tar.OnePass, unpacked: bool) -> Iterator[_Member]:
+    for name, offset, size in tar.members(path, file):
+        yield name, offset, size, unpacked, file.view
+    file.finish()
 
 
 def _read_groups(scan: Scan, members: Iterator[_Member], sidecars: frozenset[str]) -> list[_Group]:
     groups: list[_Group] = []
     latest: dict[str, _Group] = {}
-    for name, span, read in members:
-        kind, stem = suffix(name), posixpath.splitext(name)[0]
-        if posixpath.basename(name).startswith("._") or "__MACOSX/" in name:
+    for name, offset, size, unpacked, read in members:
+        stem, _, kind = name.rpartition(".")
+        if not stem or stem[-1] in "./" or "/" in kind:  # the rare names for which the quick way is wrong
+            stem, kind = posixpath.splitext(name)[0], suffix(name)
+        if "_" in name and (posixpath.basename(name).startswith("._") or "__MACOSX/" in name):
             continue
-        if not (kind in MEDIA_SUFFIXES or kind in sidecars):
+        if not ((is_media := (kind := kind.lower()) in MEDIA_SUFFIXES) or kind in sidecars):
             scan.unused.update([f".{kind[:10]} member(s)"] if kind else [])
             continue
         group = latest.get(stem)
-        if group is None or kind in group.media or kind in group.sidecars:
-            group = latest[stem] = _Group(stem)
+        if group is None or kind in (group.media if is_media else group.sidecars):
+            group = latest[stem] = _Group(stem, {}, {})
             groups.append(group)
-        if kind in MEDIA_SUFFIXES:
-            is_hashed = not span.content and span.size <= _LARGEST_HASHED
-            group.media[kind] = span._replace(content=content_id(read())) if is_hashed else span
+        if is_media:
+            content = content_id(read(offset, size)) if size <= _LARGEST_HASHED else 0
+            group.media[kind] = Span(offset, size, unpacked, content)
         else:
-            group.sidecars[kind] = f"larger than {MAX_TEXT >> 20} MiB" if span.size > MAX_TEXT else read()
+            group.sidecars[kind] = f"larger than {MAX_TEXT >> 20} MiB" if size > MAX_TEXT else bytes(read(offset, size))
     return groups
 
 
 def _merge_named_fields(groups: list[_Group]) -> list[_Group]:
     """Tell a dot in a key (v1.2.jpg with v1.2.txt) from a dot in a field's name (7.jpg with 7.caption.txt)."""
+    if not any("." in group.stem for group in groups):
+        return groups
     by_stem = {group.stem: group for group in groups}
     kept = []
     for group in groups:

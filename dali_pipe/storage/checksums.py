@@ -1,8 +1,9 @@
 """A CRC for each block of a local file, kept in its index. They tell a rewrite from a touch, a chmod or a copy."""
 
 import struct
-import zlib
 from pathlib import Path
+
+from zlib_ng.zlib_ng import crc32
 
 from dali_pipe.storage import fs
 
@@ -10,9 +11,9 @@ BLOCK = 64 << 10
 _WIDTH = 4
 
 
-def of_bytes(data: bytes) -> bytes:
+def of_bytes(data: bytes | memoryview) -> bytes:
     view = memoryview(data)
-    return b"".join(struct.pack("<I", zlib.crc32(view[at : at + BLOCK])) for at in range(0, len(data), BLOCK))
+    return b"".join(struct.pack("<I", crc32(view[at : at + BLOCK])) for at in range(0, len(data), BLOCK))
 
 
 def of_file(path: str) -> bytes:

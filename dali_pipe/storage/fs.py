@@ -1,5 +1,6 @@
 """Files on local disks and, through fsspec, anywhere else. No file stays open between reads."""
 
+import collections
 import contextlib
 import errno
 import functools
@@ -24,6 +25,7 @@ from dali_pipe.storage.remote import filesystem_of, http_status, locate, locate_
 T = TypeVar("T")
 RETRY_PAUSES = (0.1, 0.5, 2.0, 5.0, 10.0)
 MAX_READ = (2 << 30) - 4096  # the most that Linux returns from one call
+READ_AHEAD = 16 << 20  # of a remote file
 NOT_REGULAR = "a pipe, socket or device, not a file"
 _VERSION_FIELDS = ("ETag", "etag", "blob_id", "generation", "mtime", "LastModified", "last_modified")
 _LASTING = (PermissionError, FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError)
@@ -83,33 +85,59 @@ def _stat_once(path: str) -> Stat | None:
     return Stat(is_folder, status.st_size, stamp, status.st_ctime_ns, not (is_folder or S_ISREG(status.st_mode)))
 
 
-def stat_all(paths: list[str]) -> list[Stat | None]:
+def stat_all(paths: list[str], seen: dict[str, Stat] | None = None) -> list[Stat | None]:
+    """`seen` is what `match` and `walk` have learnt on their way."""
+    known, folders = seen or {}, collections.defaultdict(list)
+    for path in paths:
+        if s3.is_s3(path) and path not in known and "?" not in path:
+            folders[posixpath.dirname(path)].append(path)
+    for folder, inside in folders.items():
+        with contextlib.suppress(InputError):  # listing takes rights of its own
+            if len(inside) >= s3.WORTH_A_LISTING:
+                listed = retry_or_refuse(folder, lambda: s3.listed(filesystem_of(folder), inside))  # noqa: B023
+                known |= {path: _remote_stat(info) for path, info in listed.items()}
+
+    def of_stretch(start: int) -> list[Stat | None]:
+        return [known.get(path) or stat(path) for path in paths[start : start + stretch]]
+
     # Threads hide the latency of network storage; giving each a long stretch keeps them cheap on a local disk.
     stretch = len(paths) // 32 + 1
+    if len(paths) < 2:
+        return of_stretch(0)
     with ThreadPoolExecutor(32) as pool:
-        starts = range(0, len(paths), stretch)
-        stretches = pool.map(lambda start: [stat(path) for path in paths[start : start + stretch]], starts)
-        return [one for stats in stretches for one in stats]
+        return [one for stats in pool.map(of_stretch, range(0, len(paths), stretch)) for one in stats]
 
 
-def match(pattern: str) -> list[str]:
+def count_missing(paths: list[str]) -> int:
+    """Those that are not there, or are folders."""
+    return sum(not stat or stat.is_folder for stat in stat_all(paths))
+
+
+def _note(infos: dict[str, dict[str, Any]], seen: dict[str, Stat] | None) -> None:
+    if seen is not None:
+        seen |= {url: _remote_stat(info) for url, info in infos.items() if s3.is_s3(url) and info.get("ETag")}
+
+
+def match(pattern: str, seen: dict[str, Stat] | None = None) -> list[str]:
     if not is_remote(pattern):
         return sorted(glob.glob(pattern, recursive=True))
 
     def attempt() -> list[str]:
         filesystem, name = locate_afresh(pattern)
-        names = s3.match(filesystem, name) if s3.is_s3(pattern) else filesystem.glob(name)
+        found = s3.match(filesystem, name) if s3.is_s3(pattern) else {name: {} for name in filesystem.glob(name)}
         # The client's names lack the URL's account, host or revision, so the pattern's own start is put back.
         start = re.split(r"[*?\[]", pattern)[0].rpartition("/")[0]
         cut = len(filesystem._strip_protocol(locate(start)[1]).rstrip("/"))
-        return sorted(f"{start}/{name[cut:].lstrip('/')}" for name in names)
+        _note(found := {f"{start}/{name[cut:].lstrip('/')}": info for name, info in found.items()}, seen)
+        return sorted(found)
 
     return retry_or_refuse(pattern, attempt)
 
 
-def walk(folder: str) -> list[str]:
+def walk(folder: str, seen: dict[str, Stat] | None = None) -> list[str]:
     """The files below a folder, relative to it and sorted, without hidden ones."""
-    return sorted(retry_or_refuse(folder, lambda: _walk_remote(folder) if is_remote(folder) else _walk_local(folder)))
+    is_local = not is_remote(folder)
+    return sorted(retry_or_refuse(folder, lambda: _walk_local(folder) if is_local else _walk_remote(folder, seen)))
 
 
 def children(folder: str) -> list[str]:
@@ -132,11 +160,12 @@ def children(folder: str) -> list[str]:
     return sorted(name for name in names if not _is_hidden(name))
 
 
-def _walk_remote(folder: str) -> list[str]:
-    filesystem, folder = locate_afresh(folder)
-    root = filesystem._strip_protocol(folder)
-    names = [posixpath.relpath(name, root) for name in filesystem.find(folder)]
-    return [name for name in names if not any(map(_is_hidden, name.split("/")))]
+def _walk_remote(folder: str, seen: dict[str, Stat] | None) -> list[str]:
+    filesystem, name = locate_afresh(folder)
+    root = filesystem._strip_protocol(name)
+    found = {posixpath.relpath(name, root): info for name, info in filesystem.find(name, detail=True).items()}
+    _note({f"{folder}/{name}": info for name, info in found.items() if not name.startswith(".")}, seen)
+    return [name for name in found if not any(map(_is_hidden, name.split("/")))]
 
 
 def _walk_local(folder: str) -> list[str]:
@@ -181,10 +210,10 @@ class FileWrapper(io.RawIOBase):
 class _PatientFile(FileWrapper):
     """A remote file whose reads are retried."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, read_ahead: int) -> None:
         def open_it() -> Any:
             filesystem, name = locate_afresh(path)
-            return filesystem.open(name, "rb", block_size=8 << 20)
+            return filesystem.open(name, "rb", block_size=read_ahead)
 
         self._path, self._file = path, retry_or_refuse(path, open_it)
 
@@ -201,9 +230,9 @@ def _open_without_waiting(path: str, flags: int = os.O_RDONLY) -> int:
     return os.open(path, flags | os.O_NONBLOCK)
 
 
-def open_file(path: str) -> BinaryIO:
+def open_file(path: str, read_ahead: int = READ_AHEAD) -> BinaryIO:
     if is_remote(path):
-        return io.BufferedReader(_PatientFile(path))
+        return io.BufferedReader(_PatientFile(path, read_ahead))
     file = retry_or_refuse(path, lambda: open(path, "rb", opener=_open_without_waiting))  # noqa: SIM115
     if not S_ISREG(os.fstat(file.fileno()).st_mode):
         file.close()
@@ -321,7 +350,9 @@ def retry_or_refuse(path: str, attempt: Callable[[], T]) -> T:
 
 
 @contextlib.contextmanager
-def atomic_write(path: Path, is_cached: bool = False, beside: Path | None = None) -> Iterator[BinaryIO]:
+def atomic_write(
+    path: Path, is_cached: bool = False, beside: Path | None = None, is_kept_empty: bool = True
+) -> Iterator[BinaryIO]:
     """A file that appears under its name complete and synced, or not at all. Until then it lies `beside`, or there.
 
     What `is_cached` may copy private data, so only its owner reads it, and a team that shares the folder.
@@ -332,6 +363,8 @@ def atomic_write(path: Path, is_cached: bool = False, beside: Path | None = None
         mode = 0o666 if not is_cached else 0o660 if path.parent.stat().st_mode & S_ISGID else 0o600
         with open(temporary, "w+b", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             yield file
+            if not is_kept_empty and not file.seek(0, os.SEEK_END):
+                return
             file.flush()
             os.fsync(file.fileno())
         temporary.replace(path)

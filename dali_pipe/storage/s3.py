@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 _CONNECTIONS = 128  # a training and a validation reader's threads; botocore's default is 10
+WORTH_A_LISTING = 50  # objects, which take as long to ask for one by one as a page of 1,000
 _UNSENT, _REQUEST = 256 << 10, 4096  # bytes: that a socket may hold back, and of a request without a body
 
 
@@ -109,28 +110,43 @@ def get(filesystem: Any, path: str, offset: int, size: int | None, check: Callab
     return sync(filesystem.loop, fetch)
 
 
-def match(filesystem: Any, pattern: str) -> list[str]:
+def match(filesystem: Any, pattern: str) -> dict[str, dict[str, Any]]:
     """Like `glob`, which takes a listing that failed for an empty one, and so can lose shards without a word."""
     from fsspec.utils import glob_translate
 
     pattern = filesystem._strip_protocol(pattern)
     bucket, *steps = pattern.split("/")
-    names = [bucket]
+    found: dict[str, dict[str, Any]] = {bucket: {"type": "directory"}}
     for number, step in enumerate(steps, 1):
         if "**" in step:
             wanted = re.compile(glob_translate(pattern))
-            return [name for folder in names for name in filesystem.find(folder, withdirs=True) if wanted.match(name)]
+            below = (filesystem.find(folder, withdirs=True, detail=True) for folder in found)
+            return {name: item for items in below for name, item in items.items() if wanted.match(name)}
         if glob.has_magic(step) or number == len(steps):
-            names = [
-                item["name"]
-                for folder in names
+            found = {
+                item["name"]: item
+                for folder in found
                 for item in _children(filesystem, folder)
                 if fnmatch.fnmatchcase(posixpath.basename(item["name"]), step)
                 and (number == len(steps) or item["type"] == "directory")
-            ]
+            }
         else:
-            names = [f"{folder}/{step}" for folder in names]
-    return names
+            found = {f"{folder}/{step}": item for folder, item in found.items()}
+    return found
+
+
+def listed(filesystem: Any, paths: list[str]) -> dict[str, dict[str, Any]]:
+    """Those of one folder's objects that a listing shows, for as long as it shows enough of them to pay."""
+    by_key, found = {filesystem.split_path(path)[1]: path for path in paths}, dict[str, dict[str, Any]]()
+    asked = {"Bucket": filesystem.split_path(paths[0])[0], "Prefix": posixpath.commonprefix(list(by_key))}
+    asked |= {"StartAfter": min(by_key)[:-1], "Delimiter": "/"} | filesystem.req_kw
+    while True:
+        page = filesystem.call_s3("list_objects_v2", **asked)
+        items = [item for item in page.get("Contents", ()) if item["Key"] in by_key]
+        found |= {by_key[item["Key"]]: item | {"type": "file", "size": item["Size"]} for item in items}
+        if not page.get("IsTruncated") or min(len(items), len(by_key) - len(found)) < WORTH_A_LISTING:
+            return found
+        asked["ContinuationToken"] = page["NextContinuationToken"]
 
 
 def _children(filesystem: Any, folder: str) -> list[dict[str, Any]]:

@@ -1,44 +1,19 @@
-"""Writing to a path or a URL, and bringing what is at a URL onto this machine."""
+"""Writing to a path or a URL, and fetching a file from one."""
 
 import contextlib
 import glob
 import os
-import posixpath
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
-from stat import S_ISGID
 from typing import BinaryIO
 
 from dali_pipe.base.errors import InputError
-from dali_pipe.base.hashing import digest
 from dali_pipe.storage import fs, hub, s3
 from dali_pipe.storage.remote import filesystem_of
 
 _IN_PARTS = 50 << 20  # a larger file may be uploaded so
-
-
-def default_cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "daliclip"
-
-
-def _private(root: Path) -> Path:
-    """The usual cache is closed to others. A folder that the user has made keeps its mode."""
-    with contextlib.suppress(OSError):  # a read-only cache still works
-        root.mkdir(0o777 if root.parent.exists() and root.parent.stat().st_mode & S_ISGID else 0o700, True, True)
-        if root == default_cache().absolute():
-            root.chmod(0o700)
-    return root
-
-
-def local_home(kind: str, url: str) -> Path:
-    """The folder on this machine that stands for a URL."""
-    given = os.environ.get("DALICLIP_INDEX_DIR", "")
-    root = Path(given) if given and not fs.is_remote(given) else default_cache()
-    return _private(_private(root.absolute()) / kind) / digest(url)
 
 
 def upload(file: Path, url: str) -> None:
@@ -61,20 +36,6 @@ def remove(path: str) -> None:
         fs.retry_or_refuse(path, lambda: filesystem_of(path).rm_file(path))
     else:
         os.unlink(path)
-
-
-def local_copy(path: str) -> str:
-    """A file or a folder, downloaded once for each version of it. A local path stays as it is."""
-    if not fs.is_remote(path):
-        return path
-    if not (stat := fs.stat(path)):
-        raise InputError(f"{path}: no such file or folder")
-    urls = [f"{path}/{name}" for name in fs.walk(path)] if stat.is_folder else [path]
-    home = local_home("downloads", f"{path} {fs.stat_all(urls)}")
-    for url in urls:
-        if not (file := home / url[len(posixpath.dirname(path)) + 1 :]).exists():
-            download(url, file)
-    return str(home / posixpath.basename(path))
 
 
 @contextlib.contextmanager
@@ -116,47 +77,3 @@ def output_folder(path: str, last: str) -> Iterator[Path]:
                 upload(file, f"{url}/{file.relative_to(folder)}")
         if not is_remote:
             folder.replace(output)
-
-
-@dataclass(frozen=True)
-class Cache:
-    """The index cache. If it is at a URL, `folder` holds what this machine has needed or made of it."""
-
-    folder: Path
-    url: str | None = None
-
-    @classmethod
-    def at(cls, place: str | os.PathLike | None) -> "Cache":
-        place = fs.absolute(os.fspath(place or os.environ.get("DALICLIP_INDEX_DIR") or default_cache()))
-        return cls(local_home("caches", place), place) if fs.is_remote(place) else cls(_private(Path(place)))
-
-    def _url_of(self, file: Path) -> str:
-        return f"{self.url}/{file.relative_to(self.folder)}"
-
-    def pull(self, *groups: Sequence[Path]) -> None:
-        """The last file of a group says that the group is whole."""
-
-        def fetch(files: Sequence[Path]) -> None:
-            if not files[-1].exists() and fs.stat(self._url_of(files[-1])):
-                for file in files:
-                    if file == files[-1] or fs.stat(self._url_of(file)):
-                        download(self._url_of(file), file)
-
-        if self.url:
-            with ThreadPoolExecutor(16) as pool:
-                list(pool.map(fetch, groups))
-
-    def remove(self, file: Path) -> None:
-        file.unlink(missing_ok=True)
-        if self.url and fs.stat(self._url_of(file)):
-            remove(self._url_of(file))
-
-    def push(self, *groups: Sequence[Path]) -> None:
-        def send(files: Sequence[Path]) -> None:
-            if files[-1].exists() and not fs.stat(self._url_of(files[-1])):
-                for file in filter(Path.exists, files):
-                    upload(file, self._url_of(file))
-
-        if self.url:
-            with ThreadPoolExecutor(16) as pool:
-                list(pool.map(send, groups))

@@ -11,13 +11,11 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 from PIL import Image, ImageFilter
 
-from dali_pipe.base.components import components
-
 _SIDE, _COLOUR_SIDE = 16, 4
 _GREY = _SIDE**2
 _PIXELS = _GREY + 2 * _COLOUR_SIDE**2
 ROW_BYTES = _PIXELS + 8  # the width and the height come last
-_SORTS, _NEIGHBOURS, _AT_ONCE, _MOST_COMPARED = 12, 3, 1 << 15, 8
+SORTS, NEIGHBOURS, _NEAR_BITS, _MOST_COMPARED = 12, 3, 10, 8
 # In grey levels: the difference that rounding leaves, and its share of an image's contrast that resampling adds.
 _NOISE, _NOISE_SHARE, _COLOUR_NOISE = 1.0, 0.06, 4.0
 # The longer side at which two images are compared, and the grey levels by which their blurred pixels may differ.
@@ -34,34 +32,31 @@ def sizes(rows: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(rows[:, _PIXELS:]).view("<u4").astype(np.int64)
 
 
-def _sort_keys(rows: np.ndarray) -> np.ndarray:
+@functools.cache
+def _planes() -> np.ndarray:
+    return np.random.default_rng(0).normal(size=(2 * 7 * 8, SORTS * 64)).astype(np.float32)
+
+
+def sort_keys(rows: np.ndarray) -> np.ndarray:
     """[sorts, images]. They follow edges, since most photos agree in being brighter at the top."""
-    planes = np.random.default_rng(0).normal(size=(2 * 7 * 8, _SORTS * 64)).astype(np.float32)
-    keys = np.empty((_SORTS, len(rows)), np.uint64)
-    for start in range(0, len(rows), _AT_ONCE):
-        grey = rows[start : start + _AT_ONCE, :_GREY].reshape(-1, 8, 2, 8, 2).astype(np.float32).sum((2, 4))
-        edges = np.hstack([np.diff(grey, axis=axis).reshape(len(grey), -1) for axis in (1, 2)])
-        keys[:, start : start + _AT_ONCE] = np.packbits(edges @ planes > 0, axis=1).view(">u8").T
-    return keys
+    grey = rows[:, :_GREY].reshape(-1, _SIDE, _SIDE).astype(np.float32)
+    grey = grey[:, ::2] + grey[:, 1::2]
+    grey = grey[:, :, ::2] + grey[:, :, 1::2]
+    edges = np.hstack([np.diff(grey, axis=axis).reshape(len(grey), -1) for axis in (1, 2)])
+    return np.packbits(edges @ _planes() > 0, axis=1).view(">u8").T.astype(np.uint64, order="C")
 
 
-def _are_alike(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+def near_neighbours(checks: np.ndarray) -> np.ndarray:
+    """[2, pairs] of places in a sort, at which another sort's keys are near too."""
+    steps = range(1, NEIGHBOURS + 1)
+    firsts = [np.flatnonzero(np.bitwise_count(checks[:-step] ^ checks[step:]) <= _NEAR_BITS) for step in steps]
+    return np.hstack([[first, first + step] for first, step in zip(firsts, steps, strict=True)])
+
+
+def are_alike(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     squares = np.square(first[:, :_PIXELS].astype(np.float32) - second[:, :_PIXELS])
     allowed = _NOISE + _NOISE_SHARE * first[:, :_GREY].std(axis=1, dtype=np.float32)
     return (squares[:, :_GREY].mean(1) <= allowed**2) & (squares[:, _GREY:].mean(1) <= _COLOUR_NOISE**2)
-
-
-def duplicate_groups(rows: np.ndarray) -> np.ndarray:
-    """For each thumbnail, the first of those that are copies of each other."""
-    keys, links = _sort_keys(rows), [np.zeros((2, 0), np.int64)]
-    for key, check in zip(keys, np.roll(keys, 1, 0), strict=True):
-        order = np.argsort(key, kind="stable")
-        for step in range(1, _NEIGHBOURS + 1):
-            pairs = np.stack([order[:-step], order[step:]])
-            pairs = pairs[:, np.bitwise_count(check[pairs[0]] ^ check[pairs[1]]) <= 10]
-            for part in np.array_split(pairs, pairs.shape[1] // _AT_ONCE + 1, axis=1):
-                links.append(part[:, _are_alike(rows[part[0]], rows[part[1]])])
-    return components(len(rows), *np.concatenate(links, axis=1))
 
 
 def is_copy(first: Image.Image, second: Image.Image) -> bool:
@@ -90,7 +85,7 @@ def confirmed_copies(
     for suspect in group[1:]:
         thumbnails = rows[kept]
         distances = np.abs(thumbnails[:, :_PIXELS].astype(np.int16) - rows[suspect, :_PIXELS]).sum(1)
-        alike = np.flatnonzero(_are_alike(thumbnails, rows[[suspect]]))
+        alike = np.flatnonzero(are_alike(thumbnails, rows[[suspect]]))
         nearest = (kept[at] for at in alike[np.argsort(distances[alike], kind="stable")][:_MOST_COMPARED])
         if (original := next((original for original in nearest if are_same(original, suspect)), None)) is None:
             kept.append(suspect)

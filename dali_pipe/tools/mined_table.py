@@ -54,7 +54,7 @@ def _records(
     dataset, folder, reader = relations.rows, posixpath.dirname(output), Reader(relations.rows)
 
     def entry_of(row: int) -> tuple[Any, Any]:
-        ((part, (entry,)),) = dataset.entries(row, row + 1)
+        part, entry = dataset.entry(row)
         return part, entry
 
     @functools.cache

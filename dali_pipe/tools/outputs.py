@@ -7,6 +7,7 @@ import itertools
 import json
 import os
 import posixpath
+import re
 import zipfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -18,12 +19,13 @@ from dali_pipe.base.errors import InputError
 from dali_pipe.sources.discover import cut_split, paths_of
 from dali_pipe.sources.record import suffix
 from dali_pipe.storage import fs
-from dali_pipe.storage.transfer import local_home
+from dali_pipe.storage.cache import local_home
 
 SIGNATURE = "daliclip"  # a picture's EXIF names its software
 VERDICT_COLUMNS = ("key", "keep", "score", "reason", "duplicate_of", "occurrence")  # more may follow
 PREDICTION_COLUMNS = ("key", "prediction", "probability", "label")
 MINED_MARK = "mined_score"  # a column: how well the model thought the pair fits
+EMBEDDINGS_LIST, EMBEDDINGS_PART = "embeddings.json", r"\d{5,}-[0-9a-f]{12}\.npz"  # in a folder of them
 _KEY_LIST = "txt"
 
 
@@ -97,6 +99,9 @@ def check_outputs(outputs: Mapping[str, tuple[str, str]], inputs: Iterable[str])
         path, kind = outputs[flag]
         if stat.is_folder and kind == "report" and not suffix(path):  # its files have names of their own
             continue
+        if stat.is_folder and kind == "embeddings" and not suffix(path):
+            _check_embeddings_folder(flag, path)
+            continue
         if stat.is_folder or stat.is_special:
             raise InputError(f"{flag} {path}: is {'a folder' if stat.is_folder else fs.NOT_REGULAR}. Name a file.")
         if any(_is_same(_place(path), place) for place in read):
@@ -105,6 +110,18 @@ def check_outputs(outputs: Mapping[str, tuple[str, str]], inputs: Iterable[str])
             raise InputError(
                 f"{flag} {path}: exists, and is not known as an earlier output. Choose another name, or delete it."
             )
+
+
+def is_folder_output(place: str) -> bool:
+    """For a command that can write either."""
+    return not suffix(place) and (not (stat := fs.stat(place)) or stat.is_folder)
+
+
+def _check_embeddings_folder(flag: str, path: str) -> None:
+    names = fs.children(fs.absolute(path))
+    are_parts = [bool(re.fullmatch(EMBEDDINGS_PART, name)) for name in names if name != EMBEDDINGS_LIST]
+    if not all(are_parts) or (names and not are_parts):
+        raise InputError(f"{flag} {path}: is a folder with other files in it. Name a new folder, or an .npz file.")
 
 
 def _note_of(path: str) -> Path:

@@ -1,65 +1,78 @@
-"""What `curate` decided, and a picture of its closest calls."""
+"""What `curate` decides. Rank 0 holds a byte for each sample in memory, and the rest on disk."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import os
+from collections.abc import Iterator
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
-from PIL import Image
 
-from dali_pipe.index.dataset import Dataset
-from dali_pipe.media.image_transform import ImageTransform
-from dali_pipe.tools.sheet import Tile, draw_sheet, picture_of_figure
-from dali_pipe.tools.verify import picture_of
+from dali_pipe.storage.database import Database
 
-_COLUMNS, _BARS = 8, 60
-_KEPT, _DROPPED = "#1a9641", "#d7191c"
+KEPT, UNUSABLE, TOO_SMALL, DUPLICATE, LOW_SCORE = range(5)
+REASONS = (None, "unusable", "too small", "duplicate", "low score")
+_AT_ONCE, _HALF = 1 << 20, 16
 
 
-@dataclass
-class Verdicts:
-    kept: np.ndarray
+class Findings(NamedTuple):
+    """Of a stretch of samples, each on its own."""
+
+    start: int
+    kinds: np.ndarray
     scores: np.ndarray  # NaN where there is none
-    reasons: np.ndarray  # None for those that are kept
-    originals: np.ndarray  # for a duplicate, the sample that is kept in its place; else -1
-
-    @classmethod
-    def keeping_all(cls, count: int) -> "Verdicts":
-        return cls(np.ones(count, bool), np.full(count, np.nan, np.float32), np.full(count, None), np.full(count, -1))
-
-    def drop(self, samples: Sequence[int] | np.ndarray, reason: str) -> None:
-        self.kept[samples], self.reasons[samples] = False, reason
+    problems: dict[int, str]  # of the unusable
 
 
-def curation_sheet(dataset: Dataset, verdicts: Verdicts, transform: ImageTransform) -> Image.Image:
-    def tile(sample: int) -> Tile:
-        image, texts = picture_of(dataset, sample, transform)
-        score = f"{verdicts.scores[sample]:.3f} " if np.isfinite(verdicts.scores[sample]) else ""
-        return Tile(image, score + (texts.captions or [texts.key])[0], _KEPT if verdicts.kept[sample] else _DROPPED)
-
-    order, copies = np.argsort(verdicts.scores, kind="stable"), np.flatnonzero(verdicts.originals >= 0)
-    copies = copies[:: len(copies) // (_COLUMNS // 2) + 1]
-    rows = {
-        "The worst that were kept": order[verdicts.kept[order]],
-        "The best that were dropped for their score": order[verdicts.reasons[order] == "low score"][::-1],
-        "Duplicates, each after its original": np.stack([verdicts.originals[copies], copies], 1).ravel(),
-        "Too small": np.flatnonzero(verdicts.reasons == "too small"),
-    }
-    strips = [
-        draw_sheet(list(map(tile, samples[:_COLUMNS].tolist())), _COLUMNS, title)
-        for title, samples in rows.items()
-        if len(samples)
-    ]
-    strips = strips or [draw_sheet([], _COLUMNS, "No sample is usable")]
-    strips += [_histogram(verdicts, strips[0].width)] if np.isfinite(verdicts.scores).any() else []
-    return Image.fromarray(np.concatenate(list(map(np.asarray, strips))))
+def _worse_is_greater(scores: np.ndarray) -> np.ndarray:
+    """Integers in the opposite order."""
+    bits = (scores + np.float32(0)).view(np.uint32)
+    return np.where(bits >> 31, bits, bits ^ 0x7FFFFFFF)
 
 
-def _histogram(verdicts: Verdicts, width: int) -> Image.Image:
-    from matplotlib.figure import Figure
+class Verdicts:
+    """It has the tables problems (sample, problem) and copies (sample, original)."""
 
-    axes = (figure := Figure((width / 100, 2.2), layout="constrained")).subplots()
-    scored = np.isfinite(verdicts.scores)
-    sides = [verdicts.scores[scored & side].astype(float) for side in (verdicts.kept, ~verdicts.kept)]
-    axes.hist(sides, _BARS, stacked=True, color=[_KEPT, _DROPPED], label=["kept", "dropped"])
-    axes.legend(title="scores")
-    return picture_of_figure(figure).resize((width, 220))
+    def __init__(self, count: int, tables: Database, scores: BinaryIO) -> None:
+        self.kinds, self.tables, self._scores = np.zeros(count, np.uint8), tables, scores.fileno()
+        tables.run("CREATE TABLE problems (sample BIGINT, problem TEXT)")
+        tables.run("CREATE TABLE copies (sample BIGINT, original BIGINT)")
+        os.posix_fallocate(self._scores, 0, 4 * count)
+
+    def add(self, findings: Findings) -> None:
+        self.kinds[findings.start : findings.start + len(findings.kinds)] = findings.kinds
+        os.pwrite(self._scores, findings.scores.data, 4 * findings.start)
+        if findings.problems:
+            texts = [problem.encode(errors="replace").decode() for problem in findings.problems.values()]
+            self.tables.insert("problems", {"sample": list(findings.problems), "problem": texts})
+
+    def drop_copies(self, pairs: np.ndarray) -> None:
+        """Rows of a copy and its original."""
+        self.kinds[pairs[:, 0]] = DUPLICATE
+        self.tables.insert("copies", {"sample": pairs[:, 0], "original": pairs[:, 1]})
+
+    def scores(self, start: int, stop: int) -> np.ndarray:
+        return np.frombuffer(os.pread(self._scores, 4 * (stop - start), 4 * start), np.float32)
+
+    def stretches(self) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        """Each one's first sample, kinds and scores."""
+        for start in range(0, len(self.kinds), _AT_ONCE):
+            yield start, (kinds := self.kinds[start : start + _AT_ONCE]), self.scores(start, start + len(kinds))
+
+    def counts(self) -> list[int]:
+        """Of each kind."""
+        return sum(np.bincount(kinds, minlength=len(REASONS)) for _, kinds, _ in self.stretches()).tolist()  # type: ignore[union-attr]
+
+    def keep_best(self, share: float) -> None:
+        """The score at the cut is found half of its bits at a time. Of those that have it, the first stay."""
+        left, cut = round(share * self.counts()[KEPT]), 0
+        for shift in (_HALF, 0):
+            counts = np.zeros(1 << _HALF, np.int64)
+            for _, kinds, scores in self.stretches():
+                places = _worse_is_greater(scores[kinds == KEPT]) >> shift
+                counts += np.bincount(places[places >> _HALF == cut] & 0xFFFF, minlength=len(counts))
+            half = int(counts.cumsum().searchsorted(left))
+            left, cut = left - int(counts[:half].sum()), cut << _HALF | half
+        for _, kinds, scores in self.stretches():
+            places = _worse_is_greater(scores)
+            tied = np.flatnonzero((kinds == KEPT) & (places == cut))
+            kinds[(kinds == KEPT) & (places > cut)] = kinds[tied[left:]] = LOW_SCORE
+            left = max(0, left - len(tied))

@@ -5,11 +5,16 @@ import re
 import sys
 
 from dali_pipe.base.errors import InputError
-from dali_pipe.index.dataset import Dataset, make_indexer, report_problems
+from dali_pipe.base.team import ALONE
+from dali_pipe.index.catalogue import report_problems
+from dali_pipe.index.dataset import Dataset
+from dali_pipe.index.division import Division
+from dali_pipe.index.indexing import entry_name, make_indexer
 from dali_pipe.media.image_transform import ImageTransform
 from dali_pipe.selection.subsets import select
 from dali_pipe.sources.discover import discover
 from dali_pipe.sources.sets import single_sources
+from dali_pipe.storage.handover import Disks
 from dali_pipe.tools.inspection import Inspection, contact_sheet
 from dali_pipe.tools.pack import Packer
 from dali_pipe.tools.sheet import save_picture
@@ -62,7 +67,9 @@ def run_index(settings: IndexSettings) -> None:
     parts, problems = parts[int(share[1]) :: int(share[2])], [line for of in listings for line in of.problems]
     for at, single in enumerate(sets):
         indexer = make_indexer(blueprint.tokenizer(), single.options(options), settings.index_dir)
-        results = indexer.build_missing([part for source, part in parts if source == at], settings.workers)
+        indexer.cache.use([single.source], [entry_name(indexer.key, part) for part in listings[at].parts])
+        division = Division(indexer, Disks(ALONE, indexer.cache.folder), settings.workers)
+        results = division.index([part for source, part in parts if source == at])
         problems += [result for result in results.values() if isinstance(result, str)]
     report_problems(problems)
     print(f"indexed {len(parts):,} file(s). When all parts are done, run this once without --part.")

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from PIL import Image
 
 from dali_pipe import Dataset, ImageTransform, Loader
-from dali_pipe.index.indexing import default_index_dir
+from dali_pipe.storage.cache import Cache
 from launch.commands.training_graph import Trial, try_training_graph
 from launch.parsing.settings import DoctorSettings
 from trainer.jobs.step_check import TOLERANCE, compiled_gradient_error
@@ -127,7 +127,7 @@ def _compiled_step(ranks: Ranks) -> str:
 
 
 def _cache(ranks: Ranks) -> str:
-    folder = default_index_dir()
+    folder = Cache.at(None).folder
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryFile(dir=folder):
         return f"{folder} is writable, {shutil.disk_usage(folder).free / 2**30:,.0f} GB free"

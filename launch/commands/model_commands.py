@@ -31,11 +31,11 @@ def run_search(settings: SearchSettings) -> None:
 
 
 def run_embed(settings: EmbedSettings) -> None:
-    from trainer.features.embedding_file import write_embeddings
+    from trainer.features.embedding_pass import EmbeddingPass
     from trainer.jobs.evaluating import prepare_media_or_texts
 
     blueprint, evaluation = prepare_media_or_texts(settings)
-    rows = write_embeddings(blueprint.build().to(evaluation.ranks.device).eval(), evaluation, settings.output)
+    rows = EmbeddingPass(blueprint.build().to(evaluation.ranks.device).eval(), evaluation, settings.output).run()
     if evaluation.ranks.is_first:
         print(f"wrote {rows:,} rows to {settings.output}")
 

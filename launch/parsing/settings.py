@@ -57,6 +57,14 @@ class IndexSettings(DataCommand):
 
 
 @dataclass(frozen=True, kw_only=True)
+class CacheSettings:
+    """List what the index cache holds, by source and age."""
+
+    index_dir: str | None = setting(None, "the cache (default: $DALICLIP_INDEX_DIR or ~/.cache/daliclip)", is_path=True)
+    prune: bool = setting(False, "remove what no live job uses")
+
+
+@dataclass(frozen=True, kw_only=True)
 class PackSettings(DataCommand, SelectionSettings):
     """Write a source as validated, pre-tokenized WebDataset shards. An interrupted call carries on where it was."""
 
@@ -76,7 +84,12 @@ class PackSettings(DataCommand, SelectionSettings):
 class EmbedSettings(PassSettings, DocumentSettings, WidthSettings):
     """Write the embeddings of a whole source, in its order."""
 
-    output: str = setting(REQUIRED, "the .npz file", writes="embeddings", is_path=True)
+    output: str = setting(
+        REQUIRED,
+        "an .npz file; a name without a suffix is a folder, in which each rank writes parts",
+        writes="embeddings",
+        is_path=True,
+    )
     max_bad_share: float = setting(0.5, "refuse a set with a greater share of unusable samples", SHARE)
 
 

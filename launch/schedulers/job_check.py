@@ -4,7 +4,7 @@ import logging
 import os
 
 from dali_pipe.base.errors import InputError, StorageError
-from dali_pipe.index.dataset import report_problems
+from dali_pipe.index.catalogue import report_problems
 from dali_pipe.sources.class_lists import IMAGENET
 from dali_pipe.sources.discover import discover
 from dali_pipe.sources.sets import single_sources

@@ -12,13 +12,13 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from dali_pipe.base.errors import InputError, StorageError, is_disk_full, is_out_of_memory
+from dali_pipe.base.errors import CannotContinue, InputError, StorageError, is_disk_full, is_out_of_memory
 from dali_pipe.base.hashing import digest
 from dali_pipe.base.processes import STOP_SIGNALS, handle_stop_signals
 from dali_pipe.storage.credentials import redacted
 from trainer.runtime.dist_env import read_dist_env, whole_number
 from trainer.runtime.logs import STANDARD_OUTPUT, ReaderLeft, logging_to
-from trainer.runtime.outcome import CRASHED, NEEDS_ATTENTION, RUN_AGAIN, WRONG_INPUT, CannotConnect, CannotContinue
+from trainer.runtime.outcome import CRASHED, NEEDS_ATTENTION, RUN_AGAIN, WRONG_INPUT, CannotConnect
 
 _STATUS = {InputError: WRONG_INPUT, StorageError: RUN_AGAIN, CannotContinue: NEEDS_ATTENTION}
 _EXIT_SECONDS = 15

@@ -69,10 +69,8 @@ def test_a_shard_with_the_same_content_is_still_read(tmp_path, tokenizer, forbid
 
 
 def test_another_nodes_copy_is_read_with_the_first_nodes_index(tmp_path, tokenizer):
-    shard, cache = write_shard(tmp_path / "0.tar", [b"old"]), tmp_path / "cache"
-    fingerprint = Dataset(shard, tokenizer, index_dir=cache).fingerprint
+    reader = Reader(Dataset(shard := write_shard(tmp_path / "0.tar", [b"old"]), tokenizer))
     os.utime(shard, (1, 1))
-    reader = Reader(Dataset(shard, tokenizer, index_dir=cache, fingerprint=fingerprint))
     assert reader.read_range(0, 1)[0][2] == b"old"
     rewrite(shard, b"old", b"new")
     with pytest.raises(InputError, match="has changed"):

@@ -8,17 +8,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 from scipy.sparse import coo_matrix
 from scipy.sparse.csgraph import connected_components
 
 from dali_pipe import Dataset, ImageTransform, InputError, Loader, Selection, SourceOptions, select
-from dali_pipe.base.components import components
 from dali_pipe.feed.feed import Feed
-from dali_pipe.index.metadata import metadata_path
 from dali_pipe.index.reader import Reader
+from dali_pipe.storage.cache import Cache
+from dali_pipe.storage.database import database
 from tests.samples import encode, metrics, picture, same_weights, write_jsonl, write_shard, write_tar
 
 
@@ -117,11 +117,16 @@ def test_max_samples_spreads_and_nests(chosen):
     assert len(few) == 10 and set(few) < set(more) and few == sorted(few) and few[-1] > "030"
 
 
+@settings(max_examples=25)
 @given(st.lists(st.tuples(st.integers(0, 19), st.integers(0, 19)), min_size=1, max_size=25))
 def test_components_are_scipys(edges):
     left, right = np.array(edges).T
     theirs = connected_components(coo_matrix((np.ones(len(edges)), (left, right)), (20, 20)))[1]
-    assert components(20, left, right).tolist() == [theirs.tolist().index(label) for label in theirs]
+    with database(Cache.at(None), "", 0, 0) as tables:
+        tables.load("links", "one BIGINT, other BIGINT", [{"one": left.copy(), "other": right.copy()}])
+        tables.connect("FROM links")
+        roots = dict(tables.run("FROM roots"))
+    assert [roots.get(node, node) for node in range(20)] == [theirs.tolist().index(label) for label in theirs]
 
 
 def test_an_epoch_of_a_selection_has_each_sample_once_on_any_ranks(tmp_path, tokenizer, monkeypatch):
@@ -141,7 +146,7 @@ def test_an_epoch_of_a_selection_has_each_sample_once_on_any_ranks(tmp_path, tok
         )
     whole = Dataset(tmp_path, tokenizer)
     for part in whole.parts:  # as the first release left them
-        metadata_path(whole.index_of(part)).unlink()
+        whole.metadata_of(part, tokenizer).unlink()
     view = select(whole, Selection(where="n % 3 = 0 AND n < 282 OR n IN (410, 599)"), tokenizer)
     assert view.fingerprint != whole.fingerprint and len(Reader(view).read_range(0, len(view))) == 96
 

@@ -16,9 +16,6 @@ import torch
 
 import trainer
 from dali_pipe import Dataset, Loader
-from dali_pipe.index.dataset import make_indexer
-from dali_pipe.index.indexing import index_path
-from dali_pipe.sources.discover import discover
 from tests.samples import COLOURS, captions, encode, metrics, picture
 from trainer.store.checkpoint import find_checkpoint
 
@@ -59,9 +56,8 @@ def test_a_packed_shard_opens_with_its_own_tokens(stored, expected, tokenizer):
 
 
 def test_an_index_is_built_again_with_the_same_samples(stored, expected, tokenizer):
-    indexer, (shard,) = make_indexer(tokenizer, None, stored / "cache"), discover(str(stored / "packed")).parts
-    place = index_path(indexer.folder, indexer.cache_key, shard)
-    place.parent.mkdir(parents=True)
+    first = Dataset(stored / "packed", tokenizer, index_dir=stored / "cache")
+    place = first.index_of(first.parts[0])
     shutil.copy(stored / "shard.index", place)
     assert_whole(dataset := Dataset(stored / "packed", tokenizer, index_dir=stored / "cache"), tokenizer)
     assert dataset.fingerprint == expected["fingerprint"]

@@ -14,8 +14,7 @@ from dali_pipe.index.tokens import Tokenizer
 from dali_pipe.media.audio_transform import AudioTransform
 from dali_pipe.media.image_transform import ImageTransform
 from dali_pipe.media.transform import Transform
-from dali_pipe.selection.corpus import scored_media
-from dali_pipe.selection.subsets import Selection, is_selective, select
+from dali_pipe.selection.subsets import Selection
 from dali_pipe.sources import is_shard
 from dali_pipe.sources.classes import ask_for_names
 from dali_pipe.sources.columns import MINED_COLUMNS
@@ -24,6 +23,7 @@ from dali_pipe.sources.sets import Sources
 from trainer.models.spec import ModelSpec
 from trainer.runtime.ranks import Ranks
 from trainer.settings.config import AugmentationSettings, SourceSettings
+from trainer.store.checkpoint import Checkpoint
 
 
 def _shared_fields(settings: Any, target: type) -> dict[str, Any]:
@@ -59,18 +59,6 @@ def image_transform(spec: ModelSpec, settings: SourceSettings) -> ImageTransform
     return transform if isinstance(transform, ImageTransform) else ImageTransform(max_pixels=settings.max_pixels)
 
 
-def on_all_ranks(ranks: Ranks, make: Callable[[str | None], Dataset]) -> Dataset:
-    """Rank 0 checks the files and indexes. The others get its fingerprint, and work only if their cache lacks that."""
-
-    def checked(expected: str | None) -> Dataset:
-        dataset = make(expected)
-        if expected and dataset.fingerprint != expected:
-            raise InputError(f"{' '.join(dataset.sources)}: has other content there than on rank 0")
-        return dataset
-
-    return ranks.first_then_all(checked, lambda dataset: dataset.fingerprint)
-
-
 def open_dataset(
     sources: Sources,
     tokenizer: Tokenizer,
@@ -79,12 +67,7 @@ def open_dataset(
     ranks: Ranks,
     borrowed: bool = False,
 ) -> Dataset:
-    return on_all_ranks(
-        ranks,
-        lambda expected: Dataset(
-            sources, tokenizer, options, index_dir, fingerprint=expected, borrowed_options=borrowed
-        ),
-    )
+    return Dataset(sources, tokenizer, options, index_dir, team=ranks, borrowed_options=borrowed)
 
 
 def as_the_run_read_it(
@@ -135,17 +118,6 @@ def check_classes_can_be_scored(dataset: Dataset, needs_prompts: bool) -> None:
         raise ask_for_names(dataset.sources[0], classes)
 
 
-def selection_of(settings: Any, **others: Any) -> Selection:
-    return Selection(**_shared_fields(settings, Selection) | others)
-
-
-def select_samples(dataset: Dataset, selection: Selection, tokenizer: Tokenizer, ranks: Ranks) -> Dataset:
-    return (
-        on_all_ranks(ranks, lambda _: select(dataset, selection, tokenizer))
-        if is_selective(dataset, selection)
-        else dataset
-    )
-
-
-def corpus_of(dataset: Dataset, ranks: Ranks) -> Dataset:
-    return ranks.first_then_all(lambda _: scored_media(dataset)) if dataset.is_ranked else dataset
+def selection_of(settings: Any, run: Checkpoint | None = None, **others: Any) -> Selection:
+    """With the ceiling on the held-out share that a run has."""
+    return Selection(**_shared_fields(settings, Selection) | others, split_ceiling=run.split_ceiling if run else 1.0)

@@ -26,7 +26,7 @@ def open_relations(dataset: Dataset, ranks: Ranks) -> Relations:
 
 def queries_without_positive(relations: Relations) -> Iterator[BadSample]:
     for row in relations["without_positive"].tolist():
-        ((part, (entry,)),) = relations.rows.entries(row, row + 1)
+        part, entry = relations.rows.entry(row)
         yield BadSample(part.file.path, entry.roles().query_media or entry.texts().captions[0], NO_POSITIVE)
 
 

@@ -4,7 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dali_pipe.index.dataset import Dataset, file_of, is_indexed, report_problems
+from dali_pipe.index.catalogue import is_indexed, report_problems
+from dali_pipe.index.dataset import Dataset, file_of
+from dali_pipe.index.indexing import files_of
 from dali_pipe.index.tokens import Tokenizer
 from dali_pipe.selection.subsets import is_selective, select
 from dali_pipe.sources.discover import discover
@@ -47,6 +49,6 @@ def survey(config: TrainConfig, spec: ModelSpec, tokenizer: Tokenizer) -> Survey
     paths = [path for sample in seen if (path := file_of(*sample))]
     sizes = [stat.size for stat in fs.stat_all(paths) if stat] + [entry.size for _, entry in seen if entry.size]
     lengths = [length for _, entry in seen for length in entry.lengths()]
-    cached = (file for index in map(dataset.index_of, dataset.parts) for file in index.parent.glob(f"{index.stem}*"))
+    cached = (file for index in map(dataset.index_of, dataset.parts) for file in files_of(index) if file.exists())
     index_bytes = scale * sum(file.stat().st_size for file in cached)
     return Survey(dataset, scale, is_ignored, float(np.mean(sizes or 0)), float(np.mean(lengths or 1)), index_bytes)

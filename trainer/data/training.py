@@ -15,11 +15,11 @@ from dali_pipe.index.tokens import Tokenizer
 from dali_pipe.loading.batch import Batch
 from dali_pipe.loading.loader import Loader
 from dali_pipe.media.transform import Transform
+from dali_pipe.selection.subsets import select
 from trainer.data.opening import (
     make_transform,
     open_dataset,
     refuse_mixed_splits,
-    select_samples,
     selection_of,
     source_options,
 )
@@ -28,43 +28,45 @@ from trainer.models.spec import ModelSpec
 from trainer.runtime.ranks import Ranks
 from trainer.settings.config import TrainConfig
 from trainer.settings.plan import Plan
+from trainer.store.checkpoint import Checkpoint
 
 log = logging.getLogger("daliclip")
 
 
 def as_format_1_read_it(
-    config: TrainConfig, spec: ModelSpec, tokenizer: Tokenizer, ranks: Ranks, fingerprint: str
+    config: TrainConfig, spec: ModelSpec, tokenizer: Tokenizer, ranks: Ranks, run: Checkpoint
 ) -> Dataset | None:
     """None if it is other data now. Most sets are read today as they were then, and those share today's index."""
     for is_format_1 in () if config.is_synthetic else (False, True):
         with contextlib.suppress(InputError):
             options = source_options(config, spec, is_format_1=is_format_1)
             dataset = open_dataset(config.train_data, tokenizer, options, config.index_dir, ranks)
-            chosen = select_samples(dataset, selection_of(config, is_format_1=True), tokenizer, ranks)
-            if chosen.fingerprint == fingerprint:
+            chosen = select(dataset, selection_of(config, run, is_format_1=True), tokenizer, ranks)
+            if chosen.fingerprint == run.state["data_fingerprint"]:
                 return chosen
     return None
 
 
-def needs_pairs_only(
-    config: TrainConfig, spec: ModelSpec, tokenizer: Tokenizer, ranks: Ranks, fingerprint: str
+def _needs_pairs_only(
+    config: TrainConfig, spec: ModelSpec, tokenizer: Tokenizer, ranks: Ranks, run: Checkpoint
 ) -> bool:
     """Whether only the reading without roles gives the samples that a run began on."""
     for is_pairs_only in () if config.is_synthetic else (False, True):
         with contextlib.suppress(InputError):
             options = replace(source_options(config, spec), is_pairs_only=is_pairs_only)
             dataset = open_dataset(config.train_data, tokenizer, options, config.index_dir, ranks)
-            chosen = select_samples(dataset, selection_of(config), tokenizer, ranks)
-            if chosen.fingerprint == fingerprint and not dataset.roles:
+            chosen = select(dataset, selection_of(config, run), tokenizer, ranks)
+            if chosen.fingerprint == run.state["data_fingerprint"] and not dataset.roles:
                 return is_pairs_only
     return False
 
 
 def open_training_set(
-    config: TrainConfig, spec: ModelSpec, tokenizer: Tokenizer, ranks: Ranks, is_pairs_only: bool = False
+    config: TrainConfig, spec: ModelSpec, tokenizer: Tokenizer, ranks: Ranks, run: Checkpoint | None = None
 ) -> Dataset | None:
     if config.is_synthetic:
         return None
+    is_pairs_only = bool(run and run.is_pairs_only and _needs_pairs_only(config, spec, tokenizer, ranks, run))
     options = replace(source_options(config, spec), is_pairs_only=is_pairs_only)
     dataset = open_dataset(config.train_data, tokenizer, options, config.index_dir, ranks)
     refuse_mixed_splits(dataset, ranks, "held-out samples would be trained on")
@@ -75,7 +77,7 @@ def open_training_set(
         f"data: {len(dataset):,} samples in {len(dataset.parts):,} file(s); {captions:,} captions, "
         f"{cut / max(1, captions):.1%} of them cut to {dataset.context_length} tokens"
     )
-    chosen = select_samples(dataset, selection_of(config), tokenizer, ranks)
+    chosen = select(dataset, selection_of(config, run), tokenizer, ranks)
     if chosen.selection:
         log.info(f"training on {len(chosen):,} of them")
     return chosen

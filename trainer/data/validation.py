@@ -11,13 +11,12 @@ from dali_pipe.feed.side_arrays import SideArray
 from dali_pipe.index.dataset import Dataset
 from dali_pipe.index.reader import Reader
 from dali_pipe.selection.overlap import without_overlap
-from dali_pipe.selection.subsets import Selection
+from dali_pipe.selection.subsets import Selection, select
 from trainer.data.opening import (
     check_classes_can_be_scored,
     open_dataset,
     open_with_fitting_options,
     refuse_mixed_splits,
-    select_samples,
     selection_of,
     source_options,
 )
@@ -57,7 +56,8 @@ def open_validation_sets(data: TrainData) -> list[ValidationSet]:
         datasets[at], overlaps[at] = _less_overlap(dataset, data)
     if config.val_split and data.dataset:
         held_out = selection_of(config, held_out=True, max_samples=None, is_format_1=data.is_format_1)
-        datasets.append(select_samples(data.dataset.view(None), held_out, data.tokenizer, ranks))
+        held_out = replace(held_out, split_ceiling=data.dataset.split_ceiling)
+        datasets.append(select(data.dataset.view(None), held_out, data.tokenizer, ranks))
         log.info(f"holding out {len(datasets[-1]):,} samples")
     keys = ranks.on_first(lambda: [_content_key(dataset) for dataset in datasets])
     source_keys = [source_key(source, vars(config)) for source in sources]
@@ -89,7 +89,7 @@ def _open_set(source: str, data: TrainData) -> Dataset:
         )
     if not data.is_format_1:
         refuse_mixed_splits(dataset, data.ranks, "--val-data would score training samples too")
-    return select_samples(dataset, Selection(), data.tokenizer, data.ranks)
+    return select(dataset, Selection(), data.tokenizer, data.ranks)
 
 
 def _less_overlap(dataset: Dataset, data: TrainData) -> tuple[Dataset, int]:
@@ -97,7 +97,7 @@ def _less_overlap(dataset: Dataset, data: TrainData) -> tuple[Dataset, int]:
     training, source = data.dataset, " ".join(dataset.sources)
     if not training or data.is_format_1 or data.plan.config.keep_overlap or dataset.is_named_in(training.sets):
         return dataset, 0
-    view, count = data.ranks.first_then_all(lambda _: without_overlap(training, dataset, data.tokenizer))
+    view, count = without_overlap(training, dataset, data.tokenizer, data.ranks)
     if count and view.fingerprint == dataset.fingerprint:
         raise InputError(
             f"--val-data {source}: all its {'queries' if dataset.is_ranked else 'images'} are in the training data "

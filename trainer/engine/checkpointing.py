@@ -7,12 +7,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from dali_pipe.base.errors import CannotContinue
 from dali_pipe.feed import order
 from dali_pipe.sources import READING_VERSION
 from trainer.engine.retention import Retention
 from trainer.engine.run import Run
 from trainer.engine.validation import sets_due
-from trainer.runtime.outcome import NEEDS_ATTENTION, CannotContinue
+from trainer.runtime.outcome import NEEDS_ATTENTION
 from trainer.settings.stored import settings_of
 from trainer.store.checkpoint_writer import CheckpointWriter
 from trainer.store.mirror import Mirror
@@ -102,6 +103,7 @@ def describe_state(run: Run) -> dict[str, Any]:
         "reading_version": READING_VERSION,
         "rules_version": 1 if run.data.is_format_1 else 2,
         "pairs_only": bool(run.data.dataset and not run.data.dataset.options.finds_roles),
+        "split_ceiling": run.data.dataset.split_ceiling if run.data.dataset else 1.0,
         "sources": list(map(str, run.data.dataset.sets)) if run.data.dataset else [],
         "data_fingerprint": run.data.fingerprint,
         "scaler": run.state.scaler.state_dict(),

@@ -10,7 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from dali_pipe.base.errors import InputError
-from dali_pipe.index.identity import SampleNames
+from dali_pipe.index.names import SampleNames
 from dali_pipe.loading.batch import Batch
 from dali_pipe.sources.classes import Classes
 from dali_pipe.storage.spreadsheet import write_csv
@@ -130,13 +130,17 @@ def _prediction_rows(batch: Batch, logits: Tensor, names: SampleNames, evaluatio
     best = logits.argsort(dim=1, descending=True, stable=True)[:, :5]
     chances = logits.softmax(1).amax(1).tolist()
     for info, columns, chance in zip(batch.info, best.tolist(), chances, strict=True):
-        key = names.of_number(evaluation.dataset, info.number)
+        key = names.of_number(info.number)
         yield Prediction(key, info.labels, columns, chance, info.number in evaluation.trained_on)
 
 
 @torch.no_grad()
 def classify(logits_of: Callable[[Batch], Tensor], classes: Classes, evaluation: Evaluation) -> Classified:
-    names, of_rank, parts = SampleNames(evaluation.dataset), list[Prediction](), []
+    names, of_rank, parts = (
+        SampleNames(evaluation.dataset, evaluation.tokenizer, evaluation.ranks),
+        list[Prediction](),
+        [],
+    )
     remark_on_classes(classes, evaluation)
     some_entries = evaluation.dataset.spread(_LOOKED_AT)
     keeps_scores = classes.is_multilabel or any(len(entry.texts().labels) > 1 for _, entry in some_entries)

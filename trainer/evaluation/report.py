@@ -99,7 +99,7 @@ class Evaluation:
     def transform(self) -> Transform:
         return plain_transform(self.spec, self.settings)
 
-    def loader(self, span: range | None = None) -> Loader:
+    def loader(self, spans: Sequence[range] | None = None) -> Loader:
         """Of these samples, or of this rank's share."""
         ranks = self.ranks
         return Loader(
@@ -113,7 +113,7 @@ class Evaluation:
             threads=self.threads or ranks.cores,
             arrays={"media": self.stored_media} if self.stored_media else None,
             needs_media=not self.stored_media,
-            span=span,
+            spans=spans,
         )
 
     def batches(self) -> Iterator[Batch]:

@@ -13,9 +13,9 @@ from dali_pipe.feed.feed import BadSample
 from dali_pipe.index.dataset import Dataset
 from dali_pipe.index.identity import document_id, stretches
 from dali_pipe.index.index_file import name_to_id
+from dali_pipe.selection.corpus import scored_media
 from dali_pipe.sources.judgements import Judged, Query, read_judged
 from dali_pipe.sources.roles import query_name
-from trainer.data.opening import corpus_of
 from trainer.data.relating import open_relations
 from trainer.evaluation.documents import embed_documents, embed_queries
 from trainer.evaluation.report import Evaluation, Report
@@ -126,7 +126,7 @@ def search_scores(encoder: Encoder, evaluation: Evaluation) -> Report:
         evaluation.judge_bad_samples(len(unusable), example_query, len(names))
     kept = [at for at in range(len(names)) if at not in unusable]
 
-    corpus = dataclasses.replace(evaluation, dataset=corpus_of(dataset, evaluation.ranks), remarks_on=dataset)
+    corpus = dataclasses.replace(evaluation, dataset=scored_media(dataset, evaluation.ranks), remarks_on=dataset)
     scores = scores_of(_rank(encoder, vectors[kept], corpus), [judged.grades[names[at]] for at in kept])
     bad_documents = int(evaluation.ranks.sum([len(corpus.bad)])[0])
     metrics: dict[str, Any] = {name: value for score in scores.items() for name, value in with_error(*score).items()}

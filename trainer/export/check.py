@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
+from dali_pipe.base.errors import CannotContinue
 from dali_pipe.index.tokens import TokenCodec, Tokenizer
 from dali_pipe.loading.decoder import decode_checked
 from dali_pipe.media.settings import CLIP_STD
@@ -17,7 +18,6 @@ from trainer.evaluation.embedding import embed_media, embed_tokens
 from trainer.export.tokenizers import probe_captions, tokenizer_difference
 from trainer.models.encoder import Encoder
 from trainer.models.trial_input import synthetic_media
-from trainer.runtime.outcome import CannotContinue
 from trainer.runtime.precision import Precision
 from trainer.settings.config import SourceSettings
 

@@ -1,4 +1,4 @@
-"""A tower's outputs for a whole set, as a side array that is named by all that they depend on."""
+"""A tower's outputs for a set, as a side array that is named by all that they depend on."""
 
 import contextlib
 import dataclasses
@@ -19,24 +19,24 @@ from dali_pipe.base.errors import InputError
 from dali_pipe.base.hashing import digest
 from dali_pipe.feed import side_arrays
 from dali_pipe.feed.packing import padded
-from dali_pipe.feed.side_arrays import SideArray
+from dali_pipe.feed.side_arrays import Rows, SideArray
 from dali_pipe.index.dataset import Dataset
 from dali_pipe.index.relations import Relations
 from dali_pipe.index.tokens import TokenCodec
 from dali_pipe.loading.batch import Batch
 from dali_pipe.loading.loader import Loader
 from dali_pipe.media.transform import Transform
-from trainer.data.filling import Compute, Rows, chunk_by_chunk, current_revision, fill, forget_returned_files
+from trainer.data.filling import fill, fill_plain, located, media_keys, stretch_by_stretch
+from trainer.data.row_store import Compute, Need
 from trainer.models.encoder import Encoder
 from trainer.models.registry import Blueprint
 from trainer.models.trial_input import synthetic_media
 from trainer.runtime.precision import Precision
 from trainer.runtime.ranks import Ranks
 
-# Fixed, because a row's last bits depend on its batch, and a resumed run may have to compute it again.
-# Both divide a chunk, so a batch is the same wherever its pass began.
-_BATCH = {"cpu": 32, "cuda": 256}
-_RETOKENIZED = 100_000  # samples, to see whether a tokenizer of the user's has changed
+_BATCH = {"cpu": 32, "cuda": 256}  # fixed, like the stretches that they divide
+# Samples, to see whether a tokenizer of the user's has changed. Shards come in great numbers.
+_RETOKENIZED_OF_A_TABLE, _RETOKENIZED_OF_A_SHARD = 100_000, 128
 _TRIAL_CAPTION = "two red boats in the water"
 
 
@@ -64,11 +64,12 @@ class FeatureCache:
         return TokenCodec(Blueprint(self.encoder.spec).tokenizer())
 
     def of_media(self, dataset: Dataset, transform: Transform, views: int = 0) -> SideArray:
-        def compute(spans: list[range], view: int) -> Generator[Rows, None, None]:
-            whole, size = range(spans[0].start, spans[-1].stop), _BATCH[self.ranks.device.type]
-            options: dict[str, Any] = {"span": whole, "view": view if views else None, "describe": False}
+        size = _BATCH[self.ranks.device.type]
+
+        def compute(samples: Dataset, spans: list[range], view: int) -> Generator[Rows, None, None]:
+            options: dict[str, Any] = {"spans": spans, "view": view if views else None, "describe": False}
             options |= {"device": self.ranks.device, "threads": self.threads or self.ranks.cores}
-            with contextlib.closing(iter(Loader(dataset, size, transform, train=False, **options))) as batches:
+            with contextlib.closing(iter(Loader(samples, size, transform, train=False, **options))) as batches:
                 for span in spans:
                     yield rows_of(span, itertools.islice(batches, len(span[::size])))
                 next(batches, None)  # at its end the loader reports the samples that it rescued
@@ -83,63 +84,59 @@ class FeatureCache:
             unusable = iter(reasons)
             return [rows[sample] if sample in rows else next(unusable) for sample in span]
 
-        def name() -> tuple[np.ndarray, object]:
-            media = synthetic_media(self.encoder.spec, 1, self.ranks.device)
-            return self._encode("media", media, exactly=True)[0], (dataset.media_stamp(), transform, bool(views))
+        def make(samples: Dataset) -> Compute:
+            projected = self._projected("media", lambda trunk: trunk.of_media(samples, transform, views))
+            return projected or functools.partial(compute, samples)
 
-        def make() -> Compute:
-            return self._projected("media", lambda trunk: trunk.of_media(dataset, transform, views)) or compute
-
-        return self._stored("media", dataset, name, make, dataset.total("samples"), views)
+        array = dataclasses.replace(self._located("media", dataset, (transform, bool(views))), views=views)
+        return fill(array, dataset, media_keys(dataset, self.ranks), make, self.ranks, f"{self.owner}'s media outputs")
 
     def of_captions(self, dataset: Dataset) -> SideArray:
-        def compute(span: range, view: int) -> list[np.ndarray | str]:
-            samples = [entry for _, entries in dataset.entries(span.start, span.stop) for entry in entries]
+        def compute(samples: Dataset, span: range, view: int) -> list[np.ndarray | str]:
+            entries = [entry for _, of_part in samples.entries(span.start, span.stop) for entry in of_part]
             # The fingerprint of a user's tokenizer may miss a difference.
-            has_texts = all(entry.texts().captions for entry in samples if entry.caption_count)
-            if dataset.tokenizer_fingerprint == self._codec.fingerprint and (
+            has_texts = all(entry.texts().captions for entry in entries if entry.caption_count)
+            if samples.tokenizer_fingerprint == self._codec.fingerprint and (
                 self._codec.is_identified or not has_texts
             ):
-                ids = [entry.tokens(at).tolist() for entry in samples for at in range(entry.caption_count)]
+                ids = [entry.tokens(at).tolist() for entry in entries for at in range(entry.caption_count)]
             else:
-                ids = self._codec.encode([caption for entry in samples for caption in entry.texts().captions])
+                ids = self._codec.encode_many([caption for entry in entries for caption in entry.texts().captions])
             rows = dict(self._encode_captions(ids))
             places = iter(range(len(ids)))
-            counts = (entry.caption_count for entry in samples)
+            counts = (entry.caption_count for entry in entries)
             return [np.stack([rows[next(places)] for _ in range(count)]) if count else "no caption" for count in counts]
 
-        def name() -> tuple[np.ndarray, object]:
-            trial = self._encode("text", *self._on_device(self._codec.encode([_TRIAL_CAPTION])), exactly=True)
-            if self._codec.is_identified:
-                return trial[0], self._codec.fingerprint
-            captions = [caption for _, entry in dataset.spread(_RETOKENIZED) for caption in entry.texts().captions]
-            return trial[0], (self._codec.fingerprint, digest(self._codec.encode(captions)))
+        def make(samples: Dataset) -> Compute:
+            projected = self._projected("text", lambda trunk: trunk.of_captions(samples))
+            return projected or stretch_by_stretch(functools.partial(compute, samples))
 
-        def make() -> Compute:
-            return self._projected("text", lambda trunk: trunk.of_captions(dataset)) or chunk_by_chunk(compute)
+        array = dataclasses.replace(self._located("text", dataset, self._codec.fingerprint), per_caption=True)
+        own = self.ranks.on_all(
+            lambda: [self._text_key(dataset, at) for at in self.ranks.share(range(len(dataset.parts)))]
+        )
+        keys = [key for of_rank in self.ranks.gather(own) for key in of_rank]
+        return fill(array, dataset, keys, make, self.ranks, f"{self.owner}'s text outputs")
 
-        return self._stored("text", dataset, name, make, dataset.total("captions"))
+    def _text_key(self, dataset: Dataset, place: int) -> str:
+        """It does not depend on the index's tokenizer, so students share a teacher's rows."""
+        summary = dataset.parts[place].summary
+        key = summary.digest if summary.findings.brings_tokens else summary.text_digest
+        if self._codec.is_identified:
+            return key
+        some = dataset.of_parts([place]).spread(_RETOKENIZED_OF_A_TABLE if summary.base else _RETOKENIZED_OF_A_SHARD)
+        return digest(key, self._codec.encode([caption for _, entry in some for caption in entry.texts().captions]))
 
     def of_texts(self, relations: Relations) -> SideArray:
         """A row for each distinct query, negative and title."""
-        dataset, count = relations.samples, relations.about["texts"]
 
         def compute(span: range, view: int) -> Rows:
             rows = dict(self._encode_captions([relations.listed("tokens", text).tolist() for text in span]))
             return [rows[at] for at in range(len(span))]
 
-        def locate() -> SideArray:
-            trial = self._encode("text", *self._on_device(self._codec.encode([_TRIAL_CAPTION])), exactly=True)[0]
-            name = digest(side_arrays.VERSION, self._identity("text"), relations.about["tokens"], count)
-            array = SideArray(
-                dataset.cache / "arrays" / f"text-{name}", count, len(trial), "<f2" if self.whole else "<f4"
-            )
-            return current_revision(array, trial, dataset.shared)
-
-        array = self.ranks.on_first(locate)
-        array = dataclasses.replace(array, folder=dataset.cache / "arrays" / array.folder.name)
-        fill(array, count, chunk_by_chunk(compute), self.ranks, f"{self.owner}'s text outputs", dataset.shared)
-        return array
+        dataset, texts = relations.samples, range(relations.about["texts"])
+        array, need = self._located("text", dataset, None), Need(digest(relations.about["tokens"], texts), texts)
+        return fill_plain(array, need, stretch_by_stretch(compute), dataset, self.ranks, f"{self.owner}'s text outputs")
 
     def _projected(self, tower: str, store: Callable[["FeatureCache"], SideArray]) -> Compute | None:
         """A model with frozen towers has left most of its work in their arrays."""
@@ -157,7 +154,7 @@ class FeatureCache:
         def compute(span: range, view: int) -> Rows:
             return [rows if isinstance(rows, str) else project(rows) for rows in trunk.read(span, [view] * len(span))]
 
-        return chunk_by_chunk(compute)
+        return stretch_by_stretch(compute)
 
     def _encode_captions(self, ids: list[list[int]]) -> Iterator[tuple[int, np.ndarray]]:
         by_length, size = sorted(range(len(ids)), key=lambda at: len(ids[at])), 4 * _BATCH[self.ranks.device.type]
@@ -182,45 +179,18 @@ class FeatureCache:
             raise InputError(f"{self.owner} gives outputs that are not finite in {self.precision.name}")
         return rows
 
-    def _stored(
-        self, tower: str, dataset: Dataset, name: Any, make_compute: Callable[[], Compute], rows: int, views: int = 0
-    ) -> SideArray:
-        def locate() -> tuple[SideArray, SideArray | None]:
-            trial, inputs = name()
-            identity = side_arrays.VERSION, self._identity(tower), inputs
+    def _located(self, tower: str, dataset: Dataset, inputs: object) -> SideArray:
+        def describe() -> tuple[SideArray, object, np.ndarray]:
+            made_up: tuple[Any, ...] = (
+                (synthetic_media(self.encoder.spec, 1, self.ranks.device),)
+                if tower == "media"
+                else self._on_device(self._codec.encode([_TRIAL_CAPTION]))
+            )
+            trial = self._encode(tower, *made_up, exactly=True)[0]
+            array = SideArray(dataset.cache.folder, len(trial), "<f2" if self.whole else "<f4")
+            return array, (side_arrays.VERSION, self._identity(tower), inputs), trial
 
-            def of(samples: Dataset) -> SideArray:
-                folder = dataset.cache / "arrays" / f"{tower}-{digest(identity, samples.fingerprint)}"
-                array = SideArray(
-                    folder, len(samples), len(trial), "<f2" if self.whole else "<f4", tower == "text", views
-                )
-                return current_revision(array, trial, dataset.shared)
-
-            return of(dataset), of(dataset.view(None)) if dataset.selection and not views else None
-
-        array, whole = (
-            located
-            and dataclasses.replace(located, folder=dataset.cache / "arrays" / located.folder.name)  # this node's cache
-            for located in self.ranks.on_first(locate)
-        )
-        assert array
-        compute: Compute
-        if whole and tower == "media":
-            self.ranks.on_all(lambda: forget_returned_files(whole, dataset.view(None), dataset.shared))
-        if whole and all(self.ranks.gather(all(whole.has(*chunk) for chunk in whole.chunks()))):
-            compute = chunk_by_chunk(functools.partial(_rows_of_subset, whole, dataset))
-        else:
-            compute = make_compute()
-        fill(
-            array,
-            rows * len(dataset) // dataset.total("samples"),
-            compute,
-            self.ranks,
-            f"{self.owner}'s {tower} outputs",
-            dataset.shared,
-            dataset if tower == "media" else None,
-        )
-        return array
+        return located(tower, describe, dataset, self.ranks)
 
     def _identity(self, tower: str) -> object:
         encoder, other = self.encoder, "text" if tower == "media" else "media"
@@ -233,8 +203,3 @@ class FeatureCache:
         }
         architecture = {key: value for key, value in encoder.spec.config.items() if key != "embed_dim"}
         return weights_digest(weights), architecture, self.precision.name, self.ranks.device.type, self.whole
-
-
-def _rows_of_subset(whole: SideArray, dataset: Dataset, span: range, view: int) -> list[np.ndarray | str]:
-    contents = whole.read(dataset.numbers[span.start : span.stop].tolist())
-    return [content if isinstance(content, str) else np.frombuffer(content, whole.dtype) for content in contents]

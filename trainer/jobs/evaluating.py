@@ -13,6 +13,7 @@ from dali_pipe.index.dataset import Dataset
 from dali_pipe.index.metadata import OURS, read_rows
 from dali_pipe.index.tokens import Tokenizer
 from dali_pipe.loading.batch import Batch
+from dali_pipe.selection.subsets import select
 from dali_pipe.sources.classes import Classes
 from dali_pipe.sources.columns import NO_MEDIA, NONE
 from dali_pipe.sources.paths import names_media
@@ -23,7 +24,6 @@ from trainer.data.opening import (
     check_classes_can_be_scored,
     open_dataset,
     refuse_mixed_splits,
-    select_samples,
     selection_of,
     source_options,
 )
@@ -72,7 +72,7 @@ def prepare_media_or_texts(settings: PassSettings) -> tuple[Blueprint, Evaluatio
         if NO_MEDIA not in str(error) or settings.media_column:
             raise
         evaluation = open_pass(dataclasses.replace(settings, media_column=NONE), blueprint, tokenizer)
-        rows = read_rows(evaluation.dataset.metadata_files(tokenizer)[0], 0, 100)
+        rows = read_rows(evaluation.dataset.metadata_of(evaluation.dataset.parts[0], tokenizer), 0, 100)
         cells = (str(cell) for row in rows for name, cell in row.items() if name not in OURS)
         if any(names_media(cell.partition("?")[0]) for cell in cells):
             raise InputError(f"{error} To embed only its texts, give --media-column none.") from None
@@ -107,15 +107,14 @@ def open_pass(settings: PassSettings, blueprint: Blueprint, tokenizer: Tokenizer
     if is_scored and not held_out:
         needs_prompts = not run or run.settings["task"] == "contrastive"
         ranks.on_first(lambda: check_classes_can_be_scored(dataset, needs_prompts))
-    selection = selection_of(settings, held_out=held_out, is_format_1=bool(held_out and run and run.has_format_1_rules))
-    dataset = select_samples(dataset, selection, tokenizer, ranks)
+    selection = selection_of(
+        settings, run, held_out=held_out, is_format_1=bool(held_out and run and run.has_format_1_rules)
+    )
+    dataset = select(dataset, selection, tokenizer, ranks)
     # To name the training data itself is to ask for a score on it.
     is_on_purpose = run and not held_out and dataset.is_named_in(single_sources(run.state["sources"]))
     if run and not (is_on_purpose or getattr(settings, "keep_overlap", False)):
-        arguments = dataset, run, blueprint.spec, tokenizer, settings.index_dir
-        unseen, overlap = ranks.first_then_all(lambda _: less_what_was_trained_on(*arguments))
-        if ranks.broadcast(unseen.fingerprint, 0) != unseen.fingerprint:
-            raise InputError("the run's training data is not the same on every node. See --keep-overlap.")
+        unseen, overlap = less_what_was_trained_on(dataset, run, blueprint.spec, tokenizer, settings.index_dir, ranks)
         if overlap and held_out and unseen.fingerprint == dataset.fingerprint:
             raise InputError("--val-split: the run was trained on all of that share. To score it, add --keep-overlap.")
         if getattr(settings, "predictions", None):  # which are for every sample

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from dali_pipe.base.errors import InputError
 from dali_pipe.base.hashing import digest
+from dali_pipe.storage.cache import local_home
 from dali_pipe.storage.fs import cache_write
-from dali_pipe.storage.transfer import local_home
 from trainer.models.weights import fit_weights, is_position_table
 from trainer.runtime.dist_env import read_dist_env
 from trainer.runtime.ranks import Ranks

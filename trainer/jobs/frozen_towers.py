@@ -3,9 +3,10 @@
 import logging
 from collections.abc import Callable
 
+from dali_pipe.base.errors import NoRoom
 from dali_pipe.feed.side_arrays import SideArray
-from trainer.data.filling import NoRoom
-from trainer.data.opening import corpus_of, plain_transform
+from dali_pipe.selection.corpus import scored_media
+from trainer.data.opening import plain_transform
 from trainer.data.training import TrainData
 from trainer.data.validation import ValidationSet
 from trainer.features.cache import FeatureCache
@@ -59,7 +60,7 @@ def store_frozen_towers(
     task.arrays |= {tower: array for tower, array in cached.items() if array}
     if media:
         transform = plain_transform(data.spec, config)
-        stored = (_if_room(outputs.of_media, corpus_of(of.dataset, data.ranks), transform) for of in sets)
+        stored = (_if_room(outputs.of_media, scored_media(of.dataset, data.ranks), transform) for of in sets)
         sets = [held_out._replace(stored_media=array) for held_out, array in zip(sets, stored, strict=True)]
     task.train()
     return sets

@@ -29,7 +29,9 @@ _ROWS_AT_ONCE = 8192
 def _whole(array: SideArray, device: torch.device) -> tuple[Tensor, dict[int, str]]:
     """All its rows, and the reasons for those that it lacks."""
     rows, reasons = np.zeros((array.samples, array.width), array.dtype), {}
-    for span in (array.span(chunk) for _, chunk in array.chunks()):
+    for span in (
+        range(array.samples)[start : start + _ROWS_AT_ONCE] for start in range(0, array.samples, _ROWS_AT_ONCE)
+    ):
         for at, content in zip(span, array.read(span), strict=True):
             if isinstance(content, str):
                 reasons[at] = content
@@ -103,7 +105,7 @@ def _usable_rows(relations: Relations, reasons: dict[int, str], evaluation: Eval
     is_incomplete = ~relations["is_graded"] | (np.diff(relations["captions_starts"]) == 0)
     is_bad |= (is_incomplete & ~relations["is_only_a_document"])[rows]
     for row in rows[is_bad][:1].tolist():
-        ((part, (entry,)),) = relations.rows.entries(row, row + 1)
+        part, entry = relations.rows.entry(row)
         grade, of_query = entry.roles().grade, "its query is unusable" if entry.caption_count else "no caption"
         reason = reasons.get(int(images[row])) or (grade if isinstance(grade, str) else of_query)
         evaluation.judge_bad_samples(int(is_bad.sum()), BadSample(part.file.path, entry.texts().key, reason))

@@ -8,7 +8,8 @@ import posixpath
 from typing import Any, TypeVar
 
 from dali_pipe.base.errors import InputError, StorageError
-from dali_pipe.index.dataset import Dataset, is_indexed
+from dali_pipe.index.catalogue import is_indexed
+from dali_pipe.index.dataset import Dataset
 from dali_pipe.index.tokens import Tokenizer
 from dali_pipe.selection.overlap import without_overlap
 from dali_pipe.selection.subsets import select
@@ -18,6 +19,7 @@ from dali_pipe.sources.sets import DescribedSet, described, sets_of, single_sour
 from dali_pipe.storage import fs
 from trainer.data.opening import as_the_run_read_it, selection_of, source_options
 from trainer.models.spec import ModelSpec
+from trainer.runtime.ranks import Ranks
 from trainer.settings.data import SourceSettings
 from trainer.settings.passes import PassSettings
 from trainer.settings.setting import flag
@@ -78,18 +80,20 @@ def _as_described(
 
 
 def less_what_was_trained_on(
-    dataset: Dataset, checkpoint: Checkpoint, spec: ModelSpec, tokenizer: Tokenizer, index_dir: str | None
+    dataset: Dataset, checkpoint: Checkpoint, spec: ModelSpec, tokenizer: Tokenizer, index_dir: str | None, ranks: Ranks
 ) -> tuple[Dataset, int]:
     run, sources = checkpoint.config, checkpoint.state["sources"]
     options = source_options(run, spec)
     is_small = checkpoint.metadata.get("epoch_size", 0) <= _INDEXED_FOR_THIS and not any(map(fs.is_remote, sources))
     try:
-        if not sources or not (is_small or is_indexed(sources, tokenizer, options, index_dir)):
+        if not sources or not (is_small or ranks.on_first(lambda: is_indexed(sources, tokenizer, options, index_dir))):
             return dataset, 0
-        read = functools.partial(Dataset, sources, tokenizer, index_dir=index_dir, borrowed_options=True)
+        read = functools.partial(Dataset, sources, tokenizer, index_dir=index_dir, team=ranks, borrowed_options=True)
         training = as_the_run_read_it(read, options, checkpoint.is_pairs_only)
-        training = select(training, selection_of(run, is_format_1=checkpoint.has_format_1_rules), tokenizer)
-        view, count = without_overlap(training, dataset, tokenizer)
+        training = select(
+            training, selection_of(run, checkpoint, is_format_1=checkpoint.has_format_1_rules), tokenizer, ranks
+        )
+        view, count = without_overlap(training, dataset, tokenizer, ranks)
     except (InputError, StorageError) as error:
         log.info(f"the run's training data cannot be compared with this: {error}")
         return dataset, 0

@@ -13,7 +13,7 @@ from dali_pipe.index.identity import may_have_groups
 from dali_pipe.index.tokens import TokenCodec
 from dali_pipe.index.unknown_tokens import check_captions_are_known
 from trainer.data.relating import relate
-from trainer.data.training import TrainData, as_format_1_read_it, needs_pairs_only, open_training_set
+from trainer.data.training import TrainData, as_format_1_read_it, open_training_set
 from trainer.data.validation import ValidationSet, open_validation_sets
 from trainer.jobs.cautions import micro_batch_effects
 from trainer.jobs.forking import on_every_node, starting_point, with_origin, with_stored_paths
@@ -93,14 +93,11 @@ def plan_job(asked: TrainConfig, ranks: Ranks) -> Job:
         spec.preprocess["pixel_range"] = list(asked.pixel_range)
     dataset, is_format_1 = None, False
     if checkpoint and checkpoint.has_format_1_rules:
-        dataset = as_format_1_read_it(asked, spec, tokenizer, ranks, checkpoint.state["data_fingerprint"])
+        dataset = as_format_1_read_it(asked, spec, tokenizer, ranks, checkpoint)
         is_format_1 = bool(dataset) or asked.is_synthetic
     if is_format_1 and spec.modality == "image":
         spec = dataclasses.replace(spec, preprocess={"pixel_range": "format 1"} | spec.preprocess)
-    if not dataset:
-        began_on = checkpoint and checkpoint.is_pairs_only and checkpoint.state["data_fingerprint"]
-        is_pairs_only = bool(began_on) and needs_pairs_only(asked, spec, tokenizer, ranks, str(began_on))
-        dataset = open_training_set(asked, spec, tokenizer, ranks, is_pairs_only)
+    dataset = dataset or open_training_set(asked, spec, tokenizer, ranks, checkpoint)
     dataset, relations, layout = relate(asked, dataset, ranks, task.takes_further_inputs(asked))
     if dataset and task.needs_captions and not checkpoint:
         ranks.on_first(lambda: check_captions_are_known(dataset, TokenCodec(tokenizer)))

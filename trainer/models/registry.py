@@ -13,7 +13,7 @@ import torch
 from dali_pipe.base.errors import InputError
 from dali_pipe.index.tokens import Tokenizer
 from dali_pipe.storage import fs
-from dali_pipe.storage.transfer import local_copy
+from dali_pipe.storage.cache import local_copy
 from trainer.models.encoder import Encoder
 from trainer.models.image_size import check_image_passes, check_patch_fits, set_image_size
 from trainer.models.origin import adopt_origin

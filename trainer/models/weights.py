@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from dali_pipe.base.errors import InputError
-from dali_pipe.storage.transfer import local_copy
+from dali_pipe.storage.cache import local_copy
 
 _WRAPPERS = re.compile(r"(^|(?<=\.))_orig_mod\.|^(_orig_mod\.)?module\.")
 _IMAGE_POSITIONS = re.compile(

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-HOUSEKEEPING = "housekeeping:"  # begins the names of threads whose work is no sign of progress
+from dali_pipe.base.processes import HOUSEKEEPING
+
 _BUSY_SHARE = 0.002  # of a core. A thread that only polls uses less.
 
 

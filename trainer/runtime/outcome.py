@@ -16,9 +16,5 @@ class Outcome:
     deliberate: bool = False  # somebody stopped it, so a scheduler should not start it again
 
 
-class CannotContinue(Exception):
-    """Nothing is wrong with the input, but somebody has to act. The message says how."""
-
-
 class CannotConnect(Exception):
     """The ranks did not all find each other. Another try may work, so the exit status is that of a crash."""

@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
-from dali_pipe.base.errors import InputError, OutOfTime, StorageError, is_disk_full
+from dali_pipe.base.team import Team
 from trainer.runtime.dist_env import read_dist_env
-from trainer.runtime.outcome import CannotContinue
 from trainer.runtime.rank_devices import RankDevice, check_devices, claim_device, describe_devices, share_of_cores
 from trainer.runtime.rendezvous import Rendezvous
 
@@ -21,13 +21,8 @@ log = logging.getLogger("daliclip")
 T = TypeVar("T")
 
 
-def _is_complaint(error: Exception) -> bool:
-    """As opposed to a crash."""
-    return isinstance(error, InputError | StorageError | CannotContinue | OutOfTime) or is_disk_full(error)
-
-
 @dataclass(frozen=True)
-class Ranks:
+class Ranks(Team):
     rank: int = 0
     size: int = 1
     device: torch.device = torch.device("cpu")
@@ -39,12 +34,7 @@ class Ranks:
     def __deepcopy__(self, memo: dict) -> "Ranks":
         return self
 
-    @property
-    def is_first(self) -> bool:
-        return self.rank == 0
-
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, group=self.hosts)
@@ -57,36 +47,16 @@ class Ranks:
         dist.all_reduce(totals, group=self.hosts)
         return totals.tolist()
 
-    def on_first(self, work: Callable[[], T]) -> T:
-        """Do the work on rank 0 alone, and give its result, or its complaint, to all."""
-        if self.size == 1:
-            return work()
-        box: list[Any] = [None, None]
-        if self.is_first:
-            try:
-                box[0] = work()
-            except Exception as error:
-                if not _is_complaint(error):
-                    raise
-                box[1] = error
-        dist.broadcast_object_list(box, 0, group=self.hosts)
-        if box[1] is not None:
-            raise box[1]
-        return box[0]
+    def exchange(self, contents: list[bytes]) -> list[bytes]:
+        sizes, lengths = list(map(len, contents)), torch.empty(self.size, dtype=torch.int64)
+        dist.all_to_all_single(lengths, torch.tensor(sizes), group=self.hosts)
+        sent = torch.from_numpy(np.frombuffer(bytearray().join(contents), np.uint8))
+        arrived = torch.empty(int(lengths.sum()), dtype=torch.uint8)
+        dist.all_to_all_single(arrived, sent, lengths.tolist(), sizes, group=self.hosts)
+        return [content.numpy().tobytes() for content in arrived.split(lengths.tolist())]
 
-    def on_all(self, work: Callable[[], T]) -> T:
-        """Every rank's own result. If one of them has a complaint, all raise it."""
-        result: Any = None
-        problem = None
-        try:
-            result = work()
-        except Exception as error:
-            if not _is_complaint(error):
-                raise
-            problem = error
-        if problem := next(filter(None, self.gather(problem)), None):
-            raise problem
-        return result
+    def count(self, name: str, amount: int) -> int:
+        return self.store.add(name, amount)
 
     def broadcast(self, value: T, source: int) -> T:
         box = [value]
@@ -102,14 +72,8 @@ class Ranks:
             results.append(work(None))
             return hint(results[0])
 
-        def follow() -> T:
-            try:
-                return results[0] if results else work(given)
-            except InputError as error:
-                raise InputError(f"on rank {self.rank}: {error}") from error
-
         given = self.on_first(lead)
-        return self.on_all(follow)
+        return self.on_all(lambda: results[0] if results else work(given), names_rank=True)
 
     def is_first_to_say(self, message: str) -> bool:
         """True on one of the ranks that have this message. The others may never come, so it waits only a moment."""

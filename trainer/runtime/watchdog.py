@@ -14,9 +14,9 @@ from typing import Any
 
 import torch
 
-from dali_pipe.base.processes import AwakeClock, stop_signals_blocked
+from dali_pipe.base.processes import HOUSEKEEPING, AwakeClock, stop_signals_blocked
 from trainer.runtime import sentinel
-from trainer.runtime.activity import HOUSEKEEPING, Activity
+from trainer.runtime.activity import Activity
 from trainer.runtime.outcome import CRASHED
 from trainer.runtime.stalls import GATHER_SECONDS, Stalls, is_waiting
 

@@ -162,7 +162,7 @@ class MergeSettings:
 class SearchSettings(ModelSettings, WidthSettings):
     """Find the rows of what `embed` wrote that best match a text or an image."""
 
-    file: str = setting(REQUIRED, "the .npz file")
+    file: str = setting(REQUIRED, "the .npz file, or the folder of parts")
     text: str | None = setting(None, "the query", is_prose=True)
     image: str | None = setting(None, "an image, or a clip for an audio model, as the query")
     top: int = setting(10, "how many to show", POSITIVE)

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 from dali_pipe.storage import fs, transfer
+from dali_pipe.storage.cache import local_copy
 from trainer.store.run_folder import STATE, RunFolder, step_of
 
 LONGEST_ROUND_SECONDS = 60.0  # between two uploads of a live run's records
@@ -47,7 +48,7 @@ def _whole_checkpoints(url: str) -> list[str]:
 
 
 def local_checkpoint(url: str, for_training: bool) -> Path:
-    state = Path(transfer.local_copy(f"{url}/{STATE}"))
+    state = Path(local_copy(f"{url}/{STATE}"))
     fetch_checkpoint(url, state.parent, for_training)
     return state.parent
 

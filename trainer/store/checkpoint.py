@@ -15,9 +15,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from dali_pipe.base.errors import InputError
+from dali_pipe.base.errors import CannotContinue, InputError
 from dali_pipe.storage import fs
-from trainer.runtime.outcome import CannotContinue
 from trainer.settings.config import TrainConfig
 from trainer.settings.stored import config_of
 from trainer.store.bucket import checkpoints_at, local_checkpoint
@@ -77,6 +76,11 @@ class Checkpoint:
     def is_pairs_only(self) -> bool:
         """See `SourceOptions`."""
         return self.state["pairs_only"]
+
+    @property
+    def split_ceiling(self) -> float | None:
+        """See `Selection`."""
+        return self.state["split_ceiling"]
 
     @property
     def task_weights(self) -> list[str]:

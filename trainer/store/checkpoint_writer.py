@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.runtime.outcome import CannotContinue
+from dali_pipe.base.errors import CannotContinue
 from trainer.store.checkpoint import StoredModel, write_checkpoint
 from trainer.store.run_folder import RunFolder
 

@@ -4,9 +4,9 @@ import os
 import shutil
 from pathlib import Path
 
+from dali_pipe.base.errors import CannotContinue
 from dali_pipe.base.hashing import digest
 from dali_pipe.storage import fs, transfer
-from trainer.runtime.outcome import CannotContinue
 from trainer.store.checkpoint import Checkpoint
 from trainer.store.run_folder import STATE, RunFolder
 

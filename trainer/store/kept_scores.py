@@ -8,7 +8,8 @@ from typing import Any
 from dali_pipe.base.errors import InputError, StorageError, Unusable
 from dali_pipe.base.hashing import digest
 from dali_pipe.storage import fs
-from dali_pipe.storage.transfer import local_home, output_file
+from dali_pipe.storage.cache import local_home
+from dali_pipe.storage.transfer import output_file
 from trainer.store.bucket import checkpoints_at
 from trainer.store.run_folder import STATE, RunFolder, step_of
 

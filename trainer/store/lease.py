@@ -14,11 +14,10 @@ import time
 import uuid
 from typing import Any
 
-from dali_pipe.base.errors import InputError
+from dali_pipe.base.errors import CannotContinue, InputError
+from dali_pipe.base.processes import HOUSEKEEPING
 from dali_pipe.storage import fs
 from dali_pipe.storage.remote import filesystem_of, http_status, with_current_credentials
-from trainer.runtime.activity import HOUSEKEEPING
-from trainer.runtime.outcome import CannotContinue
 
 FOLDER = "lease"
 SECONDS, _BEAT_SECONDS = 20.0, 3.0

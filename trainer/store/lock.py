@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import IO, Any
 
 from dali_pipe.base.errors import InputError
+from dali_pipe.base.processes import HOUSEKEEPING
 from dali_pipe.storage.credentials import redacted
 from dali_pipe.storage.fs import atomic_write
-from trainer.runtime.activity import HOUSEKEEPING
 from trainer.store.lines import json_line
 from trainer.store.run_folder import RunFolder
 

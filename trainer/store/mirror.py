@@ -12,12 +12,10 @@ from typing import Any
 
 from fsspec.callbacks import Callback
 
-from dali_pipe.base.errors import InputError
-from dali_pipe.base.processes import AwakeClock
+from dali_pipe.base.errors import CannotContinue, InputError
+from dali_pipe.base.processes import HOUSEKEEPING, AwakeClock
 from dali_pipe.storage import fs, hub, s3
 from dali_pipe.storage.remote import filesystem_of, with_current_credentials
-from trainer.runtime.activity import HOUSEKEEPING
-from trainer.runtime.outcome import CannotContinue
 from trainer.store import lease
 from trainer.store.bucket import LONGEST_ROUND_SECONDS, whole_steps
 from trainer.store.ownership import check_run_may_write

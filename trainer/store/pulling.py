@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 from dali_pipe.storage import transfer
+from dali_pipe.storage.cache import local_copy
 from trainer.store.bucket import fetch_checkpoint, whole_steps
 from trainer.store.checkpoint import Damaged, open_checkpoint
 from trainer.store.run_folder import STATE, RunFolder
@@ -20,7 +21,7 @@ def note_sent(run: RunFolder, step: int) -> None:
 
 
 def _stored_state(run: RunFolder, step: int) -> bytes:
-    return Path(transfer.local_copy(run.url_of(run.checkpoint(step) / STATE))).read_bytes()
+    return Path(local_copy(run.url_of(run.checkpoint(step) / STATE))).read_bytes()
 
 
 def _unsent(run: RunFolder, stored: set[int]) -> set[int]:

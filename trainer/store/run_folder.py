@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from dali_pipe.storage import fs
-from dali_pipe.storage.transfer import local_home
+from dali_pipe.storage.cache import local_home
 from trainer.store.lines import forget_after, read_lines
 
 STATE = "state.json"
