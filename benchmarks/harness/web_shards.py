@@ -4,11 +4,14 @@ import functools
 import io
 import json
 import tarfile
+import zlib
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks.harness.photos import photo
+from dali_pipe.index.indexing import files_of, make_indexer
+from dali_pipe.sources.discover import discover
 from trainer.models.open_clip.files import clip_tokenizer
 
 _FOREIGN = ["café", "Größe", "\u2013", "\u2019s", "новый", "猫", "®", "&amp;"]
@@ -49,3 +52,41 @@ def write_web_shard(path: Path, number: int, count: int, side: int, with_json: b
                     member.size, member.mtime = len(data), 1.7e9 + 0.5
                     archive.addfile(member, io.BytesIO(data))
     return path
+
+
+def write_many_shards(folder: Path, shards: int, count: int) -> None:
+    """With tiny images, and quickly: each is the first with another number in its keys, fields and images.
+
+    Ten neighbours share a `group`, and one image in a thousand is in every shard.
+    """
+
+    def mark(shard: int) -> bytes:
+        return f"{shard:05d}{99_999 - shard:05d}".encode()  # the same sum of digits keeps the headers' checksums
+
+    image, first = photo(0, 8), io.BytesIO()
+    with tarfile.open(fileobj=first, mode="w", format=tarfile.USTAR_FORMAT) as archive:
+        for at, caption in enumerate(web_captions(count, 0)):
+            key = f"{mark(0).decode()}{at:05d}"
+            fields = {
+                "caption": caption,
+                "uid": f"{zlib.crc32(key.encode()):08x}{key}".ljust(32, "a"),
+                "group": key[:-1],
+            }
+            members = {"jpg": image + (key if at % 1000 else str(at)).encode(), "json": json.dumps(fields).encode()}
+            for suffix, data in members.items():
+                (member := tarfile.TarInfo(f"{key}.{suffix}")).size = len(data)
+                archive.addfile(member, io.BytesIO(data))
+    folder.mkdir(parents=True, exist_ok=True)
+    for shard in range(shards):
+        if not (path := folder / f"{shard:05d}.tar").exists():
+            path.write_bytes(first.getvalue().replace(mark(0), mark(shard)))
+
+
+def link_indexes(source: str, cache: Path) -> None:
+    """For a source whose files are links to one file."""
+    indexer, (first, *others) = make_indexer(clip_tokenizer(), None, cache), discover(source).parts
+    indexer.build(first, lookup := indexer.look_up(first))
+    for part in others:
+        for real, link in zip(*(files_of(indexer.path(of, lookup))[1:] for of in (first, part)), strict=True):
+            link.parent.mkdir(exist_ok=True)
+            link.symlink_to(real)

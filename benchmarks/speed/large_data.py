@@ -1,9 +1,7 @@
-"""How reading and indexing behave at scale."""
+"""How reading and opening behave at scale."""
 
 import functools
 import itertools
-import json
-import os
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -13,12 +11,11 @@ from typing import Any
 import numpy as np
 
 from benchmarks.harness.bench import Bench, Result, resident_mb, seconds
-from benchmarks.harness.photos import captions, photo, write_shards
+from benchmarks.harness.photos import write_shards
 from benchmarks.harness.sides import in_fresh_process
+from benchmarks.harness.web_shards import link_indexes
 from dali_pipe import Dataset, Loader
 from dali_pipe.feed.feed import Feed
-from dali_pipe.index.indexing import index_path, make_indexer
-from dali_pipe.sources.discover import discover
 from dali_pipe.storage import fs
 from trainer.models.open_clip.files import clip_tokenizer
 
@@ -68,31 +65,10 @@ def measure_reads(bench: Bench) -> Iterator[Result]:
         fs.read_pieces_and_stat = read
 
 
-def _index(source: Path, cache: Path) -> tuple[float, float]:
-    tokenizer = clip_tokenizer()
-    before = resident_mb()
-    return seconds(lambda: Dataset(source, tokenizer, index_dir=cache)), resident_mb() - before
-
-
-def measure_indexing(bench: Bench) -> Iterator[Result]:
-    """One large table, the hardest case for memory, since a set of shards is indexed a shard at a time."""
-    folder = Path(tempfile.mkdtemp(dir=bench.scratch))
-    (folder / "0.jpg").write_bytes(photo(0, 32))
-    texts = captions(20_000)
-    for count in (100_000, 1_000_000):
-        with open(folder / f"{count}.jsonl", "w") as file:
-            file.writelines(
-                json.dumps({"image": f"{n}.jpg", "caption": f"{texts[n % len(texts)]} {n}"}) + "\n"
-                for n in range(count)
-            )
-        elapsed, memory = in_fresh_process(_index, folder / f"{count}.jsonl", folder / "cache")
-        yield Result(f"indexing {count:,} samples", "s", elapsed, details={"added_peak_mb": round(memory)})
-
-
-def _open_and_seek(source: Path, cache: Path, fingerprint: str | None) -> dict[str, Any]:
+def _open_and_seek(source: Path, cache: Path) -> dict[str, Any]:
     tokenizer = clip_tokenizer()
     before, started = resident_mb("VmRSS"), time.perf_counter()
-    dataset = Dataset(source, tokenizer, index_dir=cache, fingerprint=fingerprint)
+    dataset = Dataset(source, tokenizer, index_dir=cache)
     feed = Feed(Loader(dataset, 256, world_size=64, device="cpu").plan)
     timings = {
         "seconds": time.perf_counter() - started,
@@ -103,20 +79,13 @@ def _open_and_seek(source: Path, cache: Path, fingerprint: str | None) -> dict[s
         step: round(float(np.median([seconds(functools.partial(feed.batch, step)) for _ in range(5)])), 4)
         for step in (0, 10**6)
     }
-    return timings | {"seconds_to_seek_to_step": seeks, "fingerprint": dataset.fingerprint}
+    return timings | {"seconds_to_seek_to_step": seeks}
 
 
 def measure_opening(bench: Bench) -> Iterator[Result]:
     """100,000 shards of 10,000 samples, whose indexes are links to one real index."""
     source, cache = _linked_shards(bench, 100_000, 10_000, 16), Path(tempfile.mkdtemp(dir=bench.scratch))
-    indexer, parts = make_indexer(clip_tokenizer(), None, cache), discover(str(source)).parts
-    indexer.build(parts[0])
-    real, *others = (index_path(cache, indexer.cache_key, part) for part in parts)
-    for path in others:
-        path.parent.mkdir(exist_ok=True)
-        os.symlink(real, path)
-    fingerprint = Dataset(source, clip_tokenizer(), index_dir=cache).fingerprint
-    for who, known in (("the rank that checks the files", None), ("other ranks", fingerprint)):
-        timings = in_fresh_process(_open_and_seek, source, cache, known)
-        assert timings.pop("fingerprint") == fingerprint
-        yield Result(f"opening a billion samples, {who}", "s", timings.pop("seconds"), details=timings)
+    link_indexes(str(source), cache)
+    Dataset(source, clip_tokenizer(), index_dir=cache)
+    timings = in_fresh_process(_open_and_seek, source, cache)
+    yield Result("opening a billion samples", "s", timings.pop("seconds"), details=timings)

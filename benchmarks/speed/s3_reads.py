@@ -33,6 +33,7 @@ class Proxy(http.server.ThreadingHTTPServer):
         self.refuses: Callable[[str, Any], tuple[int, str] | None] = lambda request, headers: None
         self.bytes_a_second = math.inf  # at which it takes a body
         self.requests: list[str] = []
+        self.bytes_sent = 0  # in the bodies of answers
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def handle_error(self, request: Any, client_address: Any) -> None:
@@ -72,6 +73,7 @@ class _Forwarder(http.server.BaseHTTPRequestHandler):
         for name, value in ({"Content-Length": str(len(content))} | headers).items():
             self.send_header(name, value)
         self.end_headers()
+        self.server.bytes_sent += len(content)
         self.wfile.write(content)
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = forward

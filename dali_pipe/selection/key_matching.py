@@ -1,5 +1,6 @@
 """Which samples a key file names. Keys repeat between files, so `curate` also notes each sample's file and size."""
 
+import bisect
 import os
 import posixpath
 from collections.abc import Iterator
@@ -18,6 +19,12 @@ from dali_pipe.storage.credentials import as_key
 from dali_pipe.storage.database import Database, database
 
 _ROW_BYTES = 300
+_SHARES = (  # of the smaller of a file and a listed one, in which the two agree
+    "SELECT file, listed, common / least(size, listed_size) AS share "
+    "FROM (SELECT file, listed, count(*) AS common FROM same GROUP BY ALL) "
+    "JOIN (SELECT file, count(*) AS size FROM samples GROUP BY ALL) USING (file) "
+    "JOIN (SELECT file AS listed, count(*) AS listed_size FROM listed GROUP BY ALL) USING (listed)"
+)
 
 
 def described_samples(dataset: Dataset, tokenizer: Tokenizer) -> Iterator[tuple[Stretch, dict[str, Any]]]:
@@ -141,12 +148,18 @@ def _by_occurrence(tables: Database, wanted: Keys, is_format_1: bool) -> None:
 def _by_file(tables: Database, wanted: Keys, whole: Dataset, files: list[str], listed_files: list[str]) -> None:
     """Files may have been moved or renamed, so each goes by the listed one that agrees most in keys and sizes."""
     are_distinct = not tables.value("SELECT 1 FROM listed GROUP BY key HAVING min(file) <> max(file) LIMIT 1")
-    joined = "SELECT sample, key, samples.file, listed.file AS listed, keep FROM samples JOIN listed USING"
-    tables.run(f"CREATE TABLE same AS {joined} (key, occurrence, bytes)")
-    # A missing file may be so only for the moment.
-    tables.run(f"INSERT INTO same {joined} (key, occurrence) WHERE samples.bytes = 0 AND listed.bytes > 0")
+    has_lasting_keys = bool(whole.options.id_column or _is_packed(whole))
+    tables.run("CREATE TABLE same (sample BIGINT, key TEXT, file INT, listed INT, keep BOOL)")
+    if not (are_distinct or has_lasting_keys):  # all of 100,000 files may agree in a key and its size
+        tables.load("guesses", "file INT, listed INT", [_nearest_names(files, listed_files)])
+        _add_same(tables, "samples JOIN guesses USING (file)", "AND guesses.listed = listed.file")
+        tables.run(f"CREATE TABLE settled AS SELECT file FROM ({_SHARES}) WHERE share >= 1")
+        tables.run("DELETE FROM same WHERE file NOT IN (FROM settled)")
+        _add_same(tables, "(FROM samples ANTI JOIN settled USING (file)) samples")
+    else:
+        _add_same(tables, "samples")
     is_changed = "SELECT 1 FROM samples ANTI JOIN same USING (sample) SEMI JOIN listed USING (key) LIMIT 1"
-    if (whole.options.id_column or _is_packed(whole)) and tables.value(is_changed):
+    if has_lasting_keys and tables.value(is_changed):
         if not are_distinct:  # packing and resizing keep the keys, and nothing else
             raise _ambiguous(wanted)
         _by_key(tables)
@@ -157,18 +170,35 @@ def _by_file(tables: Database, wanted: Keys, whole: Dataset, files: list[str], l
         tables.run("CREATE VIEW chosen AS FROM same SEMI JOIN best USING (file, listed) WHERE keep")
 
 
+def _add_same(tables: Database, samples: str, condition: str = "") -> None:
+    """A missing file may be so only for the moment."""
+    for sizes in ("samples.bytes = listed.bytes", "samples.bytes = 0 AND listed.bytes > 0"):
+        tables.run(
+            f"INSERT INTO same SELECT sample, samples.key, samples.file, listed.file, keep FROM {samples} JOIN listed "
+            f"ON samples.key = listed.key AND samples.occurrence = listed.occurrence AND {sizes} {condition}"
+        )
+
+
+def _shared_ending(first: str, second: str) -> int:
+    return len(os.path.commonprefix([first[::-1], second[::-1]]))
+
+
+def _nearest_names(files: list[str], listed_files: list[str]) -> dict[str, np.ndarray]:
+    """For each file, the listed one that ends most like it, unless two do."""
+    backwards, nearest = sorted((name[::-1], number) for number, name in enumerate(listed_files)), {}
+    for number, file in enumerate(files):
+        at = bisect.bisect(backwards, (file[::-1],))
+        around = backwards[max(0, at - 2) : at + 2]
+        *_, second, first = sorted([(-1, 0), *((_shared_ending(file, name[::-1]), listed) for name, listed in around)])
+        nearest |= {number: first[1]} if first[0] > second[0] else {}
+    return {"file": np.array(list(nearest), int), "listed": np.array(list(nearest.values()), int)}
+
+
 def _best_files(tables: Database, files: list[str], listed_files: list[str]) -> dict[str, np.ndarray]:
-    shares = (
-        "SELECT file, listed, common / least(size, listed_size) AS share "
-        "FROM (SELECT file, listed, count(*) AS common FROM same GROUP BY ALL) "
-        "JOIN (SELECT file, count(*) AS size FROM samples GROUP BY ALL) USING (file) "
-        "JOIN (SELECT file AS listed, count(*) AS listed_size FROM listed GROUP BY ALL) USING (listed) "
-        "WHERE share > 0.5"
-    )
     best: dict[int, tuple[float, int, str, int]] = {}
-    for file, listed, share in tables.run(shares):
-        shared_ending = len(os.path.commonprefix([files[file][::-1], listed_files[listed][::-1]]))
-        best[file] = max(best.get(file, (0, 0, "", 0)), (share, shared_ending, listed_files[listed], listed))
+    for file, listed, share in tables.run(f"{_SHARES} WHERE share > 0.5"):
+        choice = share, _shared_ending(files[file], listed_files[listed]), listed_files[listed], listed
+        best[file] = max(best.get(file, choice), choice)
     return {"file": np.array(list(best), int), "listed": np.array([choice[-1] for choice in best.values()], int)}
 
 

@@ -66,7 +66,7 @@ class Database:
     def batches(self, query: str) -> Iterator[list[np.ndarray]]:
         """The columns of its result, a stretch at a time. Other statements may run meanwhile."""
         with self._explained(), self._connection.cursor() as cursor:
-            for batch in cursor.execute(query).to_arrow_reader(_ROWS_AT_ONCE):
+            for batch in cursor.sql(query).to_arrow_reader(_ROWS_AT_ONCE):
                 yield [column.to_numpy(zero_copy_only=False) for column in batch.columns]
 
     def mask(self, query: str, count: int) -> np.ndarray:

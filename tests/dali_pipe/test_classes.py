@@ -18,6 +18,7 @@ from dali_pipe.sources.sets import DescribedSet, described, from_mapping
 from tests.dali_pipe.reading import captions_of, read
 from tests.published import write_published
 from tests.samples import write_tar
+from tests.teams import on_ranks
 
 SYNSETS = ["n01440764", "n01443537", "n01484850"]
 
@@ -122,9 +123,9 @@ def test_numbers_become_captions_only_through_names(tmp_path, tokenizer):
         names.write_text(f"{first}\ndog")
         assert captions_of(data, classes=str(names), caption_template="{}") == [[first], ["dog"]]
         assert captions_of(tmp_path / "0.tar", classes=str(names), caption_template="{}") == [["dog"], [first]]
-    checked = Dataset(data, tokenizer, options := SourceOptions(classes=str(names), caption_template="{}"))
-    other_rank = Dataset(data, tokenizer, options, fingerprint=checked.fingerprint)
-    assert not other_rank.is_checked and other_rank.index_of(other_rank.parts[0]) == checked.index_of(checked.parts[0])
+    options = SourceOptions(classes=str(names), caption_template="{}")
+    checked, other_rank = on_ranks(2, lambda team: Dataset(data, tokenizer, options, team=team))
+    assert not other_rank.understood and other_rank.index_of(other_rank.parts[0]) == checked.index_of(checked.parts[0])
 
 
 def test_imagenet_has_its_names_and_prompts(tmp_path, tokenizer):

@@ -9,17 +9,13 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import trainer
+from benchmarks.harness.ranks import free_port
 from launch.supervision.environment import node_task
 from tests.drills.jobs import Job, kill_tree
 from tests.samples import metrics
 from trainer.settings.config import TrainConfig
 
 pytestmark = pytest.mark.drill
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 @pytest.fixture

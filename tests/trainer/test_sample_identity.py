@@ -83,7 +83,7 @@ def test_files_that_were_away_come_back(daliclip, tmp_path):
     table = write_rows(tmp_path / "set", [{"image": encode(picture(n)), "caption": "a"} for n in range(6)])
     (tmp_path / "set/rows.csv-4.jpg").rename(tmp_path / "away")
     with pytest.MonkeyPatch.context() as patch:  # it leaves only after the cache's name is settled
-        patch.setattr(Dataset, "media_stamp", lambda self: "the same")
+        patch.setattr(Dataset, "media_stamp", lambda *_: "the same")
         assert sum(verdicts(daliclip, table, tmp_path / "keep.csv", "--min-side", 8)) == 5
         (tmp_path / "away").rename(tmp_path / "set/rows.csv-4.jpg")
         assert all(verdicts(daliclip, table, tmp_path / "keep.csv", "--min-side", 8))

@@ -1,6 +1,7 @@
 """Side arrays, as frozen towers and teachers use them, and small images early in a run."""
 
 import errno
+import os
 import shutil
 import subprocess
 import sys
@@ -11,10 +12,15 @@ import torch
 import torch.nn.functional as F
 
 import trainer
-from dali_pipe import InputError, SideArray
+from dali_pipe import Dataset, InputError, Selection, SideArray, select
+from dali_pipe.base.team import ALONE
+from dali_pipe.feed.side_arrays import write_rows
 from dali_pipe.loading import decoder, memory
 from tests.samples import TINY_MODEL, encode, metrics, picture, same_weights, write_jsonl, write_model, write_shard
+from tests.teams import on_ranks
 from trainer import Callback, TrainConfig
+from trainer.data.filling import fill, media_keys, stretch_by_stretch
+from trainer.models.open_clip.files import clip_tokenizer
 from trainer.models.registry import resolve_model
 from trainer.models.weights import fit_weights
 from trainer.settings.config import ModelSettings
@@ -48,19 +54,95 @@ def losses(run):
     return [line["loss"] for line in metrics(run)]
 
 
-def test_rows_read_back_and_damage_is_named(tmp_path):
-    array = SideArray(tmp_path, 300, 2, "<f4", per_caption=True)
-    rows = [np.full((1 + n % 3, 2), n) + np.arange(1 + n % 3)[:, None] / 4 for n in range(300)]
-    array.write(0, 0, [*rows[:7], "empty file", *rows[8:256]])
-    array.write(0, 1, rows[256:])
-    found = array.read([299, 7, 4])
-    assert found[1] == "empty file" and array.stack(found[::2], [2, 1]).tolist() == [[299.5] * 2, [4.25] * 2]
-    content = array.path(0, 1).read_bytes()
-    array.path(0, 1).write_bytes(content[:-1] + b"x")
-    with pytest.raises(InputError, match="0-0001.rows: .*damaged"):
+def numbered_rows(dataset, computed, views=0):
+    """Rows that tell each sample's key, as many as its key's remainder by 3. Key 7 has none."""
+
+    def make(samples):
+        def compute(span, view):
+            keys = [int(entry.texts().key) for _, of in samples.entries(span.start, span.stop) for entry in of]
+            computed.extend(keys)
+            return [
+                np.array([[key, view + at / 4] for at in range(1 + key % 3)]) if key != 7 else "bad" for key in keys
+            ]
+
+        return stretch_by_stretch(compute)
+
+    def on_rank(team=ALONE):
+        array = SideArray(dataset.cache.folder / "arrays/numbered", 2, "<f4", per_caption=True, views=views)
+        return fill(array, dataset, media_keys(dataset, team), make, team, "rows")
+
+    return on_rank
+
+
+def keys_in(array, view=0):
+    contents = array.read(range(array.samples), [view] * array.samples)
+    return [7 if row == "bad" else int(array.stack([row])[0, 0]) for row in contents]
+
+
+def test_rows_read_back_and_damage_is_named(tmp_path, tokenizer):
+    dataset = Dataset(write_shard(tmp_path / "0.tar", [b"x"] * 300), tokenizer, index_dir=tmp_path / "cache")
+    array = numbered_rows(dataset, computed := [], views=2)()
+    found = array.read([299, 7, 4], [1, 0, 0])
+    assert found[1] == "bad" and array.stack(found[::2], [2, 1]).tolist() == [[299, 1.5], [4, 0.25]]
+    content = (last := array.folder / f"{array.files[1]}.rows").read_bytes()
+    last.write_bytes(content[:-1] + b"x")
+    with pytest.raises(InputError, match=f"{last.name}: .*damaged"):
         array.read([299])
-    array.path(0, 1).write_bytes(content[:-1])
-    assert [array.has(*chunk) for chunk in array.chunks()] == [True, False]
+    last.write_bytes(content[:-1])
+    assert keys_in(numbered_rows(dataset, computed, views=2)()) == list(range(300)) and computed[600:] == [
+        *range(256, 300)
+    ]
+
+
+def test_rows_go_by_their_shard_whatever_the_set_tokenizer_or_selection(tmp_path, tokenizer):
+    def rows(tokenizer=tokenizer, **selection):
+        dataset = Dataset(tmp_path / "*.tar", tokenizer, index_dir=tmp_path / "cache")
+        array = numbered_rows(select(dataset, Selection(**selection), tokenizer), computed := [])()
+        return keys_in(array), computed
+
+    write_shard(tmp_path / "1.tar", [b"x"] * 700, 1000)
+    write_shard(tmp_path / "2.tar", [b"x"] * 300, 2000)
+    first, second, added = range(1000, 1700), range(2000, 2300), range(600)
+    nearly_all = [key for key in first if key % 10]
+    assert rows(where="key::INT % 10 > 0 AND key < '2' OR key::INT > 2289") == (
+        [*nearly_all, *second[-10:]],
+        [*first, *second[-10:]],
+    )
+    assert rows() == ([*first, *second], [*second])
+    write_shard(tmp_path / "0.tar", [b"x"] * 600)
+    assert rows() == ([*added, *first, *second], [*added])
+    assert rows(clip_tokenizer(32), where="key::INT % 97 = 0") == (
+        [n for n in [*added, *first, *second] if n % 97 == 0],
+        [],
+    )
+
+
+def test_a_batch_opens_no_file_again(tmp_path, tokenizer, monkeypatch):
+    dataset = Dataset(write_shard(tmp_path / "0.tar", [b"x"] * 2000), tokenizer, index_dir=tmp_path / "cache")
+    array, opened, really_open = numbered_rows(dataset, [])(), [], os.open
+    monkeypatch.setattr(os, "open", lambda *arguments: opened.append(arguments[0]) or really_open(*arguments))
+    for samples in np.random.default_rng(0).integers(8, 2000, (5, 100)):
+        assert array.stack(array.read(samples))[:, 0].tolist() == samples.tolist()
+    assert len(opened) == len(array.files) == 8
+
+
+def test_nodes_without_a_shared_disk_compute_each_row_once(tmp_path, tokenizer):
+    shard, computed = write_shard(tmp_path / "0.tar", [b"x"] * 1500), []
+
+    def job(*nodes):
+        def work(team):
+            dataset = Dataset(shard, tokenizer, index_dir=tmp_path / nodes[team.rank], team=team)
+            return keys_in(numbered_rows(dataset, computed)(team))
+
+        return on_ranks(len(nodes), work)
+
+    assert job("a", "a", "b") + job("new", "b") == [list(range(1500))] * 5 and sorted(computed) == list(range(1500))
+
+
+def test_students_with_other_tokenizers_share_a_teachers_rows(train, teacher, tmp_path):
+    options = ["--teacher", teacher, "--index-dir", tmp_path / "cache"]
+    assert train(*options, steps=1).err.count("outputs: computing") == 2
+    assert train(*options, "--context-length", 9, steps=1, run="other").err.count("using the rows stored") == 2
 
 
 @pytest.mark.parametrize("frozen", ["text", "media", "media text"])
@@ -106,9 +188,9 @@ def test_one_loader_serves_adjacent_chunks_and_a_lost_chunk_comes_back_the_same(
     train(*options, model=teacher, data=data, steps=1)
     chunks = {path: path.read_bytes() for path in sorted((tmp_path / "cache").rglob("*.rows"))}
     assert len(chunks) == 3 and len(built) <= memory.DECODERS
-    for path in list(chunks)[::2]:
+    for path in sorted(chunks, key=lambda path: len(chunks[path]))[:2]:
         path.unlink()
-    assert "computing 2 of 3" in train(*options, model=teacher, data=data, steps=1, run="again").err
+    assert "computing 344 of 600" in train(*options, model=teacher, data=data, steps=1, run="again").err
     assert chunks == {path: path.read_bytes() for path in chunks}
 
 
@@ -118,22 +200,22 @@ def test_a_stored_tower_decodes_nothing(teacher, pairs, tmp_path):
 
 
 def test_a_full_disk_is_reported_and_the_next_start_carries_on(train, teacher, tmp_path, monkeypatch):
-    options, write = ["--teacher", teacher, "--teacher-views", 2, "--index-dir", tmp_path / "cache"], SideArray.write
+    options, written = ["--teacher", teacher, "--teacher-views", 2, "--index-dir", tmp_path / "cache"], []
 
-    def write_one(array, view, *rest):
-        if view:
+    def write_one(*arguments):
+        if written:
             raise OSError(errno.ENOSPC, "No space left on device")
-        write(array, view, *rest)
+        written.append(write_rows(*arguments))
 
     with monkeypatch.context() as patch:
-        patch.setattr(SideArray, "write", write_one)
+        patch.setattr("trainer.data.row_store.write_rows", write_one)
         assert "No space left on device. Make room" in train(*options, expect=3).err
     with monkeypatch.context() as patch:
         patch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(9, 9, 0))
-        assert "GB are free" in train(*options, expect=3).err
+        assert "0.0 kB are free" in train(*options, expect=3).err
         result = train("--freeze", "text", "--index-dir", tmp_path / "cache", model=teacher, run="frozen", steps=1)
         assert "runs in every step" in result.err
-    assert "computing 1 of 2 chunks" in train(*options).err
+    assert "computing 50 of 100 samples" in train(*options).err
 
 
 def test_each_row_is_the_teachers_for_the_sample_and_caption_that_came(tiny_model, teacher, tokenizer, tmp_path):

@@ -1,6 +1,7 @@
 """Embedding a whole source. Each rank writes parts of the output, so a stopped pass carries on."""
 
 import contextlib
+import itertools
 import json
 import logging
 import re
@@ -144,11 +145,7 @@ class EmbeddingPass:
         with progress(ranks, "embeddings", count, " samples") as advance:
             outcomes = ranks.on_all(lambda: write_own(advance))
         check_files_stayed(dataset, missing_before, ranks)
-        if any(
-            ranks.gather(
-                ranks.on_all(lambda: any(self._missing_files(*of) != of[1]["missing"] for of in outcomes.items()))
-            )
-        ):
+        if not all(ranks.gather(ranks.on_all(lambda: all(itertools.starmap(self._still_holds, outcomes.items()))))):
             raise StorageError(
                 f"{dataset.sources[0]}: some of its files were away for a while. Run the same command again."
             )
