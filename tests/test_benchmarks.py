@@ -34,11 +34,11 @@ def test_the_report_compares_rounds_in_pairs_against_the_strongest_peer(tmp_path
 
 
 def test_the_command_writes_one_file_and_says_what_it_left_out(daliclip, tmp_path):
-    command = [sys.executable, "-m", "launch", "benchmark", "search", "--minutes", "1e-6"]
+    command = [sys.executable, "-m", "launch", "benchmark", "where", "--minutes", "1e-6"]
     subprocess.run(command, check=True, cwd=tmp_path)
     (report,) = tmp_path.iterdir()
     found = json.loads(report.read_text().split("```")[1].removeprefix("json"))
-    assert "out of time" in found["not_measured"]["search"] and "torch" in found["machine"]["versions"]
+    assert "out of time" in found["not_measured"]["where"] and "torch" in found["machine"]["versions"]
     assert "no such benchmark" in daliclip("benchmark", "steps", expect=2).err
 
 
@@ -50,6 +50,6 @@ def test_an_estimate_is_bound_by_arithmetic_or_by_memory():
 
 @pytest.mark.drill
 def test_a_benchmark_runs_to_its_end(tmp_path):
-    subprocess.run([sys.executable, "-m", "benchmarks", "duplicates", "--output", tmp_path / "out"], check=True)
+    subprocess.run([sys.executable, "-m", "benchmarks", "where", "--output", tmp_path / "out"], check=True)
     found = json.loads((tmp_path / "out/results.json").read_text())
     assert found["results"] and not found["not_measured"] and all(row["ours"] > 0 for row in found["results"])

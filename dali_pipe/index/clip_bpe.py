@@ -1,6 +1,7 @@
 """The ids of open_clip's own tokenizer, several times as fast, for indexing."""
 
 import functools
+import itertools
 from typing import Any
 
 _MOST_WORDS = 1 << 19
@@ -12,7 +13,7 @@ class ClipBpe(dict[str, tuple[int, ...]]):
     def __init__(self, tokenizer: Any) -> None:
         from tokenizers.models import BPE
 
-        self._tokenizer = tokenizer
+        self._tokenizer, self._start, self._end = tokenizer, tokenizer.sot_token_id, tokenizer.eot_token_id
         self._merge = BPE(tokenizer.encoder, list(tokenizer.bpe_ranks), end_of_word_suffix="</w>").tokenize
         self._specials = {tokenizer.decoder[number]: number for number in tokenizer.all_special_ids}
 
@@ -37,11 +38,8 @@ class ClipBpe(dict[str, tuple[int, ...]]):
     def encode(self, caption: str) -> list[int]:
         """With the start and the end token, and uncut."""
         is_clean = caption.isascii() and caption.isprintable() and "&" not in caption  # ftfy would leave it as it is
-        ids = [self._tokenizer.sot_token_id]
-        for word in (caption.lower() if is_clean else self._tokenizer.clean_fn(caption)).split():
-            ids += self[word]
-        ids.append(self._tokenizer.eot_token_id)
-        return ids
+        words = (caption.lower() if is_clean else self._tokenizer.clean_fn(caption)).split()
+        return [self._start, *itertools.chain.from_iterable(map(self.__getitem__, words)), self._end]
 
 
 def is_clips_own(tokenizer: Any) -> bool:

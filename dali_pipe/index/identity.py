@@ -1,6 +1,5 @@
 """Which sample is this? Keys repeat between files, and one image may have several names."""
 
-import functools
 import posixpath
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -28,15 +27,12 @@ def stretches(dataset: Dataset, start: int = 0, stop: int | None = None) -> Iter
         ]
 
 
-_folder_id = functools.lru_cache(1024)(name_to_id)
-
-
 def image_id(dataset: Dataset, number: int, part: Part, entry: Entry) -> int:
     """Unlike `Dataset.identities`, equal for one file in several tables, as the days of a search log are."""
     if path := file_of(part, entry):
         return name_to_id(posixpath.normpath(path))
     if entry.media_id and part.summary.base:
-        return entry.media_id ^ _folder_id(part.summary.base)
+        return entry.media_id ^ name_to_id(part.summary.base)
     return dataset.identities(number, part, entry)[0]
 
 

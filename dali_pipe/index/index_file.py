@@ -6,6 +6,7 @@ Records have a fixed size, so any run of samples takes two reads: its records, t
 token count of each caption (uint16), their ids (uint16 or uint32), and then a JSON list of the sample's texts.
 """
 
+import functools
 import hashlib
 import json
 import os
@@ -31,6 +32,7 @@ _RECORDS = np.dtype(
         "formats": [f"<{code}" for code in _RECORD.format[1:]],
     }
 )
+_LENGTH = struct.Struct("<H")
 _MEDIA = struct.Struct("<12xQI19xB")
 IN_PART, UNPACKED, OWN_FILE, NOWHERE = range(4)
 ID_BITS = 52
@@ -160,6 +162,7 @@ class Entry(NamedTuple):
         return Roles(*self.texts().roles)
 
 
+@functools.lru_cache(4096)  # the index and the metadata ask for the same, and so do the rows of a group
 def name_to_id(name: str | None) -> int:
     if name is None:
         return 0
@@ -168,7 +171,7 @@ def name_to_id(name: str | None) -> int:
 
 
 def _json_list(texts: Sequence[str]) -> str:
-    return f"[{','.join(map(_quoted, texts))}]" if texts else "[]"
+    return f"[{','.join(map(_quoted, texts))}]"
 
 
 class IndexWriter:
@@ -183,34 +186,44 @@ class IndexWriter:
         self.add_further_files(samples)
 
     def add_further_files(self, samples: Sequence[Sample]) -> None:
-        contents, described = [], []
+        contents, described, records, position = [], [], [], self._position
         for sample in samples:
-            tokens, media = (sample.tokens or [])[:MAX_CAPTIONS], sample.media
-            ids = tokens[0] if len(tokens) == 1 else [token for caption in tokens for token in caption]
-            packed = array("H" if not ids or max(ids) <= 0xFFFF else "I", ids)
-            path, problem = _quoted(media) if isinstance(media, str) else "null", sample.problem
-            texts = (  # `Texts` in JSON, of which `json.dumps` would take half this loop's time
-                f"[{_quoted(sample.key)},{path},{_json_list(sample.captions[:MAX_CAPTIONS])},"
-                f"{_json_list(sample.labels)},{'null' if problem is None else _quoted(problem)}"
-            ).encode()
-            ending = _rare_texts(sample) if sample.roles or sample.shares else b"]"
-            content = b"".join((array("H", map(len, tokens)), packed, texts, ending))
-            offset, size, is_unpacked, _ = media if isinstance(media, Span) else (0, 0, False, 0)
-            if problem or media is None:
-                place = NOWHERE
+            tokens, captions, media, problem = sample.tokens or [], sample.captions, sample.media, sample.problem
+            if len(tokens) == len(captions) == 1:  # nearly all
+                lengths, ids, listed = _LENGTH.pack(len(tokens[0])), tokens[0], f"[{_quoted(captions[0])}]"
             else:
-                place = OWN_FILE if media and isinstance(media, str) else UNPACKED if is_unpacked else IN_PART
-            names = sample.ids or (name_to_id(sample.media_name), name_to_id(sample.pair_name))
-            size = min(size, 0xFFFFFFFF)  # the reader refuses far less
-            self._records += _RECORD.pack(
-                self._position, len(content), offset, size, *names, len(tokens), packed.itemsize, place
+                tokens, listed = tokens[:MAX_CAPTIONS], _json_list(captions[:MAX_CAPTIONS])
+                lengths, ids = array("H", map(len, tokens)).tobytes(), [token for of in tokens for token in of]
+            try:
+                packed = array("H", ids)
+            except OverflowError:
+                packed = array("I", ids)
+            offset, size, path, place = 0, 0, "null", NOWHERE
+            if type(media) is Span:
+                offset, size, place = media[0], min(media[1], 0xFFFFFFFF), UNPACKED if media[2] else IN_PART
+            elif isinstance(media, str):
+                path, place = _quoted(media), OWN_FILE if media else IN_PART
+            if sample.labels:
+                self.labels.update(sample.labels)
+            texts = (  # `Texts` in JSON, for which `json.dumps` would double this loop's time
+                f"[{_quoted(sample.key)},{path},{listed},{_json_list(sample.labels) if sample.labels else '[]'},"
+                f"{'null' if problem is None else _quoted(problem)}"
+            ).encode()
+            content = b"".join((lengths, packed, texts, _rare_texts(sample) if sample.roles or sample.shares else b"]"))
+            is_named = sample.media_name is not None or sample.pair_name is not None
+            image, pair = sample.ids or (map(name_to_id, (sample.media_name, sample.pair_name)) if is_named else (0, 0))
+            place = NOWHERE if problem else place
+            records.append(
+                _RECORD.pack(position, len(content), offset, size, image, pair, len(tokens), packed.itemsize, place)
             )
-            self._position += len(content)
+            position += len(content)
             contents.append(content)
             described.append(texts)
-            self.labels.update(sample.labels)
-            self._captioned += bool(tokens) and place != NOWHERE
-            self._captions += len(tokens)
+        added = np.frombuffer(joined := b"".join(records), _RECORDS)
+        self._records += joined
+        self._position = position
+        self._captioned += int(np.count_nonzero(added["caption_count"][added["place"] != NOWHERE]))
+        self._captions += int(added["caption_count"].sum())
         self._file.write(joined := b"".join(contents))
         self._hash.update(joined)
         self._text_hash.update(b"".join(described))

@@ -91,7 +91,7 @@ def _read(rows: Dataset) -> tuple[dict[str, np.ndarray], list[bytes]]:
     """Columns with a value for each row, flat lists of (row, item), and the distinct texts' tokens."""
     columns: dict[str, array] = defaultdict(lambda: array("q"))
     texts: dict[bytes, int] = {}
-    grades, scopes = array("d"), functools.cache(name_to_id)
+    grades = array("d")
 
     def text(ids: Any) -> int:
         return texts.setdefault(array("i", ids).tobytes(), len(texts))
@@ -99,7 +99,7 @@ def _read(rows: Dataset) -> tuple[dict[str, np.ndarray], list[bytes]]:
     for row, (part, entry) in enumerate(sample for stretch in stretches(rows) for sample in stretch):
         stored, image, document = entry.texts(), image_id(rows, row, part, entry), document_id(rows, row, part, entry)
         roles = Roles(*stored.roles)
-        folder, file, source = scopes(part.summary.base), scopes(part.file.path), scopes(str(part.source))
+        folder, file, source = map(name_to_id, (part.summary.base, part.file.path, str(part.source)))
         key, is_log = name_to_id(stored.key), "queries" in part.summary.findings.roles
         of_row = {
             "image": image,

@@ -60,7 +60,8 @@ class TokenCodec:
         """The same, where it pays to set up a quicker way."""
         if not self.is_quick:
             return self.encode(captions)
-        encoded, length = list(map(clip_bpe(self.tokenizer).encode, map(self._bounded, captions))), self.context_length
+        is_short = max(map(len, captions), default=0) <= _LONGEST_WORD * (length := self.context_length)
+        encoded = map(clip_bpe(self.tokenizer).encode, captions if is_short else map(self._bounded, captions))
         return [ids if len(ids) <= length else [*ids[: length - 1], self.end_id] for ids in encoded]
 
     def _bounded(self, caption: str) -> str:

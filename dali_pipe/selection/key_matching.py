@@ -185,7 +185,7 @@ def _shared_ending(first: str, second: str) -> int:
 
 def _nearest_names(files: list[str], listed_files: list[str]) -> dict[str, np.ndarray]:
     """For each file, the listed one that ends most like it, unless two do."""
-    backwards, nearest = sorted((name[::-1], number) for number, name in enumerate(listed_files)), {}
+    backwards, nearest = sorted((name[::-1], number) for number, name in enumerate(listed_files)), dict[int, int]()
     for number, file in enumerate(files):
         at = bisect.bisect(backwards, (file[::-1],))
         around = backwards[max(0, at - 2) : at + 2]

@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from dali_pipe.base.errors import InputError, Unusable
@@ -60,8 +60,12 @@ class RoleReader:
                 return name_of_bytes(fs.read(fs.join(self._scan.base, name)))
         return name
 
-    def read(self, sample: Sample) -> Iterator[Sample]:
+    def read(self, sample: Sample) -> Iterable[Sample]:
         """The sample with its roles. A log's row with several queries is a sample for each."""
+        scan = self._scan
+        return self._read(sample) if scan.roles or sample.roles or scan.role_columns or self._given else (sample,)
+
+    def _read(self, sample: Sample) -> Iterator[Sample]:
         scan, columns = self._scan, self._scan.role_columns
         if columns is None and self._given:
             columns = role_columns(list(sample.fields), dataclasses.replace(scan.options, is_pairs_only=True))

@@ -4,6 +4,7 @@ import functools
 import io
 import itertools
 import json
+import logging
 import posixpath
 import tarfile
 from collections.abc import Callable, Iterator
@@ -13,11 +14,12 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
-from tqdm import tqdm
 
 from dali_pipe.base.errors import InputError, Unusable
 from dali_pipe.base.hashing import digest
 from dali_pipe.base.processes import forked_pool, on_inherited, usable_cores
+from dali_pipe.base.progress import check_room, in_bytes, progress
+from dali_pipe.base.team import ALONE
 from dali_pipe.feed.feed import BadSample, describe_sample
 from dali_pipe.index.dataset import Dataset
 from dali_pipe.index.identity import rows_of
@@ -37,6 +39,7 @@ from dali_pipe.storage.fs import read_whole
 from dali_pipe.storage.transfer import output_file, remove
 from dali_pipe.tools.verify import Verified, verify
 
+log = logging.getLogger("daliclip")
 _CHUNK = 64
 _AUDIO_SUFFIXES = {b"fLaC": "flac", b"OggS": "ogg", b"RIFF": "wav", b"RF64": "wav"}
 _SUFFIXES = {b"\xff": "jpg", b"\x89": "png", b"R": "webp"}
@@ -68,7 +71,7 @@ class Packer:
         self._write_classes()
         reports = fs.stat_all(list(map(self._report_path, shards)))
         missing = [number for number in shards if not reports[number]]
-        self._for_each(Packer.write_shard, missing, "packing", workers)
+        self._for_each(Packer.write_shard, missing, "packing", workers, lambda: self._check_room(missing))
         bad = sum(len(read_whole(self._report_path(number)).splitlines()) for number in shards)
         return len(self.dataset) - bad, bad
 
@@ -84,12 +87,29 @@ class Packer:
                     file.write(content)
 
     def _for_each(
-        self, work: Callable[["Packer", int], None], shards: list[int], title: str, workers: int | None
+        self,
+        work: Callable[["Packer", int], None],
+        shards: list[int],
+        title: str,
+        workers: int | None,
+        after_first: Callable[[], None] = lambda: None,
     ) -> None:
         with forked_pool(workers or usable_cores(), self) as pool:
             done = pool.map(on_inherited, itertools.repeat(work), shards)
-            for _ in tqdm(done, title, len(shards), unit=" shards", disable=None):
-                pass
+            with progress(ALONE, title, len(shards), " shards") as advance:
+                for at, _ in enumerate(done):
+                    advance(1)
+                    if not at:
+                        after_first()
+
+    def _check_room(self, shards: list[int]) -> None:
+        """Only the first shard tells how large they come out."""
+        stats = fs.stat_all(list(map(self._shard_path, shards)))
+        if stats[0] and (needed := stats[0].size * stats.count(None)):
+            doing = f"packing {stats.count(None):,} more shards"
+            log.info(f"{doing} takes about {in_bytes(needed)} in {self.folder}")
+            if not fs.is_remote(str(self.folder)):
+                check_room(Path(self.folder).expanduser(), needed, doing, "Make room, or choose another --output.")
 
     @functools.cached_property
     def _keeps_fields(self) -> bool:

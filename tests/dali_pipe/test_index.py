@@ -113,3 +113,9 @@ def test_packed_tokens_are_used_only_by_their_tokenizer(tmp_path, pairs, dalicli
     for context, length in ((77, 5), (4, 4)):
         _, entry, _ = Reader(Dataset(tmp_path / "out", clip_tokenizer(context))).read_range(0, 1)[0]
         assert len(entry.tokens(0)) == length
+
+
+def test_pack_is_refused_once_its_first_shard_shows_that_the_rest_cannot_fit(tmp_path, daliclip, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(9, 9, 0))
+    command = ["pack", write_shard(tmp_path / "0.tar", IMAGES * 50), "--output", tmp_path / "out", "--shard-size", 2]
+    assert "more shards needs about" in daliclip(*command, "--workers", 1, expect=3).err
