@@ -158,4 +158,4 @@ def test_a_bucket_gives_each_byte_once_and_later_only_a_listing(tmp_path, tokeni
     for source in ("set", "set/*.tar", "set/{00..59}.tar"):
         proxy.requests.clear()
         assert len(Dataset(f"{bucket}/{source}", clip_tokenizer(9), index_dir=tmp_path / "b")) == 120
-        assert len(proxy.requests) < 25 and not [line for line in proxy.requests if line[-6:-4].isdecimal()]
+        assert len(proxy.requests) < 25 and not [line for line in proxy.requests if line.endswith(".tar") and "?" not in line]

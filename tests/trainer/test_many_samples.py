@@ -69,7 +69,7 @@ def test_a_split_has_a_most_and_a_run_never_holds_out_what_it_trained_on(train, 
         and scores["samples"] == 10
     )
     data.write_text("".join(data.read_text().splitlines(keepends=True)[:50]))
-    train("--val-split", 0.5, "--allow-change", "data", "--new-schedule", data=data, steps=7)
+    train("--val-split", 0.5, "--allow-change", "train_data", "--new-schedule", data=data, steps=7)
     assert metrics(tmp_path / "run", "validation.jsonl")[-1]["samples"] < 10
 
 
