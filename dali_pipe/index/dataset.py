@@ -74,7 +74,6 @@ class Dataset:
         is_weighted = len(self.sets) > 1 and any(single.weight for single in self.sets)
         self.weights = tuple(single.weight or 0.0 for single in self.sets if is_weighted)
         self.selection: Path | None = None  # holds the numbers that this view's samples have in the whole
-        self.split_ceiling: float | None = 1.0  # see `Selection`
         self.left_out_queries = frozenset[int]()  # of the judgements, by `name_to_id` of their `query_name`
         catalogue = Catalogue(self.sets, indexer, borrowed_options)
         judged_by = [path for of in self.sets[:1] if of.queries for path in (of.queries, of.judgements)]

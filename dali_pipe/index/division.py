@@ -4,8 +4,9 @@ import contextlib
 import gc
 import heapq
 import logging
+import math
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field
@@ -41,7 +42,7 @@ class Division:
         """What a disk's first rank wants is on that disk afterwards."""
         team = self.disks.team
         parts = self._pool_wishes(wanted)
-        found = team.gather(team.on_all(lambda: self._look_up([parts[at] for at in self.disks.share(len(parts))])))
+        found = team.gather(team.on_all(lambda: self._look_up(parts)))
         whole, related = dict[SourceFile, dict[int, Summary]](), dict[SourceFile, set[int]]()
         for disk, lookups in zip(self.disks.of_rank, found, strict=True):
             self._lookups |= lookups if disk == self.disks.own else {}
@@ -77,7 +78,15 @@ class Division:
         return list(dict.fromkeys(part for listed in lists.values() for part in listed))
 
     def _look_up(self, parts: list[SourceFile]) -> dict[SourceFile, Lookup]:
-        wanted = self._wanted[self.disks.own]
+        """Of the disks that do not want a part, and so most likely have it, one looks."""
+        disks, wanted = self.disks, self._wanted[self.disks.own]
+
+        def is_ours(at: int, part: SourceFile) -> bool:
+            others = sorted(disk for disk, wishes in self._wanted.items() if part not in wishes)
+            return others[at % len(others)] == disks.own
+
+        parts = [part for at, part in enumerate(parts) if part in wanted or is_ours(at, part)]
+        parts = [parts[at] for at in disks.share(len(parts))]
         with ThreadPoolExecutor(_LOOKUPS_AT_ONCE) as pool:
             lookups = pool.map(lambda part: self.indexer.look_up(part, may_read=part in wanted), parts)
             return dict(zip(parts, in_time(lookups, "indexing") if self.indexer.cache.url else lookups, strict=True))
@@ -111,9 +120,22 @@ class Division:
         busy = {*builders.values()}
         workers = self.workers or max(team.cores, usable_cores() // len(busy), 1)
         self._note({self._lookups[part].tokenization for part in builders})
-        unmeasured = Counter[str]()  # the bytes that this disk will have the indexes of, by suffix
+        sizes = defaultdict[str, list[int]](list)  # of the parts that this disk will have the indexes of, by suffix
         for part in self._wanted[self.disks.own] & builders.keys():
-            unmeasured[suffix(part.path)] += part.size
+            sizes[suffix(part.path)].append(part.size)
+        unmeasured = {kind: (sum(of), sum(of) / len(of)) for kind, of in sizes.items() if len(of) > 1}
+
+        def look_ahead(part: SourceFile, summary: Summary, seconds_a_byte: float) -> None:
+            """From one part of a usual size to the others of its kind."""
+            written = files_of(self.indexer.path(part, summary))[-1 if self._lookups[part].relative else 0 :]
+            size, _ = unmeasured.pop(suffix(part.path))
+            room = sum(file.stat().st_size for file in written if file.exists()) * (size / part.size - 1)
+            check_room(self.indexer.cache.folder, room, f"the index of {len(builders):,} files")
+            if 2 * size > total and (seconds := seconds_a_byte * sum(of.size for of in own)) > LONG_SECONDS:
+                log.info(
+                    f"indexing {len(builders):,} files ({in_bytes(total)}) on {len(busy)} rank(s) takes about "
+                    f"{in_time_units(seconds)}, and {in_bytes(room)} in {self.indexer.cache.folder}"
+                )
 
         def build(advance: Callable[[int], None]) -> Indexed:
             results: Indexed = {}
@@ -121,16 +143,8 @@ class Division:
             for part, result in in_time(self._built(own, workers, advance if len(builders) == 1 else int), "indexing"):
                 results[part] = result
                 advance(part.size * (len(builders) > 1))
-                if isinstance(result, Summary) and (size := unmeasured.pop(suffix(part.path), 0)) > part.size:
-                    written = files_of(self.indexer.path(part, result))[-1 if self._lookups[part].relative else 0 :]
-                    room = sum(file.stat().st_size for file in written if file.exists()) * (size / part.size - 1)
-                    check_room(self.indexer.cache.folder, room, f"the index of {len(builders):,} files")
-                    seconds = (time.monotonic() - began) * sum(of.size for of in own) / part.size
-                    if len(results) == 1 and (seconds := seconds / min(workers, len(own))) > LONG_SECONDS:
-                        log.info(
-                            f"indexing {len(builders):,} files ({in_bytes(total)}) on {len(busy)} rank(s) takes about "
-                            f"{in_time_units(seconds)}, and {in_bytes(room)} in {self.indexer.cache.folder}"
-                        )
+                if isinstance(result, Summary) and 2 * part.size > unmeasured.get(suffix(part.path), (0, math.inf))[1]:
+                    look_ahead(part, result, (time.monotonic() - began) / part.size / min(workers, len(own)))
             return results
 
         with progress(team, "indexing", *((total, "B") if len(builders) > 1 else (None, " samples"))) as advance:

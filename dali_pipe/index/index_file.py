@@ -231,7 +231,7 @@ class IndexWriter:
     def finish(self, summary: Summary, labelling: Labelling, checksums: bytes) -> Summary:
         """Fills in what follows from the samples."""
         self._hash.update(self._records)
-        for name in ("offset", "size", "place"):
+        for name in ("offset", "size", "place", "media_id"):
             self._text_hash.update(np.frombuffer(self._records, _RECORDS)[name].tobytes())
         summary = summary._replace(
             samples=self.samples,

@@ -1,7 +1,7 @@
 """--val-split: whole families of samples are held out, by a hash of their names."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,8 @@ from dali_pipe.index.stretches import Stretch, metadata_stretches
 from dali_pipe.index.tokens import Tokenizer
 from dali_pipe.storage.database import Database, database
 
+# The rest of the share is not trained on either. If it were, a sample's side would depend on the size of its set, and a
+# later stage or score on a part of that set would hold out samples that the model has seen.
 MOST_HELD_OUT = 50_000
 _HELD_OUT, _ROW_BYTES = 105, 130
 
@@ -76,21 +78,25 @@ def _families(tables: Database, whole: Dataset, tokenizer: Tokenizer, by_name_on
     return tables.batches("SELECT sample, coalesce(query, root, name) FROM samples LEFT JOIN roots ON name = node")
 
 
-def held_out(
-    whole: Dataset, tokenizer: Tokenizer, chosen: np.ndarray, share: float, ceiling: float | None, by_name_only: bool
-) -> tuple[np.ndarray, float | None]:
-    """Which of the chosen samples are, and the ceiling on the share that this has taken. See `Selection`."""
+class Split(NamedTuple):
+    in_share: np.ndarray  # for each sample
+    held_out: np.ndarray  # the numbers of those with the lowest draws
+    least_share: float | None  # that would hold out the same, if they are not all
+
+
+def split(whole: Dataset, tokenizer: Tokenizer, chosen: np.ndarray, share: float, by_name_only: bool) -> Split:
     with database(whole.cache, "--val-split", len(whole), _ROW_BYTES) as tables:
-        families, limit = _families(tables, whole, tokenizer, by_name_only), min(share, ceiling or 1)
+        families = _families(tables, whole, tokenizer, by_name_only)
 
         def drawn() -> Iterator[dict[str, np.ndarray]]:
             for samples, names in families:
-                is_drawn = ((draws := uniform(_HELD_OUT, names)) < limit) & chosen[samples]
+                is_drawn = ((draws := uniform(_HELD_OUT, names)) < share) & chosen[samples]
                 yield {"sample": samples[is_drawn], "draw": draws[is_drawn]}
 
         tables.load("drawn", "sample BIGINT, draw DOUBLE", drawn())
-        too_many = tables.value(f"SELECT draw FROM drawn ORDER BY draw LIMIT 1 OFFSET {MOST_HELD_OUT}")
-        if ceiling and too_many is not None:  # but at least one family
-            ceiling = max(too_many, float(np.nextafter(tables.value("SELECT min(draw) FROM drawn"), 1)))
-            tables.run("DELETE FROM drawn WHERE draw >= ?", ceiling)
-        return tables.mask("SELECT sample FROM drawn", len(whole)), ceiling
+        lowest = tables.run(f"FROM drawn ORDER BY draw, sample LIMIT {MOST_HELD_OUT + 1}")
+        cut = lowest.pop()[1] if len(lowest) > MOST_HELD_OUT else None
+        samples = [sample for sample, draw in lowest if draw != cut] or [
+            sample for sample, _ in lowest
+        ]  # whole families
+        return Split(tables.mask("SELECT sample FROM drawn", len(whole)), np.sort(np.array(samples, np.int64)), cut)

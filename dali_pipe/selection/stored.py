@@ -1,5 +1,6 @@
 """A selection in the cache: its samples' numbers in the whole set, and notes on them."""
 
+import contextlib
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator
@@ -7,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from dali_pipe.base.errors import InputError
 from dali_pipe.base.hashing import digest
 from dali_pipe.base.progress import check_room
 from dali_pipe.base.team import Team
@@ -50,7 +52,8 @@ class StoredSelection:
                 array.write(numbers.data)
                 hashed.update(numbers.data)
             file.write(json.dumps(notes := notes | {"name": hashed.hexdigest()}).encode())
-        self._dataset.cache.push(self._files)
+        with contextlib.suppress(InputError):  # a bucket may be read-only
+            self._dataset.cache.push(self._files)
         return notes
 
     def view(self, notes: dict[str, Any], team: Team) -> Dataset:

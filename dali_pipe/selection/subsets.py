@@ -15,7 +15,7 @@ from dali_pipe.index.tokens import Tokenizer
 from dali_pipe.selection.conditions import matching
 from dali_pipe.selection.key_file import read_keys
 from dali_pipe.selection.key_matching import listed_samples
-from dali_pipe.selection.splitting import MOST_HELD_OUT, held_out
+from dali_pipe.selection.splitting import MOST_HELD_OUT, split
 from dali_pipe.selection.stored import AT_ONCE, StoredSelection, marked_numbers, selection_name
 from dali_pipe.storage import checksums, fs
 
@@ -31,9 +31,6 @@ class Selection:
     keys: str | None = None
     val_split: float | None = None
     held_out: bool = False  # which side of `val_split`
-    # The share is lowered until at most `MOST_HELD_OUT` samples are held out. A run then keeps that as its ceiling, so
-    # that what it has trained on is never held out later. None is for a run that began before there was a most.
-    split_ceiling: float | None = 1.0
     max_samples: int | None = None
     is_format_1: bool = False  # see `dali_pipe.base.format_1`
 
@@ -65,27 +62,11 @@ def select(dataset: Dataset, selection: Selection, tokenizer: Tokenizer, team: T
     """Each set's own selection comes first. Rank 0 chooses for the whole team."""
     if not is_selective(dataset, selection):
         return dataset
-    ceiling = selection.split_ceiling if selection.val_split else 1.0
-    selection = replace(selection, keys=selection.keys and fs.absolute(selection.keys), split_ceiling=ceiling)
-
-    def choose() -> tuple[str, dict[str, Any]]:
-        if ceiling and ceiling < 1:  # most often that is what it comes to anyway, and so it is stored
-            name, notes = _stored(dataset, replace(selection, split_ceiling=1.0), tokenizer)
-            if notes["split_ceiling"] <= ceiling:
-                return name, notes
-        return _stored(dataset, selection, tokenizer)
-
-    name, notes = team.on_first(choose)
-    for remark in () if selection.held_out else notes["remarks"]:
+    selection = replace(selection, keys=selection.keys and fs.absolute(selection.keys))
+    name, notes = team.on_first(lambda: _stored(dataset, selection, tokenizer))
+    for remark in notes["of_held_out" if selection.held_out and selection.val_split else "remarks"]:
         log.warning(remark)
-    view = StoredSelection(dataset, name).view(notes, team)
-    if selection.val_split:
-        view.split_ceiling = notes["split_ceiling"]
-        if selection.held_out and (view.split_ceiling or 1) < selection.val_split:
-            log.info(
-                f"--val-split holds out at most {MOST_HELD_OUT:,} samples, so its share is {view.split_ceiling:.2g}"
-            )
-    return view
+    return StoredSelection(dataset, name).view(notes, team)
 
 
 def _stored(dataset: Dataset, selection: Selection, tokenizer: Tokenizer) -> tuple[str, dict[str, Any]]:
@@ -107,12 +88,11 @@ def _stored(dataset: Dataset, selection: Selection, tokenizer: Tokenizer) -> tup
         _limit(source, of_set.max_samples, tokenizer, in_source)
     notes = {"remarks": remarks + _filter(whole, selection, tokenizer, chosen)}
     if selection.val_split:
-        apart, notes["split_ceiling"] = _split(whole, selection, tokenizer, chosen)
+        held_out, notes["of_held_out"] = _split(whole, selection, tokenizer, chosen)
         if selection.held_out:
-            chosen = apart
+            chosen[:], chosen[held_out] = False, True
         elif (twin := place(replace(selection, held_out=True, max_samples=None))).notes() is None:  # is asked for next
-            twin.store(marked_numbers(apart), int(np.count_nonzero(apart)), notes)
-        del apart
+            twin.store([held_out], len(held_out), notes)
     _limit(whole, selection.max_samples, tokenizer, chosen)
     return stored.name, stored.store(marked_numbers(chosen), int(np.count_nonzero(chosen)), notes)
 
@@ -144,19 +124,21 @@ def _filter(whole: Dataset, selection: Selection, tokenizer: Tokenizer, chosen: 
 
 def _split(
     whole: Dataset, selection: Selection, tokenizer: Tokenizer, chosen: np.ndarray
-) -> tuple[np.ndarray, float | None]:
-    """Takes the held-out samples away from `chosen`."""
+) -> tuple[np.ndarray, list[str]]:
+    """Takes the share away from `chosen`. Returns the held-out samples, and remarks."""
     assert selection.val_split
-    apart, ceiling = held_out(
-        whole, tokenizer, chosen, selection.val_split, selection.split_ceiling, selection.is_format_1
-    )
-    chosen ^= apart
-    if not apart.any() or not chosen.any():
+    in_share, held_out, least_share = split(whole, tokenizer, chosen, selection.val_split, selection.is_format_1)
+    chosen ^= in_share
+    if not len(held_out) or not chosen.any():
         hint = " If its groups are queries that share documents, give --relevance-column." * bool(
             whole.options.group_column and "queries" not in whole.roles
         )
         raise InputError(f"--val-split {selection.val_split:g}: leaves one side of {_sources(whole)} empty.{hint}")
-    return apart, ceiling
+    remark = (
+        f"--val-split {selection.val_split:g}: at most {MOST_HELD_OUT:,} samples are held out, so the share's "
+        f"other {np.count_nonzero(in_share) - len(held_out):,} go unused. {least_share or 0:.2g} would be enough."
+    )
+    return held_out, [remark] * (least_share is not None)
 
 
 def _limit(whole: Dataset, count: int | None, tokenizer: Tokenizer, chosen: np.ndarray) -> None:

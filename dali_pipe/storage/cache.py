@@ -142,7 +142,7 @@ class Cache:
                 if not _uses:
                     threading.Thread(target=_renew, name=f"{HOUSEKEEPING} cache", daemon=True).start()
                 _uses.setdefault(self, set()).add(name)
-                self._record(JOBS, _job, _job_record(self))
+                self._record(JOBS, _job_name(self), _job_record(self))
                 self._record(USES, name, record)
 
     @contextlib.contextmanager
@@ -182,6 +182,11 @@ def _machine() -> str:
     return digest(socket.gethostname(), psutil.Process(1).create_time() if psutil.pid_exists(1) else 0)
 
 
+def _job_name(cache: Cache) -> str:
+    """One process may reach one folder by several paths."""
+    return digest(_job, cache)
+
+
 def _job_record(cache: Cache) -> dict[str, Any]:
     process = {"pid": os.getpid(), "started": psutil.Process().create_time(), "machine": _machine()}
     return process | {"host": socket.gethostname(), "time": time.time(), "uses": sorted(_uses[cache])}
@@ -203,14 +208,14 @@ def _renew() -> None:
         time.sleep(_RENEWAL_SECONDS)
         with _renewing:
             for cache in filter(lambda cache: cache.folder.exists(), _uses):
-                cache._record(JOBS, _job, _job_record(cache))
+                cache._record(JOBS, _job_name(cache), _job_record(cache))
 
 
 @atexit.register
 def _end_job() -> None:
     for cache in list(_uses):
         with contextlib.suppress(OSError):
-            (path := cache.folder / JOBS / f"{_job}.json").unlink()
+            (path := cache.folder / JOBS / f"{_job_name(cache)}.json").unlink()
             if cache.url:
                 with contextlib.suppress(Exception):  # it then runs out
                     filesystem_of(cache.url).rm_file(cache._url_of(path))

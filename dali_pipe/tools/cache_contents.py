@@ -7,6 +7,7 @@ import contextlib
 import json
 import os
 import re
+import time
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -31,6 +32,7 @@ KINDS = {
     "downloads": re.compile(rf"downloads/{_ENTRY}/.*"),
     "temporary files": re.compile(rf"{SCRATCH}/{_ENTRY}-.*"),
 }
+_UNRECORDED_SECONDS = 2 * 86_400  # Linux notes a read once a day
 _RECORD = re.compile(rf"({USES}|{JOBS})/{_ENTRY}\.json")
 _COPY = re.compile(rf"caches/{_ENTRY}/")  # of a cache in a bucket, with records of its own
 _FOLDERS = re.compile(rf"[0-9a-f]{{2}}|selections|relations|arrays|downloads|caches|{SCRATCH}|{USES}|{JOBS}")
@@ -78,6 +80,13 @@ def _record(path: str) -> dict[str, Any] | None:
         raise InputError(f"{path}: is damaged, so it is not known what is in use. Delete it.") from error
 
 
+def _was_just_read(path: str) -> bool:
+    """For a file that no record names: earlier releases write none. Jobs hold their own copies of a bucket's."""
+    with contextlib.suppress(OSError):
+        return not fs.is_remote(path) and time.time() - max(os.lstat(path)[7:9]) < _UNRECORDED_SECONDS
+    return False
+
+
 def _holdings(root: str, files: dict[str, int]) -> list[Holding]:
     named = {name: match for name in files if (match := _RECORD.fullmatch(name))}
     jobs = {name: _record(f"{root}/{name}") for name, match in named.items() if match[1] == JOBS}
@@ -99,7 +108,7 @@ def _holdings(root: str, files: dict[str, int]) -> list[Holding]:
             if found := pattern.fullmatch(name):
                 holding = owners.get(found["entry"], (0, holdings[()]))[1]
                 holding.sizes[kind.replace("catalogues", "indexes")] += size
-                if found["entry"] not in kept:
+                if found["entry"] not in kept and (found["entry"] in owners or not _was_just_read(f"{root}/{name}")):
                     holding.unused[f"{root}/{name}"] = size
     holdings[()].unused |= {f"{root}/{name}": files[name] for name in spent}
     return list(holdings.values())

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 
@@ -19,7 +19,8 @@ from dali_pipe.tools import duplicates
 from dali_pipe.tools.duplicates import NEIGHBOURS, SORTS
 from dali_pipe.tools.verify import picture_of
 
-_PAIRS_AT_ONCE, _GROUPS_AT_ONCE = 1 << 14, 256
+_PAIRS_AT_ONCE, _GROUPS_AT_ONCE, _LARGEST_GROUP = 1 << 14, 256, 10_000
+_SIZES = "SELECT root, count(*) AS size FROM members GROUP BY root"
 Columns = dict[str, np.ndarray]
 
 
@@ -34,7 +35,7 @@ class CopyFinder:
         own = self._sorts_of.get(team.rank, [0])
         columns = ", ".join(f"key{sort} UBIGINT" for sort in self._keys_for(own))
         tables.run(f"CREATE TABLE sort_keys (sample BIGINT, {columns})")
-        for table in ("pairs", "links", "suspects"):
+        for table in ("pairs", "links", "suspects", "confirmed", "found"):
             tables.run(f"CREATE TABLE {table} (one BIGINT, other BIGINT)")
 
     @staticmethod
@@ -81,37 +82,55 @@ class CopyFinder:
                 are_alike = duplicates.are_alike(self._read(one), self._read(other))
                 yield [one[are_alike], other[are_alike]]
 
-    def _members(self) -> Iterator[list[np.ndarray]]:
-        if self._team.is_first:
-            self._tables.connect("FROM links")
-            yield from self._tables.batches(
-                "SELECT root, node FROM roots UNION ALL SELECT DISTINCT root, root FROM roots"
-            )
-
-    def groups(self) -> Iterator[list[int]]:
-        """This rank's groups of samples whose thumbnails are alike. All ranks call it."""
+    def find(self, dataset: Dataset, transform: ImageTransform) -> Iterator[list[np.ndarray]]:
+        """Copies and their originals, on rank 0. All ranks call it."""
+        tables, team = self._tables, self._team
         self._deal(self._neighbours(), "pairs")
         self._deal(self._alike(), "links", to_first=True)
-        self._deal(self._members(), "suspects")
-        batches = self._tables.batches("FROM suspects ORDER BY one, other")
-        rows = (row for roots, samples in batches for row in zip(roots.tolist(), samples.tolist(), strict=True))
-        return ([sample for _, sample in group] for _, group in itertools.groupby(rows, lambda row: row[0]))
+        team.on_all(self._group)
+        while team.on_first(lambda: tables.value("SELECT 1 FROM members LIMIT 1")):
+            # A placeholder may have millions of copies. Such a group is dealt in pieces, whose survivors meet again.
+            piece = f"(hash(root, hash(sample) % ceil(size / {_LARGEST_GROUP})::BIGINT) >> 1)::BIGINT"
+            self._deal(tables.batches(f"SELECT {piece}, sample FROM members JOIN ({_SIZES}) USING (root)"), "suspects")
+            self._confirm(dataset, transform)
+            team.on_all(self._keep_survivors)
+        return tables.batches("FROM found")
 
-    def confirm(self, dataset: Dataset, transform: ImageTransform, receive: Callable[[np.ndarray], Any]) -> None:
-        """Rank 0 receives rows of a copy and its original."""
-        groups, team = self.groups(), self._team
+    def _group(self) -> None:
+        self._tables.connect("FROM links")
+        self._tables.run(
+            "CREATE TABLE members AS SELECT root, node AS sample FROM roots "
+            "UNION ALL SELECT DISTINCT root, root FROM roots"
+        )
 
-        def parcels(advance: Callable[[int], None]) -> Iterator[tuple[int, np.ndarray]]:
+    def _keep_survivors(self) -> None:
+        shrunk = "SELECT root FROM members SEMI JOIN confirmed ON sample = one"
+        self._tables.run(
+            "CREATE OR REPLACE TABLE members AS FROM members ANTI JOIN confirmed ON sample = one "
+            f"WHERE root IN (SELECT root FROM ({_SIZES}) WHERE size > {_LARGEST_GROUP}) AND root IN ({shrunk})"
+        )
+        self._tables.run(
+            "CREATE OR REPLACE TABLE found AS SELECT found.one, coalesce(confirmed.other, found.other) AS other "
+            "FROM found LEFT JOIN confirmed ON found.other = confirmed.one UNION ALL FROM confirmed"
+        )
+        self._tables.run("TRUNCATE suspects; TRUNCATE confirmed")
+
+    def _confirm(self, dataset: Dataset, transform: ImageTransform) -> None:
+        tables, team = self._tables, self._team
+        batches = tables.batches("FROM suspects ORDER BY one, other")
+        rows = (row for pieces, samples in batches for row in zip(pieces.tolist(), samples.tolist(), strict=True))
+        groups = ([sample for _, sample in group] for _, group in itertools.groupby(rows, lambda row: row[0]))
+
+        def confirmed(advance: Callable[[int], None]) -> Iterator[list[np.ndarray]]:
             with ThreadPoolExecutor(team.cores or usable_cores()) as pool:
                 while some := list(itertools.islice(groups, _GROUPS_AT_ONCE)):
                     found = pool.map(lambda group: self._copies_in(group, dataset, transform), some)
-                    if pairs := [pair for of_group in found for pair in of_group]:
-                        yield 0, np.array(pairs)
+                    yield list(np.array([pair for of_group in found for pair in of_group], np.int64).reshape(-1, 2).T)
                     advance(sum(map(len, some)))
 
-        total = sum(team.gather(team.on_all(lambda: self._tables.value("SELECT count(*) FROM suspects"))))
+        total = sum(team.gather(team.on_all(lambda: tables.value("SELECT count(*) FROM suspects"))))
         with progress(team, "confirming duplicates", total, " images") as advance:
-            team.deliver(parcels(advance), receive)
+            self._deal(confirmed(advance), "confirmed", to_first=True)
 
     def _copies_in(self, samples: list[int], dataset: Dataset, transform: ImageTransform) -> list[tuple[int, int]]:
         """Of copies, one with a caption is kept before a larger one without."""

@@ -88,15 +88,19 @@ def judged(dataset: Dataset, checks: Checks, transform: ImageTransform, team: Te
         def receive(parcel: Any) -> None:
             if verdicts and isinstance(parcel, Findings):
                 verdicts.add(parcel)
-            elif verdicts and isinstance(parcel, np.ndarray):
-                verdicts.drop_copies(parcel)
             elif finder:
                 finder.take_keys(parcel)
 
         with progress(team, "checking the samples", len(dataset), " samples") as advance:
             team.deliver(parcels(advance), receive)
-        if finder:
-            finder.confirm(dataset, transform, receive)
-        if verdicts and checks.keep_share:
-            verdicts.keep_best(checks.keep_share)
+        copies = finder.find(dataset, transform) if finder else iter(())
+
+        def decide() -> None:
+            assert verdicts
+            for samples, originals in copies:
+                verdicts.drop_copies(samples, originals)
+            if checks.keep_share:
+                verdicts.keep_best(checks.keep_share)
+
+        team.on_first(decide)
         yield verdicts

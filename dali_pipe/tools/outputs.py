@@ -99,7 +99,7 @@ def check_outputs(outputs: Mapping[str, tuple[str, str]], inputs: Iterable[str])
         path, kind = outputs[flag]
         if stat.is_folder and kind == "report" and not suffix(path):  # its files have names of their own
             continue
-        if stat.is_folder and kind == "embeddings" and not suffix(path):
+        if stat.is_folder and kind == "embeddings" and is_folder_output(path):
             _check_embeddings_folder(flag, path)
             continue
         if stat.is_folder or stat.is_special:
@@ -112,9 +112,10 @@ def check_outputs(outputs: Mapping[str, tuple[str, str]], inputs: Iterable[str])
             )
 
 
-def is_folder_output(place: str) -> bool:
-    """For a command that can write either."""
-    return not suffix(place) and (not (stat := fs.stat(place)) or stat.is_folder)
+def is_folder_output(path: str) -> bool:
+    """For a command that can write either. A name that ends in a slash has no suffix."""
+    stat = fs.stat(fs.absolute(path))
+    return (not stat or stat.is_folder) and not suffix(path)
 
 
 def _check_embeddings_folder(flag: str, path: str) -> None:

@@ -44,10 +44,9 @@ class Verdicts:
             texts = [problem.encode(errors="replace").decode() for problem in findings.problems.values()]
             self.tables.insert("problems", {"sample": list(findings.problems), "problem": texts})
 
-    def drop_copies(self, pairs: np.ndarray) -> None:
-        """Rows of a copy and its original."""
-        self.kinds[pairs[:, 0]] = DUPLICATE
-        self.tables.insert("copies", {"sample": pairs[:, 0], "original": pairs[:, 1]})
+    def drop_copies(self, samples: np.ndarray, originals: np.ndarray) -> None:
+        self.kinds[samples] = DUPLICATE
+        self.tables.insert("copies", {"sample": samples, "original": originals})
 
     def scores(self, start: int, stop: int) -> np.ndarray:
         return np.frombuffer(os.pread(self._scores, 4 * (stop - start), 4 * start), np.float32)

@@ -34,6 +34,6 @@ def run_cache(settings: CacheSettings) -> None:
             print_table([["source", "size", "last used", "what"], *map(_row, holdings)])
         unused = min(unused, total)
         if settings.prune:
-            print(f"{place}: removed {in_bytes(unused)}, and kept {in_bytes(total - unused)} that live jobs use")
+            print(f"{place}: removed {in_bytes(unused)}, and kept {in_bytes(total - unused)} that live jobs may use")
         else:
             print(f"{place}: holds {in_bytes(total)}, of which --prune would remove {in_bytes(unused)}")

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 import time
@@ -15,6 +16,7 @@ from dali_pipe import Dataset, Selection, select
 from dali_pipe.index.reader import Reader
 tokenize = lambda texts: [[1, 2, 0]] * len(texts)
 view = select(Dataset(sys.argv[1], tokenize, index_dir=sys.argv[2]), Selection(max_samples=2), tokenize)
+Dataset(sys.argv[1], tokenize, index_dir=sys.argv[3])
 print(flush=True)
 while sys.stdin.readline():
     print(len(Reader(view.view(view.selection)).read_range(0, 2)), flush=True)
@@ -32,7 +34,9 @@ def test_prune_removes_what_no_live_job_uses(tmp_path, tokenizer, daliclip, requ
             name.rpartition(".")[2] for name in fsspec.core.url_to_fs(cache)[0].glob(f"{cache}/**/*.[in][np][dy]*")
         )
 
-    command = [sys.executable, "-c", HOLDER, live, cache]
+    command = [sys.executable, "-c", HOLDER, live, cache, tmp_path / "link"]
+    (tmp_path / "cache").mkdir(exist_ok=True)
+    (tmp_path / "link").symlink_to(tmp_path / "cache")
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1) as holder:
         holder.stdout.readline()
         rows = daliclip("cache", "--index-dir", cache).out.splitlines()
@@ -69,6 +73,9 @@ def test_prune_keeps_all_that_cannot_be_made_again(tmp_path, daliclip):
     for path in (tmp_path / name for name in kept + earlier):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(bytes(1000))
+    assert "removed 0.0 kB" in daliclip("cache", "--index-dir", tmp_path, "--prune").out  # its job may still run
+    for name in kept + earlier:
+        os.utime(tmp_path / name, (1e9, 1e9))
     assert "removed 4.0 kB" in daliclip("cache", "--index-dir", tmp_path, "--prune").out
     assert {str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*") if path.is_file()} - {"prune.lock"} == {
         *kept

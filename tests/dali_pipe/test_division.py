@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 import shutil
 import threading
 from collections import Counter
@@ -158,4 +159,17 @@ def test_a_bucket_gives_each_byte_once_and_later_only_a_listing(tmp_path, tokeni
     for source in ("set", "set/*.tar", "set/{00..59}.tar"):
         proxy.requests.clear()
         assert len(Dataset(f"{bucket}/{source}", clip_tokenizer(9), index_dir=tmp_path / "b")) == 120
-        assert len(proxy.requests) < 25 and not [line for line in proxy.requests if line.endswith(".tar") and "?" not in line]
+        assert len(proxy.requests) < 25 and not [line for line in proxy.requests if re.search(r"/\d\d\.tar$", line)]
+
+
+def test_a_tiny_file_is_no_measure_of_the_room(tmp_path, tokenizer, monkeypatch):
+    write_shard(tmp_path / "large.tar", [bytes(100_000)] * 9)
+    write_shard(tmp_path / "tiny.tar", [b"x"])
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(9, 9, 20_000))
+    assert len(job(tmp_path / "*.tar", tokenizer, tmp_path / "a", tmp_path / "a")[0][1]) == 10
+
+
+def test_a_selection_needs_no_right_to_write_to_the_bucket(shards, tokenizer, bucket, proxy):
+    Dataset(shards, tokenizer, index_dir=bucket)
+    proxy.refuses = lambda request, headers: (403, "AccessDenied") if request.startswith("PUT") else None
+    assert len(job(shards, tokenizer, bucket, max_samples=3)[0][1]) == 3

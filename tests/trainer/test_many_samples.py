@@ -52,38 +52,19 @@ def test_families_are_the_components_of_names_contents_and_groups(tmp_path, toke
     assert held_out.in_whole().tolist() == expected.tolist() and np.bincount(family).max() > 8
 
 
-@pytest.fixture
-def at_most_ten(monkeypatch):
-    monkeypatch.setattr("dali_pipe.selection.splitting.MOST_HELD_OUT", 10)
-
-
-def test_a_split_has_a_most_and_a_run_never_holds_out_what_it_trained_on(train, daliclip, tmp_path, at_most_ten):
+def test_a_split_scores_at_most_so_many_and_no_sample_changes_sides(train, daliclip, tmp_path, tokenizer, monkeypatch):
     data = write_jsonl(tmp_path / "data", 100)
-    said = train("--val-split", 0.5, "--keep-every", 3, data=data).err
-    assert "training on 90 of them" in said and "holding out 10 samples" in said and "so its share is 0." in said
-    train("--val-split", 0.5, "--resume-from", tmp_path / "run/checkpoints/step-000000003", data=data, run="fork")
-    assert same_weights(tmp_path / "run", tmp_path / "fork")
-    scores = daliclip("eval", "--model", tmp_path / "run", "--data", data, "--val-split", 0.5, "--json").json()
-    assert (
-        scores["loss"] == pytest.approx(metrics(tmp_path / "run", "validation.jsonl")[-1]["loss"])
-        and scores["samples"] == 10
-    )
-    data.write_text("".join(data.read_text().splitlines(keepends=True)[:50]))
-    train("--val-split", 0.5, "--allow-change", "train_data", "--new-schedule", data=data, steps=7)
-    assert metrics(tmp_path / "run", "validation.jsonl")[-1]["samples"] < 10
-
-
-def test_a_run_of_an_earlier_release_keeps_its_whole_share(train, tmp_path, monkeypatch):
-    data, describe = write_jsonl(tmp_path / "data", 100), sys.modules["trainer.store.checkpoint"].migrated
-    train("--val-split", 0.5, "--keep-every", 3, data=data)
+    train("--val-split", 0.5, "--keep-every", 3, data=data, run="earlier")
+    trained = {*select(Dataset(data, tokenizer), Selection(val_split=0.5), tokenizer).in_whole()}
     monkeypatch.setattr("dali_pipe.selection.splitting.MOST_HELD_OUT", 10)
-    monkeypatch.setattr(
-        "trainer.store.checkpoint.migrated",
-        lambda state: describe({k: v for k, v in state.items() if k != "split_ceiling"}),
-    )
-    resumed = ["--resume-from", tmp_path / "run/checkpoints/step-000000003", "--index-dir", tmp_path / "cache"]
-    train("--val-split", 0.5, *resumed, data=data, run="fork")
-    assert same_weights(tmp_path / "run", tmp_path / "fork")
+    monkeypatch.setenv("DALICLIP_INDEX_DIR", str(tmp_path / "cache"))
+    said = train("--val-split", 0.5, "--resume-from", tmp_path / "earlier/checkpoints/step-000000003", data=data).err
+    assert "holding out 10 samples" in said and f"other {90 - len(trained)} go unused" in said
+    assert same_weights(tmp_path / "run", tmp_path / "earlier")
+    scores = daliclip("eval", "--model", tmp_path / "run", "--data", data, "--val-split", 0.5, "--json").json()
+    assert scores["loss"] == pytest.approx(metrics(tmp_path / "run", "validation.jsonl")[-1]["loss"])
+    some = Selection(val_split=0.5, held_out=True, where="label = 'red'")
+    assert trained.isdisjoint(select(Dataset(data, tokenizer), some, tokenizer).in_whole())
 
 
 def test_tables_that_cannot_fit_are_refused_at_once(tmp_path, monkeypatch):
@@ -114,11 +95,12 @@ def test_the_best_share_is_that_of_a_stable_sort(values, share):
     assert np.flatnonzero(verdicts.kinds == KEPT).tolist() == sorted(expected)
 
 
-@pytest.mark.parametrize("ranks", [1, 3])
-def test_verdicts_on_any_ranks_and_across_stretches(tmp_path, tokenizer, monkeypatch, ranks):
+@pytest.mark.parametrize(("ranks", "distinct"), [(1, 20), (3, 20), (2, 2)])
+def test_verdicts_on_any_ranks_and_across_stretches(tmp_path, tokenizer, monkeypatch, ranks, distinct):
+    monkeypatch.setattr("dali_pipe.tools.copies._LARGEST_GROUP", 6)
     monkeypatch.setattr("dali_pipe.tools.judging._AT_ONCE", 8)
     monkeypatch.setattr("dali_pipe.storage.database._ROWS_AT_ONCE", 5)
-    images = [encode(picture(number % 20, (64, 64))) if number % 7 else b"" for number in range(60)]
+    images = [encode(picture(number % distinct, (64, 64))) if number % 7 else b"" for number in range(60)]
     for first in (0, 30):
         write_shard(tmp_path / f"{first}.tar", images[first : first + 30], first)
     transform = ImageTransform()
@@ -168,7 +150,7 @@ def test_embed_writes_parts_and_carries_on(daliclip, tiny_weights, tmp_path, mon
     shard = write_shard(
         tmp_path / "0.tar", [encode(picture(number)) if number != 300 else b"" for number in range(600)], 700
     )
-    folder = f"{request.getfixturevalue('bucket')}/parts" if where == "bucket" else tmp_path / "parts"
+    folder = f"{request.getfixturevalue('bucket')}/parts" if where == "bucket" else tmp_path / "parts.v2"
     embed, write = ["embed", "--model", tiny_weights, "--data", shard, "--output"], EmbeddingPass._write
     search = ["a picture", "--model", tiny_weights, "--json", "--sheet", tmp_path / "hits.png"]
 
@@ -179,9 +161,9 @@ def test_embed_writes_parts_and_carries_on(daliclip, tiny_weights, tmp_path, mon
 
     with monkeypatch.context() as patch:
         patch.setattr(EmbeddingPass, "_write", stop_after_one)
-        daliclip(*embed, folder, expect=130)
+        daliclip(*embed, f"{folder}/", expect=130)
     assert "has not finished" in daliclip("search", folder, *search, expect=2).err
-    assert "computing 344 of 600" in daliclip(*embed, folder).err
+    assert "computing 344 of 600" in daliclip(*embed, f"{folder}/").err
     assert (
         "wrote 599 rows" in daliclip(*embed, tmp_path / "one.npz").out and not (tmp_path / "one.npz.partial").exists()
     )
@@ -192,7 +174,7 @@ def test_embed_writes_parts_and_carries_on(daliclip, tiny_weights, tmp_path, mon
             whole["key"].tolist() == [str(number) for number in range(700, 1300) if number != 1000] and len(parts) == 3
         )
         assert all(np.array_equal(np.concatenate([part[name] for part in parts]), whole[name]) for name in whole)
-        daliclip(*embed, folder, "--max-samples", 5)
+        daliclip(*embed, f"{folder}/", "--max-samples", 5)
         assert len([*folder.iterdir()]) == 2 and "other files in it" in daliclip(*embed, tmp_path, expect=2).err
 
 

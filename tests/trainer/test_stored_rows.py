@@ -7,19 +7,21 @@ import subprocess
 import sys
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 import torch.nn.functional as F
 
 import trainer
-from dali_pipe import Dataset, InputError, Selection, SideArray, select
+from dali_pipe import Dataset, InputError, Selection, SideArray, SourceOptions, select
 from dali_pipe.base.team import ALONE
 from dali_pipe.feed.side_arrays import write_rows
 from dali_pipe.loading import decoder, memory
 from tests.samples import TINY_MODEL, encode, metrics, picture, same_weights, write_jsonl, write_model, write_shard
 from tests.teams import on_ranks
 from trainer import Callback, TrainConfig
-from trainer.data.filling import fill, media_keys, stretch_by_stretch
+from trainer.data.filling import fill, located, media_keys, stretch_by_stretch
 from trainer.models.open_clip.files import clip_tokenizer
 from trainer.models.registry import resolve_model
 from trainer.models.weights import fit_weights
@@ -137,6 +139,27 @@ def test_nodes_without_a_shared_disk_compute_each_row_once(tmp_path, tokenizer):
         return on_ranks(len(nodes), work)
 
     assert job("a", "a", "b") + job("new", "b") == [list(range(1500))] * 5 and sorted(computed) == list(range(1500))
+
+
+def test_one_nodes_stale_rows_serve_no_other(tmp_path, tokenizer):
+    shard = write_shard(tmp_path / "0.tar", [b"x"])
+
+    def job(value, *nodes):
+        def work(team):
+            dataset = Dataset(shard, tokenizer, index_dir=tmp_path / nodes[team.rank], team=team)
+            array = located("media", lambda: (SideArray(tmp_path, 1, "<f4"), "model", np.array([value])), dataset, team)
+            compute = stretch_by_stretch(lambda *_: [np.array([value])])
+            return array.stack(fill(array, dataset, ["key"], lambda _: compute, team, "").read([0])).item()
+
+        return on_ranks(len(nodes), work)
+
+    assert job(1.0, "b") + job(2.0, "a", "b") + job(2.0, "b") == [1, 2, 2, 2]
+
+
+def test_two_columns_of_one_size_have_their_own_rows(tmp_path, tokenizer):
+    pq.write_table(pa.table({"one": [b"abc"], "two": [b"xyz"], "caption": ["a"]}), table := tmp_path / "0.parquet")
+    one, two = (media_keys(Dataset(table, tokenizer, SourceOptions(media_column=of)), ALONE) for of in ("one", "two"))
+    assert one != two
 
 
 def test_students_with_other_tokenizers_share_a_teachers_rows(train, teacher, tmp_path):

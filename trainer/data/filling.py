@@ -1,9 +1,11 @@
 """Filling a side array for a set, part by part, so that other sets and selections share its rows."""
 
+import itertools
 import json
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from dali_pipe.base.errors import StorageError
 from dali_pipe.base.hashing import digest, digest_of_array
 from dali_pipe.base.team import Team
 from dali_pipe.feed.side_arrays import Rows, SideArray
+from dali_pipe.index.catalogue import Part
 from dali_pipe.index.dataset import Dataset, file_of
 from dali_pipe.index.reader import MISSING
 from dali_pipe.storage.fs import cache_write
@@ -35,45 +38,40 @@ def located(
 
     A name cannot cover the code that computes the rows, so the made-up ones are kept with them.
     """
-    cache = dataset.cache
+    cache, leads = dataset.cache, Disks(team, dataset.cache.folder).leads
+    array, depends_on, trial = team.on_first(describe)
+    name = team.broadcast(digest(depends_on), 0)
 
-    def locate() -> tuple[SideArray, str, int, bytes]:
-        array, depends_on, trial = describe()
-        cache.use(dataset.sources, [name := digest(depends_on)])
-        revision = 0
-        while True:
-            cache.pull([path := cache.folder / "arrays" / f"{kind}-{name}-{revision}" / _TRIAL])
-            try:
-                earlier = np.array(json.loads(content := path.read_bytes()))
-            except (OSError, ValueError):
-                if not any(path.parent.glob("*.rows")):
-                    break
-            else:
-                if earlier.shape == trial.shape and np.linalg.norm(earlier - trial) <= 1e-3 * np.linalg.norm(trial):
-                    return array, name, revision, content
-            revision += 1
-        if revision:
-            log.warning(f"{path.parent.parent}: the rows stored there are stale, as the model now gives other outputs")
-        return array, name, revision, json.dumps(trial.tolist()).encode()
-
-    array, name, revision, content = team.on_first(locate)
-    folder, leads = cache.folder / "arrays" / f"{kind}-{name}-{revision}", Disks(team, cache.folder).leads
-
-    def keep() -> None:
+    def agrees(folder: Path) -> bool:
         cache.use(dataset.sources, [name])
-        if not (path := folder / _TRIAL).exists() or path.read_bytes() != content:
-            with writing(folder), cache_write(path) as file:
-                file.write(content)
-        cache.push([path])
+        cache.pull([folder / _TRIAL])
+        try:
+            earlier = np.array(json.loads((folder / _TRIAL).read_bytes()))
+        except (OSError, ValueError):
+            return not any(folder.glob("*.rows"))
+        return earlier.shape == trial.shape and bool(np.linalg.norm(earlier - trial) <= 1e-3 * np.linalg.norm(trial))
 
-    team.on_all(lambda: keep() if leads else None)
+    def keep(folder: Path) -> None:
+        if not (folder / _TRIAL).exists() or not any(folder.glob("*.rows")):
+            with writing(folder), cache_write(folder / _TRIAL) as file:
+                file.write(json.dumps(trial.tolist()).encode())
+        cache.push([folder / _TRIAL])
+
+    folders = (cache.folder / "arrays" / f"{kind}-{name}-{revision}" for revision in itertools.count())
+    folder = next(of for of in folders if all(team.gather(team.on_all(lambda: not leads or agrees(of)))))  # noqa: B023
+    if not folder.name.endswith("-0") and not team.broadcast(folder.exists(), 0):
+        log.warning(f"{folder.parent}: the rows stored there are stale, as the model now gives other outputs")
+    team.on_all(lambda: keep(folder) if leads else None)
     return replace(array, folder=folder)
 
 
 def media_keys(dataset: Dataset, team: Team) -> list[str]:
-    return team.on_first(
-        lambda: [digest(part.summary.text_digest, dataset.media_stamp(part)) for part in dataset.parts]
-    )
+    def key(part: Part) -> str:
+        return digest(
+            part.summary.text_digest, dataset.media_stamp(part), dataset.source_options[part.source].media_column
+        )
+
+    return team.on_first(lambda: list(map(key, dataset.parts)))
 
 
 def fill_plain(array: SideArray, need: Need, compute: Compute, dataset: Dataset, team: Team, title: str) -> SideArray:

@@ -23,7 +23,6 @@ from dali_pipe.sources.sets import Sources
 from trainer.models.spec import ModelSpec
 from trainer.runtime.ranks import Ranks
 from trainer.settings.config import AugmentationSettings, SourceSettings
-from trainer.store.checkpoint import Checkpoint
 
 
 def _shared_fields(settings: Any, target: type) -> dict[str, Any]:
@@ -118,6 +117,5 @@ def check_classes_can_be_scored(dataset: Dataset, needs_prompts: bool) -> None:
         raise ask_for_names(dataset.sources[0], classes)
 
 
-def selection_of(settings: Any, run: Checkpoint | None = None, **others: Any) -> Selection:
-    """With the ceiling on the held-out share that a run has."""
-    return Selection(**_shared_fields(settings, Selection) | others, split_ceiling=run.split_ceiling if run else 1.0)
+def selection_of(settings: Any, **others: Any) -> Selection:
+    return Selection(**_shared_fields(settings, Selection) | others)

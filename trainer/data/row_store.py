@@ -36,10 +36,13 @@ class Need(NamedTuple):
     key: str
     span: range  # the samples that it stands for, as `Compute` numbers them
 
-    def stretches(self, start: int, stop: int) -> list[range]:
+    @property
+    def step(self) -> int:
         """Fixed, because a row's last bits depend on its batch, and a resumed run may have to compute it again."""
-        size = min(_MOST_STRETCH, _LEAST_STRETCH * (1 + len(self.span) // _MOST_STRETCH))
-        return [self.span[at : min(at + size, stop)] for at in range(start, stop, size)]
+        return min(_MOST_STRETCH, _LEAST_STRETCH * (1 + len(self.span) // _MOST_STRETCH))
+
+    def stretches(self, start: int, stop: int) -> list[range]:
+        return [self.span[at : min(at + self.step, stop)] for at in range(start, stop, self.step)]
 
 
 class _Piece(NamedTuple):
@@ -131,19 +134,21 @@ class RowStore:
 
     def _plan(self, needs: Sequence[Need]) -> list[_File]:
         """About `_FILES` for a whole view: few enough to keep open, and so many that a stop loses little."""
-        size, files = max(_LEAST_STRETCH, sum(len(need.span) for need in needs) // _FILES), list[_File]()
-        for view in self._views:
-            room = 0
-            for need in {need.key: need for need in needs}.values():
-                step = len(need.stretches(0, min(len(need.span), _MOST_STRETCH))[0])
-                for start, stop, file, _ in self._cover(need, view):
-                    while start < stop and not file:
-                        if room <= 0:
-                            room = size
-                            files.append(_File(view, []))
-                        end = min(stop, start + -(-room // step) * step)
-                        files[-1].pieces.append((need, start, end))
-                        room, start = room - (end - start), end
+        pairs = itertools.product(self._views, {need.key: need for need in needs}.values())
+        gaps = [
+            (view, need, of.start, of.stop) for view, need in pairs for of in self._cover(need, view) if not of.file
+        ]
+        for_each_rank = sum(stop - start for _, _, start, stop in gaps) // self._team.size
+        size = max(_LEAST_STRETCH, min(sum(len(need.span) for need in needs) // _FILES, for_each_rank))
+        files, room = list[_File](), 0
+        for view, need, start, stop in gaps:
+            while start < stop:
+                if room <= 0 or files[-1].view != view:
+                    room = size
+                    files.append(_File(view, []))
+                end = min(stop, start + -(-room // need.step) * need.step)
+                files[-1].pieces.append((need, start, end))
+                room, start = room - (end - start), end
         return files
 
     def check_room(self, needs: Sequence[Need], rows_a_sample: float) -> None:

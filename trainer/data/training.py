@@ -41,7 +41,7 @@ def as_format_1_read_it(
         with contextlib.suppress(InputError):
             options = source_options(config, spec, is_format_1=is_format_1)
             dataset = open_dataset(config.train_data, tokenizer, options, config.index_dir, ranks)
-            chosen = select(dataset, selection_of(config, run, is_format_1=True), tokenizer, ranks)
+            chosen = select(dataset, selection_of(config, is_format_1=True), tokenizer, ranks)
             if chosen.fingerprint == run.state["data_fingerprint"]:
                 return chosen
     return None
@@ -55,7 +55,7 @@ def _needs_pairs_only(
         with contextlib.suppress(InputError):
             options = replace(source_options(config, spec), is_pairs_only=is_pairs_only)
             dataset = open_dataset(config.train_data, tokenizer, options, config.index_dir, ranks)
-            chosen = select(dataset, selection_of(config, run), tokenizer, ranks)
+            chosen = select(dataset, selection_of(config), tokenizer, ranks)
             if chosen.fingerprint == run.state["data_fingerprint"] and not dataset.roles:
                 return is_pairs_only
     return False
@@ -77,7 +77,7 @@ def open_training_set(
         f"data: {len(dataset):,} samples in {len(dataset.parts):,} file(s); {captions:,} captions, "
         f"{cut / max(1, captions):.1%} of them cut to {dataset.context_length} tokens"
     )
-    chosen = select(dataset, selection_of(config, run), tokenizer, ranks)
+    chosen = select(dataset, selection_of(config), tokenizer, ranks)
     if chosen.selection:
         log.info(f"training on {len(chosen):,} of them")
     return chosen

@@ -56,7 +56,6 @@ def open_validation_sets(data: TrainData) -> list[ValidationSet]:
         datasets[at], overlaps[at] = _less_overlap(dataset, data)
     if config.val_split and data.dataset:
         held_out = selection_of(config, held_out=True, max_samples=None, is_format_1=data.is_format_1)
-        held_out = replace(held_out, split_ceiling=data.dataset.split_ceiling)
         datasets.append(select(data.dataset.view(None), held_out, data.tokenizer, ranks))
         log.info(f"holding out {len(datasets[-1]):,} samples")
     keys = ranks.on_first(lambda: [_content_key(dataset) for dataset in datasets])

@@ -103,7 +103,6 @@ def describe_state(run: Run) -> dict[str, Any]:
         "reading_version": READING_VERSION,
         "rules_version": 1 if run.data.is_format_1 else 2,
         "pairs_only": bool(run.data.dataset and not run.data.dataset.options.finds_roles),
-        "split_ceiling": run.data.dataset.split_ceiling if run.data.dataset else 1.0,
         "sources": list(map(str, run.data.dataset.sets)) if run.data.dataset else [],
         "data_fingerprint": run.data.fingerprint,
         "scaler": run.state.scaler.state_dict(),

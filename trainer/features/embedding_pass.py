@@ -71,7 +71,7 @@ class EmbeddingPass:
         starts = enumerate(range(0, len(dataset), size))
         self._spans = {f"{at:05d}-{name}.npz": range(len(dataset))[start : start + size] for at, start in starts}
         place = fs.absolute(self.output)
-        self._is_folder = self._ranks.on_first(lambda: is_folder_output(place))
+        self._is_folder = self._ranks.on_first(lambda: is_folder_output(self.output))
         # One file's parts wait beside it, where there must be room for as much.
         waiting = str(local_home("embeddings", place)) if fs.is_remote(place) else f"{place}.partial"
         self._folder = place if self._is_folder else waiting

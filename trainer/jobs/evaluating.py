@@ -107,9 +107,7 @@ def open_pass(settings: PassSettings, blueprint: Blueprint, tokenizer: Tokenizer
     if is_scored and not held_out:
         needs_prompts = not run or run.settings["task"] == "contrastive"
         ranks.on_first(lambda: check_classes_can_be_scored(dataset, needs_prompts))
-    selection = selection_of(
-        settings, run, held_out=held_out, is_format_1=bool(held_out and run and run.has_format_1_rules)
-    )
+    selection = selection_of(settings, held_out=held_out, is_format_1=bool(held_out and run and run.has_format_1_rules))
     dataset = select(dataset, selection, tokenizer, ranks)
     # To name the training data itself is to ask for a score on it.
     is_on_purpose = run and not held_out and dataset.is_named_in(single_sources(run.state["sources"]))

@@ -90,9 +90,7 @@ def less_what_was_trained_on(
             return dataset, 0
         read = functools.partial(Dataset, sources, tokenizer, index_dir=index_dir, team=ranks, borrowed_options=True)
         training = as_the_run_read_it(read, options, checkpoint.is_pairs_only)
-        training = select(
-            training, selection_of(run, checkpoint, is_format_1=checkpoint.has_format_1_rules), tokenizer, ranks
-        )
+        training = select(training, selection_of(run, is_format_1=checkpoint.has_format_1_rules), tokenizer, ranks)
         view, count = without_overlap(training, dataset, tokenizer, ranks)
     except (InputError, StorageError) as error:
         log.info(f"the run's training data cannot be compared with this: {error}")

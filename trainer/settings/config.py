@@ -215,7 +215,11 @@ class WatchingSettings:
         (), "validation sets, each as SRC or NAME=SRC, or a suite", is_common=True
     )
     val_split: float | None = changeable(
-        None, "hold out this share of the training data", PROPER_SHARE, needs=REAL_DATA, is_common=True
+        None,
+        "do not train on this share of the data, and validate on at most 50,000 of its samples",
+        PROPER_SHARE,
+        needs=REAL_DATA,
+        is_common=True,
     )
     keep_overlap: bool = changeable(
         False,

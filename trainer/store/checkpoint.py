@@ -78,11 +78,6 @@ class Checkpoint:
         return self.state["pairs_only"]
 
     @property
-    def split_ceiling(self) -> float | None:
-        """See `Selection`."""
-        return self.state["split_ceiling"]
-
-    @property
     def task_weights(self) -> list[str]:
         """The names of the tensors that are the task's own, such as a probe's head."""
         return self.state["task_weights"]

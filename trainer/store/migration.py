@@ -28,5 +28,5 @@ def migrated(state: dict[str, Any]) -> dict[str, Any]:
     config["resume_from"] = None if has_odd_scheme(config["resume_from"] or "") else config["resume_from"]
     sources = [source for source in config["train_data"] if source != "synthetic"]  # as typed, and so perhaps relative
     later_fields = {"rules_version": 1, "reading_version": 0, "seconds_trained": 0.0, "sources": sources}
-    later_fields |= {"pairs_only": True, "sample_offset": 0, "split_ceiling": None if config["val_split"] else 1.0}
+    later_fields |= {"pairs_only": True, "sample_offset": 0}
     return later_fields | state | {"config": config}
