@@ -15,7 +15,7 @@ from dali_pipe.index.index_file import OWN_FILE, Entry, name_to_id
 from dali_pipe.index.metadata import KEY
 from dali_pipe.index.stretches import Stretch, metadata_stretches
 from dali_pipe.index.tokens import Tokenizer
-from dali_pipe.storage.database import database
+from dali_pipe.storage.database import HASHED_KEY, database
 
 _ROW_BYTES = 120
 
@@ -42,7 +42,7 @@ def _form_needed(whole: Dataset, tokenizer: Tokenizer) -> int:
         return 0
     with database(whole.cache, "telling keys apart", len(whole), _ROW_BYTES) as tables:
         stretches = metadata_stretches(whole, tokenizer, [KEY])
-        tables.load("samples", "key TEXT, file BIGINT, image BIGINT", map(_images, stretches))
+        tables.load("samples", "key UHUGEINT, file BIGINT, image BIGINT", map(_images, stretches), HASHED_KEY)
         clash = "SELECT 1 FROM samples GROUP BY {} HAVING min(image) <> max(image) LIMIT 1"
         return 1 + bool(tables.value(clash.format("key, file"))) if tables.value(clash.format("key")) else 0
 

@@ -16,7 +16,7 @@ from dali_pipe.index.tokens import Tokenizer
 from dali_pipe.selection.key_file import Keys
 from dali_pipe.storage import fs
 from dali_pipe.storage.credentials import as_key
-from dali_pipe.storage.database import Database, database
+from dali_pipe.storage.database import HASHED_KEY, Database, database
 
 _ROW_BYTES = 300
 _SHARES = (  # of the smaller of a file and a listed one, in which the two agree
@@ -60,7 +60,8 @@ def listed_samples(
             _by_occurrence(tables, wanted, is_format_1) if "occurrence" in wanted.columns else _by_key(tables)
             found = "samples"
         unmatched = f"SELECT key, min(row) AS row FROM listed ANTI JOIN {found} USING (key) WHERE keep GROUP BY key"
-        ((count, example),) = tables.run(f"SELECT count(key), arg_min(key, row) FROM ({unmatched})")
+        ((count, row),) = tables.run(f"SELECT count(key), min(row) FROM ({unmatched}) WHERE key IS NOT NULL")
+        example = tables.value("SELECT text FROM listed WHERE row = ?", row)
         return tables.mask("SELECT sample FROM chosen", len(whole)), count, example
 
 
@@ -87,8 +88,8 @@ def _load_listed(tables: Database, wanted: Keys, is_format_1: bool) -> list[str]
                 others["file"] = pa.array(numbers, pa.int64()).take(pc.index_in(paths, names))
             yield {"row": rows, "key": keys, "short": short, "keep": columns["keep"]} | others
 
-    columns = "row BIGINT, key TEXT, short TEXT, keep BOOL, occurrence BIGINT, bytes BIGINT, file INT"
-    tables.load("listed", columns, batches())
+    columns = "row BIGINT, key UHUGEINT, short TEXT, keep BOOL, occurrence BIGINT, bytes BIGINT, file INT, text TEXT"
+    tables.load("listed", columns, batches(), f"{HASHED_KEY}, key AS text")
     return list(files)
 
 
@@ -100,7 +101,7 @@ def _load_keys(tables: Database, whole: Dataset, tokenizer: Tokenizer, field: st
         {"sample": stretch.numbers, "key": pc.coalesce(*(stretch.columns[name] for name in names))}
         for stretch in metadata_stretches(whole, tokenizer, names)
     )
-    tables.load("samples", "sample BIGINT, key TEXT", batches)
+    tables.load("samples", "sample BIGINT, key UHUGEINT", batches, HASHED_KEY)
 
 
 def _load_described(tables: Database, whole: Dataset, tokenizer: Tokenizer) -> list[str]:
@@ -110,16 +111,18 @@ def _load_described(tables: Database, whole: Dataset, tokenizer: Tokenizer) -> l
         {"sample": stretch.numbers, "file": np.full(len(stretch.rows), files[stretch.part.file.path])} | columns
         for stretch, columns in described_samples(whole, tokenizer)
     )
-    tables.load("samples", "sample BIGINT, file INT, key TEXT, occurrence BIGINT, bytes BIGINT", batches)
+    tables.load(
+        "samples", "sample BIGINT, file INT, key UHUGEINT, occurrence BIGINT, bytes BIGINT", batches, HASHED_KEY
+    )
     return list(files)
 
 
 def _shorten_urls(tables: Database) -> None:
     """A sample's key has a digest in place of a URL's secrets."""
-    if tables.value("SELECT 1 FROM listed WHERE short <> key LIMIT 1"):
+    if tables.value("SELECT 1 FROM listed WHERE short IS NOT NULL LIMIT 1"):
         tables.run(
             "CREATE OR REPLACE TABLE listed AS SELECT * REPLACE "
-            "(CASE WHEN short IS NULL OR key IN (SELECT key FROM samples) THEN key ELSE short END AS key) FROM listed"
+            "(CASE WHEN short IS NULL OR key IN (SELECT key FROM samples) THEN key ELSE md5_number(short) END AS key) FROM listed"
         )
 
 
@@ -149,7 +152,7 @@ def _by_file(tables: Database, wanted: Keys, whole: Dataset, files: list[str], l
     """Files may have been moved or renamed, so each goes by the listed one that agrees most in keys and sizes."""
     are_distinct = not tables.value("SELECT 1 FROM listed GROUP BY key HAVING min(file) <> max(file) LIMIT 1")
     has_lasting_keys = bool(whole.options.id_column or _is_packed(whole))
-    tables.run("CREATE TABLE same (sample BIGINT, key TEXT, file INT, listed INT, keep BOOL)")
+    tables.run("CREATE TABLE same (sample BIGINT, key UHUGEINT, file INT, listed INT, keep BOOL)")
     if not (are_distinct or has_lasting_keys):  # all of 100,000 files may agree in a key and its size
         tables.load("guesses", "file INT, listed INT", [_nearest_names(files, listed_files)])
         _add_same(tables, "samples JOIN guesses USING (file)", "AND guesses.listed = listed.file")

@@ -15,8 +15,11 @@ from dali_pipe.storage.cache import Cache
 
 log = logging.getLogger("daliclip")
 MOST_MEMORY, _MEMORY_A_THREAD = 4 << 30, 512 << 20
+_LEAST_THREADS = 3  # with fewer, DuckDB lets a grouping's hash table grow until it runs out of memory
+# For `taken`, into a UHUGEINT. Text takes more memory to group and join by.
+HASHED_KEY = "* REPLACE (md5_number(key) AS key)"
 _ROWS_AT_ONCE = 1 << 17
-_ROWS_A_SECOND = 1e6  # on one core, for the estimate
+_BYTES_A_SECOND = 1e8  # of tables, on one core, for the estimate
 
 
 class Database:
@@ -42,14 +45,14 @@ class Database:
         """The first cell, or None."""
         return next((row[0] for row in self.run(query, *parameters)), None)
 
-    def insert(self, table: str, rows: Any) -> None:
-        """Takes an Arrow table, or a dictionary of columns."""
+    def insert(self, table: str, rows: Any, taken: str = "*") -> None:
+        """`rows` are an Arrow table, or a dictionary of columns."""
         import pyarrow as pa
 
         with self._explained():
-            self._connection.from_arrow(pa.table(rows)).insert_into(table)
+            self._connection.from_arrow(pa.table(rows)).project(taken).insert_into(table)
 
-    def load(self, table: str, columns: str, batches: Iterable[Any]) -> None:
+    def load(self, table: str, columns: str, batches: Iterable[Any], taken: str = "*") -> None:
         """Makes a table of them."""
         import pyarrow as pa
 
@@ -58,10 +61,10 @@ class Database:
         for batch in batches:
             waiting.append(pa.table(batch))
             if (count := count + len(waiting[-1])) >= _ROWS_AT_ONCE:
-                self.insert(table, pa.concat_tables(waiting))
+                self.insert(table, pa.concat_tables(waiting), taken)
                 waiting, count = [], 0
         if waiting:
-            self.insert(table, pa.concat_tables(waiting))
+            self.insert(table, pa.concat_tables(waiting), taken)
 
     def batches(self, query: str) -> Iterator[list[np.ndarray]]:
         """The columns of its result, a stretch at a time. Other statements may run meanwhile."""
@@ -105,9 +108,12 @@ def database(cache: Cache, doing: str, rows: int, row_bytes: int) -> Iterator[Da
     import duckdb
 
     memory = min(MOST_MEMORY, usable_memory() // 3)
-    threads, room = max(1, min(usable_cores(), memory // _MEMORY_A_THREAD)), max(0, rows * row_bytes - memory // 2)
+    threads, room = (
+        max(_LEAST_THREADS, min(usable_cores(), memory // _MEMORY_A_THREAD)),
+        max(0, rows * row_bytes - memory // 2),
+    )
     check_room(cache.folder, room, doing)
-    if (seconds := rows / _ROWS_A_SECOND) > LONG_SECONDS:
+    if (seconds := rows * row_bytes / _BYTES_A_SECOND) > LONG_SECONDS:
         log.info(f"{doing} takes roughly {in_time_units(seconds)}, and {in_bytes(room)} in {cache.folder} meanwhile")
     with cache.scratch() as scratch:
         settings: dict[str, Any] = {"memory_limit": f"{memory}B", "threads": threads, "temp_directory": str(scratch)}

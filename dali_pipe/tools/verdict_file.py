@@ -103,7 +103,9 @@ def write_verdicts(output: str, verdicts: Verdicts, dataset: Dataset, tokenizer:
     is_list, has_copies = output.endswith(".txt"), bool(verdicts.tables.value("SELECT 1 FROM copies LIMIT 1"))
     if is_list or has_copies:
         _load_keys(verdicts, dataset, tokenizer)
-    if is_list and verdicts.tables.value("SELECT 1 FROM keys GROUP BY key HAVING min(keep) <> max(keep) LIMIT 1"):
+    if is_list and verdicts.tables.value(
+        "SELECT 1 FROM keys GROUP BY md5_number(key) HAVING min(keep) <> max(keep) LIMIT 1"
+    ):
         raise InputError(f"--output {output}: some kept and dropped samples share a key. Write .parquet or .csv.")
     first = next(groups := _row_groups(_tables(verdicts, dataset, tokenizer, has_copies)))
     with output_file(output) as file:
