@@ -89,7 +89,7 @@ class Division:
         parts = [parts[at] for at in disks.share(len(parts))]
         with ThreadPoolExecutor(_LOOKUPS_AT_ONCE) as pool:
             lookups = pool.map(lambda part: self.indexer.look_up(part, may_read=part in wanted), parts)
-            return dict(zip(parts, in_time(lookups, "indexing") if self.indexer.cache.url else lookups, strict=True))
+            return dict(zip(parts, lookups, strict=True))
 
     def _note(self, tokenizations: set[str]) -> None:
         for name in tokenizations if self.disks.leads else ():
@@ -119,7 +119,7 @@ class Division:
         own = [part for part, rank in builders.items() if rank == team.rank]
         busy = {*builders.values()}
         workers = self.workers or max(team.cores, usable_cores() // len(busy), 1)
-        self._note({self._lookups[part].tokenization for part in builders})
+        self._note({self._lookups[part].tokenization for part in builders.keys() & self._lookups.keys()})
         sizes = defaultdict[str, list[int]](list)  # of the parts that this disk will have the indexes of, by suffix
         for part in self._wanted[self.disks.own] & builders.keys():
             sizes[suffix(part.path)].append(part.size)

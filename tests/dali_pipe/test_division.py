@@ -89,15 +89,15 @@ def test_all_ranks_hear_of_all_broken_shards(shards, tmp_path, tokenizer):
 
 
 def test_copies_on_nodes_are_compared(shards, tmp_path, tokenizer):
-    shutil.copytree(shards, copy := tmp_path / "copy")
+    copies = [shutil.copytree(shards, tmp_path / f"copy-{rank}") for rank in range(3)]
 
     def work(team):
-        return Dataset([shards, copy][team.rank], tokenizer, index_dir=tmp_path / str(team.rank), team=team).fingerprint
+        return Dataset(copies[team.rank], tokenizer, index_dir=tmp_path / str(team.rank), team=team).fingerprint
 
-    assert len({*on_ranks(2, work)}) == 1
-    write_shard(copy / "3.tar", [b"other"])
+    assert len({*on_ranks(3, work)}) == 1
+    write_shard(copies[1] / "3.tar", [b"other"])
     with pytest.raises(InputError, match="on rank 1: .*other content there"):
-        on_ranks(2, work)
+        on_ranks(3, work)
 
 
 def test_another_tokenizer_reads_no_file_and_gets_the_same_index(tmp_path, tokenizer, scans):

@@ -174,6 +174,11 @@ def test_embed_writes_parts_and_carries_on(daliclip, tiny_weights, tmp_path, mon
             whole["key"].tolist() == [str(number) for number in range(700, 1300) if number != 1000] and len(parts) == 3
         )
         assert all(np.array_equal(np.concatenate([part[name] for part in parts]), whole[name]) for name in whole)
+        assert "computing" not in daliclip(*embed, f"{folder}/").err
+        monkeypatch.setattr(
+            "torch.nn.functional.gelu", lambda values, **_: values.relu()
+        )  # the same weights, other code
+        assert "computing 600 of 600" in daliclip(*embed, f"{folder}/").err
         daliclip(*embed, f"{folder}/", "--max-samples", 5)
         assert len([*folder.iterdir()]) == 2 and "other files in it" in daliclip(*embed, tmp_path, expect=2).err
 

@@ -31,6 +31,10 @@ def stretch_by_stretch(compute: Callable[[range, int], Rows]) -> Compute:
     return lambda spans, view: (compute(span, view) for span in spans)
 
 
+def is_same_trial(earlier: np.ndarray, trial: np.ndarray) -> bool:
+    return earlier.shape == trial.shape and bool(np.linalg.norm(earlier - trial) <= 1e-3 * np.linalg.norm(trial))
+
+
 def located(
     kind: str, describe: Callable[[], tuple[SideArray, object, np.ndarray]], dataset: Dataset, team: Team
 ) -> SideArray:
@@ -49,7 +53,7 @@ def located(
             earlier = np.array(json.loads((folder / _TRIAL).read_bytes()))
         except (OSError, ValueError):
             return not any(folder.glob("*.rows"))
-        return earlier.shape == trial.shape and bool(np.linalg.norm(earlier - trial) <= 1e-3 * np.linalg.norm(trial))
+        return is_same_trial(earlier, trial)
 
     def keep(folder: Path) -> None:
         if not (folder / _TRIAL).exists() or not any(folder.glob("*.rows")):

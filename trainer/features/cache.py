@@ -179,14 +179,15 @@ class FeatureCache:
             raise InputError(f"{self.owner} gives outputs that are not finite in {self.precision.name}")
         return rows
 
+    def trial(self, tower: str) -> np.ndarray:
+        """Its output for a made-up input, by which a change to its code shows."""
+        if tower == "media":
+            return self._encode(tower, synthetic_media(self.encoder.spec, 1, self.ranks.device), exactly=True)[0]
+        return self._encode(tower, *self._on_device(self._codec.encode([_TRIAL_CAPTION])), exactly=True)[0]
+
     def _located(self, tower: str, dataset: Dataset, inputs: object) -> SideArray:
         def describe() -> tuple[SideArray, object, np.ndarray]:
-            made_up: tuple[Any, ...] = (
-                (synthetic_media(self.encoder.spec, 1, self.ranks.device),)
-                if tower == "media"
-                else self._on_device(self._codec.encode([_TRIAL_CAPTION]))
-            )
-            trial = self._encode(tower, *made_up, exactly=True)[0]
+            trial = self.trial(tower)
             array = SideArray(dataset.cache.folder, len(trial), "<f2" if self.whole else "<f4")
             return array, (side_arrays.VERSION, self._identity(tower), inputs), trial
 

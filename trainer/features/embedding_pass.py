@@ -28,11 +28,11 @@ from dali_pipe.storage.cache import local_home
 from dali_pipe.storage.handover import Disks
 from dali_pipe.storage.transfer import output_file, remove
 from dali_pipe.tools.outputs import EMBEDDINGS_LIST, EMBEDDINGS_PART, is_folder_output
-from trainer.data.filling import check_files_stayed
+from trainer.data.filling import check_files_stayed, is_same_trial
 from trainer.evaluation.documents import embed_documents
 from trainer.evaluation.embedding import embed_tokens
 from trainer.evaluation.report import Evaluation
-from trainer.features.cache import weights_digest
+from trainer.features.cache import FeatureCache, weights_digest
 from trainer.features.embedding_file import VERSION, join_parts, notes_of, write_part
 from trainer.models.encoder import Encoder
 from trainer.models.trial_input import feature_width
@@ -40,6 +40,7 @@ from trainer.models.trial_input import feature_width
 log = logging.getLogger("daliclip")
 _COMMENT_BYTES = 50_000  # a zip archive's comment holds 64 KiB
 _LEAST_PART, _MOST_PART, _PARTS = 256, 1 << 17, 1024  # samples, samples, and parts of a set in between
+_TRIAL_VALUES = 32
 _ADVICE = "Make room, or choose another --output."
 
 
@@ -67,6 +68,9 @@ class EmbeddingPass:
         inputs = self._notes["model"], encoder.spec.config, evaluation.transform, evaluation.precision.name
         inputs += dataset.fingerprint, encoder.media.width, evaluation.title_weight  # type: ignore[assignment]
         name = self._ranks.on_first(lambda: digest(inputs, dataset.media_stamp(), dataset.sources)[:12])
+        outputs = FeatureCache(encoder, self._ranks, evaluation.precision, True, "the model")
+        towers = ["media"] * has_media + ["text"]
+        self._trial = self._ranks.on_first(lambda: np.concatenate([outputs.trial(of)[:_TRIAL_VALUES] for of in towers]))
         size = min(_MOST_PART, _LEAST_PART * -(-len(dataset) // (_LEAST_PART * _PARTS)))
         starts = enumerate(range(0, len(dataset), size))
         self._spans = {f"{at:05d}-{name}.npz": range(len(dataset))[start : start + size] for at, start in starts}
@@ -114,7 +118,7 @@ class EmbeddingPass:
             raise InputError(f"--output {self.output}: cannot be written: {error.strerror}") from error
 
     def _finished(self, names: set[str]) -> dict[str, dict[str, Any]]:
-        """The outcome of each of these parts that is there, and calls no file missing which is there now."""
+        """The outcome of each of these parts that is there, and would come out the same now."""
         present = sorted(names.intersection(fs.children(self._folder)))
         outcomes = {name: notes["part"] for name in present if (notes := notes_of(f"{self._folder}/{name}"))}
         return {name: outcome for name, outcome in outcomes.items() if self._still_holds(name, outcome)}
@@ -123,7 +127,7 @@ class EmbeddingPass:
         span = self._spans[name] if outcome["missing"] else range(0)
         stretches = self.evaluation.dataset.entries(span.start, span.stop)
         paths = [path for part, entries in stretches for entry in entries if (path := file_of(part, entry))]
-        return fs.count_missing(paths) >= outcome["missing"]
+        return fs.count_missing(paths) >= outcome["missing"] and is_same_trial(np.array(outcome["trial"]), self._trial)
 
     def _compute(self, missing: list[str], disks: Disks | None) -> dict[str, dict[str, Any]]:
         ranks, dataset, row_bytes = self._ranks, self.evaluation.dataset, 4 * self._width * len(self._arrays)
@@ -200,6 +204,7 @@ class EmbeddingPass:
                     vectors[:, len(keys)] = row
                     keys.append(names.of(part, entry))
         outcome: dict[str, Any] = {"bad": len(bad), "missing": sum(sample.reason == MISSING for sample in bad)}
+        outcome["trial"] = self._trial.tolist()
         outcome["example"] = [text[:500] for sample in bad[:1] for text in sample]
         arrays = {"key": np.array(keys, str)} | dict(zip(self._arrays, vectors[:, : len(keys)], strict=True))
         with output_file(f"{self._folder}/{name}") as file:
