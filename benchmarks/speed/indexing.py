@@ -13,7 +13,7 @@ from unittest import mock
 import fsspec
 
 from benchmarks.harness.bench import Bench, Result, alternate, seconds
-from benchmarks.harness.photos import photo
+from benchmarks.harness.photos import captions, photo
 from benchmarks.harness.ranks import on_ranks
 from benchmarks.harness.s3_server import WEED, serving
 from benchmarks.harness.web_shards import web_captions, write_many_shards, write_web_shard
@@ -43,9 +43,12 @@ def measure_one_core(bench: Bench) -> Iterator[Result]:
     for number in range(_SHARDS + 1):
         write_web_shard(folder / f"text-{number}.tar", number, _SHARD, 16, with_json=False)
         write_web_shard(folder / f"datacomp-{number}.tar", number * 2, _SHARD, 256)
-        rows = ({"image": f"{at}.jpg", "caption": text} for at, text in enumerate(web_captions(_SHARD, number)))
-        (folder / f"table-{number}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        common = [f"{text} {number}{at}" for at, text in enumerate(captions(_SHARD))]
+        for name, texts in (("table", web_captions(_SHARD, number)), ("common", common)):
+            rows = ({"image": f"{at}.jpg", "caption": text} for at, text in enumerate(texts))
+            (folder / f"{name}-{number}.jsonl").write_text("\n".join(map(json.dumps, rows)))
     kinds = {
+        "common-{}.jsonl": "JSON Lines, common words",
         "table-{}.jsonl": "JSON Lines",
         "text-{}.tar": "shards of tiny images and .txt",
         "datacomp-{}.tar": "shards of 27 KB images, .txt and 13 JSON fields",

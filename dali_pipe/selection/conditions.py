@@ -22,7 +22,6 @@ _LOCKED = {
     "memory_limit": "512MB",
     "temp_directory": "",
     "threads": 1,  # so that random() gives the same on every node
-    "lock_configuration": True,
 }
 
 
@@ -84,6 +83,7 @@ def matching(condition: str, files: Sequence[Path], count: int, is_format_1: boo
     kinds |= {} if "key" in map(str.lower, known) else {"key": ""}
     try:
         with duckdb.connect(config=_LOCKED) as connection:  # type: ignore[arg-type]
+            connection.execute("SET enable_progress_bar = false; SET lock_configuration = true")
             _check_order(connection, condition, kinds)
             with contextlib.suppress(duckdb.BinderException):
                 return _meeting(connection, condition, kinds, files, count)

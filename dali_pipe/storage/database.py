@@ -18,6 +18,7 @@ MOST_MEMORY, _MEMORY_A_THREAD = 4 << 30, 512 << 20
 _LEAST_THREADS = 3  # with fewer, DuckDB lets a grouping's hash table grow until it runs out of memory
 # For `taken`, into a UHUGEINT. Text takes more memory to group and join by.
 HASHED_KEY = "* REPLACE (md5_number(key) AS key)"
+_QUIET = "SET enable_progress_bar = false"  # it would go to standard output
 _ROWS_AT_ONCE = 1 << 17
 _BYTES_A_SECOND = 1e8  # of tables, on one core, for the estimate
 
@@ -69,6 +70,7 @@ class Database:
     def batches(self, query: str) -> Iterator[list[np.ndarray]]:
         """The columns of its result, a stretch at a time. Other statements may run meanwhile."""
         with self._explained(), self._connection.cursor() as cursor:
+            cursor.execute(_QUIET)
             for batch in cursor.sql(query).to_arrow_reader(_ROWS_AT_ONCE):
                 yield [column.to_numpy(zero_copy_only=False) for column in batch.columns]
 
@@ -119,5 +121,5 @@ def database(cache: Cache, doing: str, rows: int, row_bytes: int) -> Iterator[Da
         settings: dict[str, Any] = {"memory_limit": f"{memory}B", "threads": threads, "temp_directory": str(scratch)}
         settings |= dict.fromkeys(["preserve_insertion_order", "autoinstall_known_extensions"], False)
         with duckdb.connect(config=settings | {"python_enable_replacements": False}) as connection:
-            connection.execute("SET enable_progress_bar = false")
+            connection.execute(_QUIET)
             yield Database(connection, f"{cache.folder}: {doing} ran out of room there, or of memory")
