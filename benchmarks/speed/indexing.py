@@ -6,7 +6,7 @@ import os
 import statistics
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from unittest import mock
 
@@ -63,17 +63,28 @@ def measure_one_core(bench: Bench) -> Iterator[Result]:
         yield Result(f"indexing on one core: {kinds[name]}", "samples/s", statistics.median(rates), details=rounds)
 
 
+def _index_own_half(ranks: Ranks, source: str, caches: Path) -> None:
+    half = ranks.share(sorted(Path(source).iterdir()))
+    Dataset(list(half), clip_tokenizer(), index_dir=caches / str(ranks.rank))
+
+
 def measure_ranks(bench: Bench) -> Iterator[Result]:
-    """Two nodes of one core that share no cache, against one."""
+    """Two nodes of one core that share no cache. Two processes that exchange nothing show what the cores can give."""
     write_many_shards(folder := Path(tempfile.mkdtemp(dir=bench.scratch)), 24, _SHARD)
+    os.sync()
 
-    def elapsed(size: int) -> float:
-        return on_ranks(size, index, str(folder), Path(tempfile.mkdtemp(dir=bench.scratch))).seconds
+    def elapsed(size: int, work: Callable[..., object]) -> float:
+        return on_ranks(size, work, str(folder), Path(tempfile.mkdtemp(dir=bench.scratch))).seconds
 
-    two, one = alternate({str(size): functools.partial(elapsed, size) for size in (2, 1)}, bench.rounds).values()
-    ratio = statistics.median(alone / together for together, alone in zip(two, one, strict=True))
-    name = "indexing 240,000 samples on two ranks, against one"
-    yield Result(name, "s", statistics.median(two), statistics.median(one), {"rounds": [two, one]}, True, ratio)
+    sides = {"two": (2, index), "one rank": (1, index), "two separate processes": (2, _index_own_half)}
+    times = alternate({name: functools.partial(elapsed, *side) for name, side in sides.items()}, bench.rounds)
+    two = times.pop("two")
+    for name, others in times.items():
+        ratio = statistics.median(other / ours for ours, other in zip(two, others, strict=True))
+        medians = statistics.median(two), statistics.median(others)
+        yield Result(
+            f"240,000 samples on two ranks, against {name}", "s", *medians, {"rounds": [two, others]}, True, ratio
+        )
 
 
 def measure_bucket(bench: Bench) -> Iterator[Result]:
