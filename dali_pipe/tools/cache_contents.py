@@ -110,7 +110,7 @@ def _holdings(root: str, files: dict[str, int]) -> list[Holding]:
                 holding.sizes[kind.replace("catalogues", "indexes")] += size
                 if found["entry"] not in kept and (found["entry"] in owners or not _was_just_read(f"{root}/{name}")):
                     holding.unused[f"{root}/{name}"] = size
-    holdings[()].unused |= {f"{root}/{name}": files[name] for name in spent}
+    holdings[()].unused |= {f"{root}/{name}": 0 for name in spent}
     return list(holdings.values())
 
 

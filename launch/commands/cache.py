@@ -32,7 +32,6 @@ def run_cache(settings: CacheSettings) -> None:
         total = sum(holding.sizes.total() for holding in holdings)
         if holdings:
             print_table([["source", "size", "last used", "what"], *map(_row, holdings)])
-        unused = min(unused, total)
         if settings.prune:
             print(f"{place}: removed {in_bytes(unused)}, and kept {in_bytes(total - unused)} that live jobs may use")
         else:
