@@ -10,7 +10,7 @@ import tempfile
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from scipy.sparse import coo_matrix
 from scipy.sparse.csgraph import connected_components
@@ -77,6 +77,7 @@ def test_tables_that_cannot_fit_are_refused_at_once(tmp_path, monkeypatch):
 
 
 @settings(max_examples=30)
+@example([0.25] * 30, 0.3)
 @given(
     st.lists(st.sampled_from([-1, -0.0, 0, 0.25, 0.2500001, 0.5, None]), min_size=1, max_size=40), st.floats(0.01, 1)
 )
@@ -138,6 +139,7 @@ def test_search_is_a_full_sort_though_it_keeps_few_candidates(tmp_path, monkeypa
         monkeypatch.setattr(embedding_search, name, 16)
     values = np.random.default_rng(0).integers(0, 30, 2000)
     keys, rows = np.char.add("k", values.astype(str)), np.stack([values // 2 / 16, values * 0], 1).astype(np.float32)
+    keys[::37] = np.arange(len(keys[::37]))  # some that are like no other
     np.savez(tmp_path / "e.npz", key=keys, image=rows)
     order = np.argsort(-rows[:, 0], kind="stable")
     expected = list(dict.fromkeys(zip(keys[order].tolist(), rows[order, 0].tolist(), strict=True)))
