@@ -76,6 +76,7 @@ def measure_ranks(bench: Bench) -> Iterator[Result]:
     def elapsed(size: int, work: Callable[..., object]) -> float:
         return on_ranks(size, work, str(folder), Path(tempfile.mkdtemp(dir=bench.scratch))).seconds
 
+    sides: dict[str, tuple[int, Callable[..., object]]]
     sides = {"two": (2, index), "one rank": (1, index), "two separate processes": (2, _index_own_half)}
     times = alternate({name: functools.partial(elapsed, *side) for name, side in sides.items()}, bench.rounds)
     two = times.pop("two")

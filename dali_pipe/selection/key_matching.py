@@ -122,7 +122,8 @@ def _shorten_urls(tables: Database) -> None:
     if tables.value("SELECT 1 FROM listed WHERE short IS NOT NULL LIMIT 1"):
         tables.run(
             "CREATE OR REPLACE TABLE listed AS SELECT * REPLACE "
-            "(CASE WHEN short IS NULL OR key IN (SELECT key FROM samples) THEN key ELSE md5_number(short) END AS key) FROM listed"
+            "(CASE WHEN short IS NULL OR key IN (SELECT key FROM samples) THEN key ELSE md5_number(short) END "
+            "AS key) FROM listed"
         )
 
 

@@ -12,7 +12,7 @@ from PIL import Image
 
 import trainer
 from tests.samples import checkpoint_folders, encode, metrics, picture, same_weights, write_jsonl, write_shard
-from trainer.features import embedding_file
+from trainer.features import embedding_pass
 
 
 def contents(folder):
@@ -146,7 +146,7 @@ def test_a_full_disk_gets_one_message_and_the_same_command_then_works(train, dal
     daliclip("index", data, "--model", tmp_path / "run")
     for limit, status, command in (
         (2000, 3, ["inspect", data, "--max-samples", 500, "--limit", 1]),
-        (100_000, 3, ["curate", data, "--deduplicate", "--output", tmp_path / "k.csv"]),
+        (50_000, 3, ["curate", data, "--deduplicate", "--output", tmp_path / "k.csv"]),
         (2000, 3, ["embed", "--data", data, "--output", tmp_path / "a.npz"]),
         (50_000, 2, ["embed", "--data", data, "--output", tmp_path / "b.npz"]),
     ):
@@ -160,7 +160,7 @@ def test_a_stopped_embed_carries_on(train, daliclip, tmp_path, monkeypatch):
     images = [encode(picture(number)) if number % 50 else b"junk" for number in range(600)]
     command = ["embed", "--model", tmp_path / "run", "--data", write_shard(tmp_path / "0.tar", images), "--output"]
     daliclip(*command, tmp_path / "calm.npz")
-    embed, seen = embedding_file.embed_documents, []
+    embed, seen = embedding_pass.embed_documents, []
 
     def stopping_once(encoder, batch, evaluation):
         if len(seen) == 9 and not seen.append(0):
@@ -168,7 +168,7 @@ def test_a_stopped_embed_carries_on(train, daliclip, tmp_path, monkeypatch):
         seen.append(len(batch))
         return embed(encoder, batch, evaluation)
 
-    monkeypatch.setattr(embedding_file, "embed_documents", stopping_once)
+    monkeypatch.setattr(embedding_pass, "embed_documents", stopping_once)
     daliclip(*command, tmp_path / "e.npz", expect=130)
     assert (tmp_path / "e.npz.partial").is_dir() and not list(tmp_path.glob(".*"))
     daliclip(*command, tmp_path / "e.npz")

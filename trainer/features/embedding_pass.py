@@ -207,7 +207,8 @@ class EmbeddingPass:
         outcome["trial"] = self._trial.tolist()
         outcome["example"] = [text[:500] for sample in bad[:1] for text in sample]
         arrays = {"key": np.array(keys, str)} | dict(zip(self._arrays, vectors[:, : len(keys)], strict=True))
-        with output_file(f"{self._folder}/{name}") as file:
+        path = f"{self._folder}/{name}"
+        with output_file(path) if fs.is_remote(path) else fs.atomic_write(Path(path)) as file:
             write_part(file, arrays, self._notes | {"part": outcome})
         return outcome
 
