@@ -201,7 +201,7 @@ def test_what_cannot_work_is_refused(train, tmp_path):
 
 def drawn(dataset, tokenizer, captions=1):
     plan = FeedPlan(
-        dataset, ImageTransform(32), 2000, Order([len(dataset)], 0, 2000), range(2000), layout=Layout(captions)
+        dataset, ImageTransform(32), 2000, Order([len(dataset)], 0, 2000), [range(2000)], layout=Layout(captions)
     )
     batch = Feed(plan).batch(0)
     return Counter(
