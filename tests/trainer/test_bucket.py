@@ -224,7 +224,8 @@ def test_a_new_disk_neither_scans_nor_computes_again(train, pairs, proxy, s3, bu
     second = train(*arguments, data=f"{bucket}/shards", run="second").err
     assert "computing" in first and "computing" not in second
     assert any(request.startswith("GET") and request.endswith(".index") for request in proxy.requests)
-    assert not [request for request in proxy.requests if request.startswith("PUT")]
+    written = {request.split("/")[3] for request in proxy.requests if request.startswith("PUT")}
+    assert written == {"jobs", "uses"}  # only its claims on what it found
     assert same_weights(tmp_path / "first", tmp_path / "second")
 
 
