@@ -176,7 +176,9 @@ def test_embed_writes_parts_and_carries_on(daliclip, tiny_weights, tmp_path, mon
             whole["key"].tolist() == [str(number) for number in range(700, 1300) if number != 1000] and len(parts) == 3
         )
         assert all(np.array_equal(np.concatenate([part[name] for part in parts]), whole[name]) for name in whole)
+        (own := folder / ".notes.tmp").touch()
         assert "computing" not in daliclip(*embed, f"{folder}/").err
+        own.unlink()  # so it is still there
         monkeypatch.setattr(
             "torch.nn.functional.gelu", lambda values, **_: values.relu()
         )  # the same weights, other code

@@ -228,7 +228,7 @@ class EmbeddingPass:
                 if re.fullmatch(EMBEDDINGS_PART, name) and is_unwanted(name):
                     remove(f"{self._folder}/{name}")
             if disks:
-                for leftover in Path(self._folder).glob(".*.tmp"):  # of a kill
+                for leftover in Path(self._folder).glob(f".*.{'[0-9a-f]' * 8}.tmp"):  # of a kill
                     leftover.unlink()
                 with contextlib.suppress(OSError):
                     Path(self._folder).rmdir()
