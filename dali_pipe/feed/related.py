@@ -70,12 +70,8 @@ class Related:
         for at, content in zip(having, self._load(queries[having], lambda at: is_distrusted(having[at])), strict=True):
             found[at] = f"its query: {content}" if isinstance(content, str) else found[at]
         for at in np.flatnonzero(~relations["is_graded"][rows]).tolist():
-            found[at] = self._entry(int(rows[at]))[1].roles().grade
+            found[at] = cast(str, self._relations.rows.entry(int(rows[at]))[1].roles().grade)
         return found
-
-    def _entry(self, row: int) -> tuple[Any, Any]:
-        part, entry = self._relations.rows.entry(row)
-        return part, entry
 
     def further(
         self, samples: np.ndarray, choices: np.ndarray, keys: np.ndarray, own: list[Any], distrusted: frozenset[int]
@@ -125,7 +121,7 @@ class Related:
         loaded |= dict(zip(slots.tolist(), self._load(rows[slots], lambda at: slots[at] in distrusted), strict=True))
         bad = []
         for slot in [slot for slot in slots.tolist() if isinstance(loaded[slot], str)]:
-            part, entry = self._entry(int(rows[slot]))
+            part, entry = self._relations.rows.entry(int(rows[slot]))
             bad.append((part.file.path, entry.texts().key, f"as a negative: {loaded.pop(slot)}"))
             rows[slot] = ABSENT
         filler = self._transform.check(self._transform.good_file()) if first else loaded[0]

@@ -68,9 +68,9 @@ def samples_named(whole: Dataset, tokenizer: Tokenizer, names: Collection[str]) 
 
     endings = [name[start.end() :] for name in names for start in re.finditer("^|/", name)]
     keys = pa.array([key.encode(errors="replace") for end in endings for key in (end, end.rpartition("@")[0])])
-    shared = _shared_folders(whole)
+    keys, shared = keys.cast(pa.string()), _shared_folders(whole)
     for stretch in metadata_stretches(whole, tokenizer, [KEY]):
-        may_be = pc.is_in(stretch.columns[KEY], keys.cast(pa.string())).to_numpy(zero_copy_only=False)
+        may_be = pc.is_in(stretch.columns[KEY], keys).to_numpy(zero_copy_only=False)
         for number in stretch.numbers[may_be].tolist():
             part, entry = whole.entry(number)
             forms = _forms(part.file.path[shared:], entry.texts().key, entry.offset)

@@ -53,14 +53,10 @@ def _records(
 ) -> Iterator[dict[str, Any]]:
     dataset, folder, reader = relations.rows, posixpath.dirname(output), Reader(relations.rows)
 
-    def entry_of(row: int) -> tuple[Any, Any]:
-        part, entry = dataset.entry(row)
-        return part, entry
-
     @functools.cache
     def path_of(image: int) -> str:
         """Media that are no files of their own are written beside the table, under the names of their content."""
-        part, entry = entry_of(row := int(relations["image_rows"][image]))
+        part, entry = dataset.entry(row := int(relations["image_rows"][image]))
         if part.summary.pixel_shape:
             raise InputError(f"{part.file.path}: holds ready-made floats, which a table cannot name. Pack it first.")
         if not (path := file_of(part, entry)):
@@ -78,13 +74,13 @@ def _records(
     has_ids = any(entry.roles().document for _, entry in whole.spread(1000))
     has_pairs = "queries" not in has and any(entry.pair_id for of in stretches(whole) for _, entry in of)
     for row, fields in zip(rows.tolist(), rows_of(whole, rows), strict=True):
-        (part, entry), found = entry_of(row), mined.get(row, Mined())
+        (part, entry), found = dataset.entry(row), mined.get(row, Mined())
         texts, roles, query = entry.texts(), entry.roles(), relations["query_rows"][row]
         record: dict[str, Any] = {
             "image": path_of(relations["images"][row]),
             "caption": texts.captions[0] if len(texts.captions) == 1 else texts.captions,
             "negative_images": [path_of(relations["images"][other]) for other in found.media],
-            "negative_captions": [entry_of(other)[1].texts().captions[at] for other, at in found.captions],
+            "negative_captions": [dataset.entry(other)[1].texts().captions[at] for other, at in found.captions],
             MINED_MARK: found.score and round(found.score, 4),
         }
         # Every row has every column, since readers take their names from the first rows.

@@ -86,15 +86,15 @@ class RowStore:
 
     def _survey(self) -> None:
         self._pieces: dict[tuple[str, int], list[_Piece]] = defaultdict(list)
-        self._sizes, self._holders = dict[str, int](), defaultdict[str, list[int]](list)  # none: only the bucket
+        self._holders: dict[str, list[int]] = {}  # none: only the bucket
         for disk, notes in enumerate(self._team.gather(self._team.on_all(self._read_notes))):
             for file, note in notes.items():
-                self._holders[file] += [disk] * note["is_here"]
-                if file not in self._sizes:
-                    self._sizes[file], record = note["bytes"], 0
+                if file not in self._holders:
+                    self._holders[file], record = [], 0
                     for key, start, stop in note["pieces"]:
                         self._pieces[key, note["view"]].append(_Piece(start, stop, file, record))
                         record += stop - start
+                self._holders[file] += [disk] * note["is_here"]
 
     def _read_notes(self) -> dict[str, dict]:
         names = set(self._cache.names_in(self._array.folder) if self._disks.leads else ())
